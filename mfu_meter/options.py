@@ -18,11 +18,13 @@ from urllib.parse import urlsplit
 from mfu_meter.hardware.table import parse_precision
 from mfu_meter.problems import log
 from mfu_meter.quantities import parse_amount, parse_price
+from mfu_meter.typed_text import check_free_text, split_pairs, unquoted
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 ENV_PREFIX = "MFU_METER_"
+_WORDS_FOR_NONE = ("none", "null", "off", "false")  # YAML turns `off` into `false`
 _OWN_LABELS = frozenset(
     {"run", "rank", "phase", "part", "outcome", "le", "quantile", "job", "instance"}
     | {"device", "gpu_uuid", "hostname", "precision", "attention", "peak_source", "version"}
@@ -100,7 +102,7 @@ def read_options(arguments: Mapping[str, Any]) -> Options:
         return Options(enabled=False)
     values = {name: parse_option(name, value, name) for name, value in arguments.items()}
     for name, text in variables.items():
-        if name not in values or (values[name] is None and name != "port"):
+        if name not in values or (arguments[name] is None and name != "port"):
             values[name] = parse_option(name, text, ENV_PREFIX + name.upper())
     options = Options(**values)
     if options.discovery_dir and options.port is None:
@@ -109,10 +111,13 @@ def read_options(arguments: Mapping[str, Any]) -> Options:
 
 
 def parse_option(name: str, value: object, shown_as: str) -> Any:
-    if value is None and (name == "port" or getattr(Options, name) is None):
+    typed = unquoted(value) if isinstance(value, str) else value
+    # In `Meter(run="off")` the word is a name: a program that wants no name passes None.
+    says_none = isinstance(typed, str) and typed.lower() in _WORDS_FOR_NONE and shown_as != "run"
+    if (value is None or says_none) and (name == "port" or getattr(Options, name) is None):
         return None
     try:
-        return _PARSERS[name](value)
+        return _PARSERS[name](typed)
     except ValueError as error:
         shown = shown_as if name == "push_url" else f"{shown_as}={value!r}"
         raise ValueError(f"{shown} {error}") from None
@@ -123,7 +128,7 @@ def _variables() -> dict[str, str]:
     for variable, text in os.environ.items():
         name = variable.removeprefix(ENV_PREFIX).lower()
         # Kubernetes sets MFU_METER_PORT=tcp://... in every pod once a Service is named mfu-meter.
-        if not variable.startswith(ENV_PREFIX) or not text.strip() or text.startswith("tcp://"):
+        if not variable.startswith(ENV_PREFIX) or not unquoted(text) or text.startswith("tcp://"):
             continue
         if name in _PARSERS:
             found[name] = text
@@ -147,14 +152,14 @@ def _whole(value: object, lowest: int, highest: int, fix: str) -> int:
     return int(value)
 
 
-def _port(value: object) -> int | None:
-    if isinstance(value, str) and value.strip().lower() in ("none", "off"):
-        return None
+def _port(value: object) -> int:
     return _whole(value, 0, 65535, "use 0 for any free port, or None to serve nothing")
 
 
 def _host(value: object) -> str:
     host = value.strip().strip("[]") if isinstance(value, str) else ""
+    if host.lower() in _WORDS_FOR_NONE:
+        raise ValueError("is not an address; to serve nothing, set port to none")
     try:
         ipaddress.ip_address(host)
     except ValueError:
@@ -174,23 +179,26 @@ def _run(value: object) -> str:
     return as_text(value)
 
 
-def _mapping(value: object, example: str) -> Mapping[Any, Any]:
+def _mapping(value: object, example: str, *, is_free_text: bool = False) -> Mapping[Any, Any]:
     """A mapping, or its spelling in a variable: JSON, or `a=1,b=2`."""
-    try:
-        if isinstance(value, str) and value.lstrip().startswith("{"):
+    if isinstance(value, str) and value.startswith("{"):
+        try:
             value = json.loads(value)
-        elif isinstance(value, str):
-            pairs = (pair.split("=", 1) for pair in value.split(",") if pair.strip())
-            value = {key.strip(): item.strip() for key, item in pairs}
-    except ValueError:
-        value = None
+        except ValueError as error:
+            raise ValueError(
+                f"is not JSON ({error}); use double quotes and decimal points, or write {example}"
+            ) from None
+    elif isinstance(value, str) and (pairs := split_pairs(value)) is not None:
+        if is_free_text:
+            check_free_text(pairs)
+        value = {pair.name: unquoted(pair.value) for pair in pairs}
     if not isinstance(value, Mapping):
         raise ValueError(f"is not a mapping; write a dict, or text such as {example}")
     return value
 
 
 def _labels(value: object) -> dict[str, str]:
-    labels = _mapping(value, "team=nlp,stage=pretrain")
+    labels = _mapping(value, "team=nlp,stage=pretrain", is_free_text=True)
     for name, text in labels.items():
         if not isinstance(name, str) or not re.fullmatch(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*", name):
             raise ValueError(f"has the name {name!r}; use letters, digits and _, and start with a letter")
@@ -221,8 +229,15 @@ def _peak_flops(value: object) -> float | str | dict[str, float]:
         peaks = _mapping(value, "bf16=989e12,fp32=67e12")
         if not peaks:
             raise ValueError("is empty; give at least one precision, as in {'bf16': 989e12}")
-        return {parse_precision(precision): parse_peak(peak) for precision, peak in peaks.items()}
+        return {parse_precision(precision): _peak_of(precision, peak) for precision, peak in peaks.items()}
     return parse_peak(value)
+
+
+def _peak_of(precision: object, value: object) -> float:
+    try:
+        return parse_peak(value)
+    except ValueError as error:
+        raise ValueError(f"has {value!r} for {precision}, which {error}") from None
 
 
 def _attention(value: object) -> str:

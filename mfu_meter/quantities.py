@@ -4,18 +4,31 @@ import math
 import re
 from numbers import Real
 
-_NUMBER = r"([+-]?(?:\d{1,3}(?:,\d{3})+|\d[\d_]*|(?=\.\d))(?:\.\d*)?(?:e[+-]?\d+)?)"
+_NUMBER = r"(?P<sign>[+-]?)(?P<digits>[.,]?\d(?:[\d.,_'\u2019]|\s(?=\d))*)(?P<exponent>e[+-]?\d+)?"
 _PREFIXES = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12, "p": 15, "e": 18, "z": 21, "y": 24}
 _WORDS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_AMOUNT = re.compile(rf"{_NUMBER}\s*({'|'.join(_WORDS)}|[kmbgtpezy]?)\s*(?:flops?(?:/s(?:ec)?)?)?")
-_FRACTION = re.compile(rf"{_NUMBER}\s*(%?)")
-_PRICE = re.compile(rf"[$€£]?\s*{_NUMBER}\s*(?:[$€£]|usd|eur)?\s*(?:/\s*(?:h|hr|hour))?")
+_AMOUNT = re.compile(rf"{_NUMBER}\s*(?P<unit>{'|'.join(_WORDS)}|[kmbgtpezy]?)\s*(?:flops?(?:/s(?:ec)?)?)?")
+_FRACTION = re.compile(rf"{_NUMBER}\s*(?P<unit>%?)")
+_PRICE = re.compile(rf"[$€£]?\s*{_NUMBER}\s*(?P<unit>[$€£]|usd|eur|)\s*(?:/\s*(?:h|hr|hour))?")
+# Ways to write digits, as the whole part and the decimals. The first that fits is taken.
+_NOTATIONS = (
+    re.compile(r"(\d[\d_]*|)(?:\.(\d*))?"),  # 1234.5
+    re.compile(r"([1-9]\d{0,2}(?:,\d{3})+)(?:\.(\d*))?"),  # 1,234.5
+    re.compile(r"(\d*),(\d+)"),  # 1234,5
+    re.compile(r"([1-9]\d{0,2}(?:\.\d{3})+)(?:,(\d+))?"),  # 1.234,5
+    re.compile(r"([1-9]\d{0,2}(?:[\s'\u2019]\d{3})+)(?:[.,](\d+))?"),  # 1 234,5 and 1'234.5
+)
+_THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2},\d{3}")
+_FASTEST_DEVICE_FLOPS = 15e15  # the highest figure in hardware/peaks.csv
 
 
-def parse_amount(value: object) -> float:
-    """A positive count, FLOPs or FLOP/s."""
-    number, scale = _split(value, _AMOUNT, "a number such as 3.6e20, 7B or '989 TFLOPS'")
-    amount = number * 10.0 ** {**_PREFIXES, **_WORDS}[scale]
+def parse_amount(value: object, *, plausible: float = _FASTEST_DEVICE_FLOPS) -> float:
+    """A positive count, FLOPs or FLOP/s.
+
+    A comma as in `1,979` marks thousands where that gives at most `plausible`, and is otherwise refused.
+    """
+    number, scale = _split(value, _AMOUNT, "a number such as 3.6e20, 7B or '989 TFLOPS'", plausible)
+    amount = number * _size_of(scale)
     if not 0 < amount < math.inf:
         raise ValueError("must be a finite number above zero")
     return amount
@@ -23,6 +36,7 @@ def parse_amount(value: object) -> float:
 
 def parse_fraction(value: object) -> float:
     """A share from 0 to 1."""
+    value = value.replace(",", ".") if isinstance(value, str) else value  # no share has thousands
     number, percent = _split(value, _FRACTION, "a share such as 40% or 0.4")
     if not percent and 1 < number <= 100:
         raise ValueError(f"is over 1; write {number:g}% or {number / 100:g}")
@@ -39,14 +53,32 @@ def parse_price(value: object) -> float:
     return number
 
 
-def _split(value: object, pattern: re.Pattern[str], wanted: str) -> tuple[float, str]:
+def _split(value: object, pattern: re.Pattern[str], wanted: str, plausible: float = 0) -> tuple[float, str]:
     if isinstance(value, Real) and not isinstance(value, bool):
         return float(value), ""
     match = pattern.fullmatch(value.strip().lower()) if isinstance(value, str) else None
     if match is None:
         raise ValueError(f"is not {wanted}")
-    number, *suffix = match.groups()
-    return float(number.replace(",", "").replace("_", "")), "".join(suffix)
+    sign, digits, exponent, unit = (match[name] or "" for name in ("sign", "digits", "exponent", "unit"))
+    notation = next(filter(None, (each.fullmatch(digits) for each in _NOTATIONS)), None)
+    if notation is None:
+        raise ValueError(
+            f"has separators that are neither thousands nor decimals; write {wanted}, with a decimal point"
+        )
+    whole = re.sub(r"\D", "", notation[1])
+    number = float(f"{sign}{whole}.{notation[2] or 0}{exponent}")
+    # Before an exponent a comma is usually decimal, except in `1,979e12`, which is how TFLOP/s are written.
+    is_plausible = number * _size_of(unit) <= plausible and exponent in ("", "e12")
+    if _THOUSANDS_OR_DECIMALS.fullmatch(digits) and not is_plausible:
+        thousands, decimals = (str(value).strip().replace(",", mark) for mark in ("", "."))
+        raise ValueError(
+            f"has a comma that could mark thousands or decimals; write {decimals} or {thousands}"
+        )
+    return number, unit
+
+
+def _size_of(unit: str) -> float:
+    return 10.0 ** {**_PREFIXES, **_WORDS}.get(unit, 0)
 
 
 def format_si(value: float, unit: str = "") -> str:

@@ -127,7 +127,129 @@ def test_every_option_is_typed_and_documented():
         (parse_fraction, "40%", 0.4),
         (parse_fraction, "0.4", 0.4),
         (parse_price, "$2.69", 2.69),
+        (parse_amount, "1,000,000", 1e6),
+        (parse_amount, "1.000.000", 1e6),
+        (parse_amount, "1 000\u202f000", 1e6),
+        (parse_amount, "1'000'000", 1e6),
+        (parse_amount, "1_000_000", 1e6),
+        (parse_amount, "1,979 TFLOPS", 1979e12),
+        (parse_amount, "1,979e12", 1979e12),
+        (parse_amount, "1,978.9 TFLOPS", 1978.9e12),
+        (parse_amount, "1.978,9 TFLOPS", 1978.9e12),
+        (parse_amount, "1978,900 TFLOPS", 1978.9e12),
+        (parse_amount, "0,989 PFLOPS", 0.989e15),
+        (parse_amount, "9,89E+14", 989e12),
+        (parse_amount, "1,5T", 1.5e12),
+        (parse_amount, ".5k", 500),
+        (parse_amount, "5.e3", 5000),
+        (parse_amount, "2 EFLOP", 2e18),
+        (parse_fraction, "0,400", 0.4),
+        (parse_fraction, "37,125 %", 0.37125),
+        (parse_price, "0,350", 0.35),
+        (parse_price, "00,350", 0.35),
+        (parse_price, "2,69 €/h", 2.69),
+        (parse_price, "2,6900", 2.69),
+        (parse_price, "1.500", 1.5),
+        (parse_price, "1,500.00", 1500),
+        (parse_price, "1.500,00", 1500),
     ],
 )
 def test_numbers_as_people_type_them(parse, text, number):
     assert parse(text) == pytest.approx(number)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "fix"),
+    [
+        ("price_per_hour", "1,500", "write 1.500 or 1500"),
+        ("price_per_hour", "$12,345", "write $12.345 or $12345"),
+        ("price_per_hour", "2,69,0", "neither thousands nor decimals"),
+        ("peak_flops", "1,979 PFLOPS", "write 1.979 PFLOPS or 1979 PFLOPS"),
+        ("peak_flops", "989,400 TFLOPS", "write 989.400 TFLOPS or"),
+        ("peak_flops", "bf16=989e12,fp8=1,979 PFLOPS", "for fp8, which has a comma"),
+        ("peak_flops", '{"bf16": 0,989e15}', "decimal points"),
+        ("flops_per_step", "1,234E+09", "write 1.234E+09 or"),
+        ("flops_per_step", "0,350,000", "neither thousands nor decimals"),
+        ("labels", "team=nlp,sft", "no name=value after it"),
+        ("labels", "note=first try lr=3", "inside 'first try'"),
+        ("labels", "team=nlp stage=sft,owner=me", "both ' ' and ','"),
+        ("labels", "team=nlp my-stage=sft", "letters, digits"),
+        ("labels", "team:nlp", "team=nlp"),
+        ("labels", "=nlp,a=b", "team=nlp"),
+        ("host", "none", "set port to none"),
+    ],
+)
+def test_text_with_two_readings_or_none_is_refused_with_the_fix(name, text, fix):
+    with pytest.raises(ValueError, match=re.escape(f"{name}={text!r}") + ".*" + re.escape(fix)):
+        read_options({name: text})
+
+
+@pytest.mark.parametrize("separator", [",", ", ", ";", " ; ", " ", "\t", "\r\n"])
+def test_pairs_have_any_one_separator(separator):
+    def read(name, *pairs):
+        return getattr(read_options({name: separator.join(pairs) + separator}), name)
+
+    labels = read("labels", "team=nlp", "stage = sft", 'gpus="0,1"', "note='a b=c'", "empty=", "sum=a=b")
+    assert labels == {
+        "team": "nlp",
+        "stage": "sft",
+        "gpus": "0,1",
+        "note": "a b=c",
+        "empty": "",
+        "sum": "a=b",
+    }
+    peaks = read("peak_flops", "bf16=0,989 PFLOPS", "fp8=1,979 TFLOPS", "32=66,9e12")
+    assert peaks == pytest.approx({"bf16": 989e12, "fp8": 1979e12, "fp32": 66.9e12})
+
+
+@pytest.mark.parametrize("text", ["first try", "it's a;b", "train.py --lr=3e-4", "none", '"a" or "b"'])
+@pytest.mark.parametrize(("rest", "others"), [("", {}), (",team=nlp", {"team": "nlp"})])
+def test_a_label_may_hold_spaces_and_punctuation(text, rest, others):
+    assert read_options({"labels": f"note={text}{rest}"}).labels == {"note": text, **others}
+
+
+# Each option that text can set, as typed and as meant.
+TYPED = {
+    "enabled": ("yes", True),
+    "run": ("llama 8b", "llama 8b"),
+    "port": ("9000", 9000),
+    "host": ("localhost", "localhost"),
+    "labels": ('{"team": "nlp"}', {"team": "nlp"}),
+    "peak_flops": ("2 TFLOPS", 2e12),
+    "precision": ("BF16", "bf16"),
+    "flops_per_step": ("3e9", 3e9),
+    "batch_replicas": ("2", 2),
+    "attention": ("causal", "causal"),
+    "run_dir": ("/runs/my run", Path("/runs/my run")),
+    "push_url": ("127.0.0.1:9091", "http://127.0.0.1:9091"),
+    "textfile_dir": ("/textfiles", Path("/textfiles")),
+    "discovery_dir": ("/targets", Path("/targets")),
+    "price_per_hour": ("2,5", 2.5),
+    "summary": ("off", False),
+    "strict": ("1", True),
+}
+
+
+@pytest.mark.parametrize("form", ["{}\r", '"{}"', "'{}'", ' "{}" \r'])
+def test_every_variable_sheds_what_an_env_file_leaves_on_it(monkeypatch, form):
+    for name, (text, _) in TYPED.items():
+        monkeypatch.setenv(f"MFU_METER_{name.upper()}", form.format(text))
+    assert vars(read_options({})) == {"registry": None, **{name: meant for name, (_, meant) in TYPED.items()}}
+    for name in TYPED:
+        monkeypatch.setenv(f"MFU_METER_{name.upper()}", form.format(""))
+    assert read_options({}) == Options()
+
+
+@pytest.mark.parametrize("word", ["none", "None\r", "NULL", '"off"', "false"])
+@pytest.mark.parametrize("name", ["port", *(name for name in TYPED if getattr(Options, name) is None)])
+def test_a_word_for_none_is_none_and_as_an_argument_wins(monkeypatch, name, word):
+    monkeypatch.setenv(f"MFU_METER_{name.upper()}", word)
+    assert getattr(read_options({}), name) is None
+    if name != "run":
+        monkeypatch.setenv(f"MFU_METER_{name.upper()}", TYPED[name][0])
+        assert getattr(read_options({name: word}), name) is None
+
+
+def test_a_run_or_a_folder_can_still_be_called_none():
+    options = read_options({"run": "none", "run_dir": "./none", "textfile_dir": Path("off")})
+    assert (options.run, options.run_dir.name, options.textfile_dir.name) == ("none", "none", "off")

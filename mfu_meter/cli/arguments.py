@@ -13,6 +13,7 @@ from mfu_meter.options import read_options
 from mfu_meter.records import Unreadable
 from mfu_meter.report.job import Job
 from mfu_meter.snapshot import Details
+from mfu_meter.typed_text import unquoted
 
 Value = TypeVar("Value")
 
@@ -46,7 +47,7 @@ class Parser(argparse.ArgumentParser):
 def typed(parse: Callable[[str], Value]) -> Callable[[str], Value]:
     def convert(text: str) -> Value:
         try:
-            return parse(text)
+            return parse(unquoted(text))
         except ValueError as error:
             raise argparse.ArgumentTypeError(f"{text!r} {error}") from None
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from functools import partial
 from typing import Any
 
 from mfu_meter.cli.arguments import BadInput, one_card, read_job, typed
@@ -11,28 +12,25 @@ from mfu_meter.quantities import format_money, format_si, parse_amount, parse_fr
 from mfu_meter.report.job import Job
 
 _USUAL = {"count": 1, "precision": "bf16", "mfu": 0.4, "goodput": 1.0}
+# About the largest models and data sets. Beyond them, `6,738B` or `1,500T` more likely has a decimal comma.
+_MOST_PARAMS, _MOST_TOKENS = 1e12, 1e14
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     amount, share = typed(parse_amount), typed(_positive_share)
+    params, tokens = (typed(partial(parse_amount, plausible=most)) for most in (_MOST_PARAMS, _MOST_TOKENS))
     parser.add_argument(
         "run_dir", nargs="?", metavar="RUN_DIR", help="take the work and the defaults from a run"
     )
     parser.add_argument("--flops", type=amount, help="all the work, such as 3.6e20")
-    parser.add_argument("--params", type=amount, help="such as 7B; the work is 6 x params x tokens")
-    parser.add_argument("--tokens", type=amount, help="such as 1.5T; with RUN_DIR, at its FLOPs per token")
+    parser.add_argument("--params", type=params, help="such as 7B; the work is 6 x params x tokens")
+    parser.add_argument("--tokens", type=tokens, help="such as 1.5T; with RUN_DIR, at its FLOPs per token")
     parser.add_argument("--device", action="append", metavar="NAME", help="repeat it to compare several")
     parser.add_argument("--count", type=typed(_whole), help="devices (default: 1)")
     parser.add_argument("--precision", type=typed(parse_precision), help="default: bf16")
     parser.add_argument("--mfu", type=share, help="default: 40%%")
     parser.add_argument("--goodput", type=share, help="default: 100%%")
-    parser.add_argument(
-        "--price-per-hour",
-        type=typed(parse_price),
-        action="append",
-        metavar="PRICE",
-        help="one for each device",
-    )
+    parser.add_argument("--price-per-hour", action="append", metavar="PRICE", help="one for each device")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -42,7 +40,7 @@ def main(arguments: argparse.Namespace) -> int:
     count, precision, mfu, goodput = {**_USUAL, **measured, **given}.values()
     peaks = _peaks(arguments, job, precision)
     own_price = job.totals.price_per_hour if job and not arguments.device else None
-    prices = arguments.price_per_hour or [own_price]
+    prices = _prices(arguments) or [own_price]
     if len(prices) not in (1, len(peaks)):
         raise BadInput(
             f"there are {len(prices)} prices for {len(peaks)} devices; give one each, in the same order"
@@ -103,6 +101,19 @@ def _peaks(arguments: argparse.Namespace, job: Job | None, precision: str) -> li
         if precision not in card.peaks:
             raise BadInput(f"{card.name} has no {precision} peak; use --precision {' or '.join(card.peaks)}")
     return [(card.name, card.peaks[precision]) for card in cards]
+
+
+def _prices(arguments: argparse.Namespace) -> list[float | None]:
+    texts = arguments.price_per_hour or []
+    if len(texts) == 1 and "," in texts[0] and any("," in names for names in arguments.device or []):
+        raise BadInput(
+            f"--price-per-hour {texts[0]!r} could be one price or a list, as --device is; write one price "
+            "with a decimal point, or repeat the flag for each device"
+        )
+    try:
+        return list(map(typed(parse_price), texts))
+    except argparse.ArgumentTypeError as error:
+        raise BadInput(f"--price-per-hour {error}") from None
 
 
 def _decimal(value: float) -> str:

@@ -11,7 +11,7 @@ from types import ModuleType
 
 from mfu_meter.auto.watcher import Watcher
 from mfu_meter.cli.arguments import BadInput, add_meter_flags, meter_flags
-from mfu_meter.options import ENV_PREFIX, read_options
+from mfu_meter.options import ENV_PREFIX, parse_option, read_options
 
 _replaced: list[ModuleType] = []  # kept alive, since its code is still running
 
@@ -32,9 +32,9 @@ def main(arguments: argparse.Namespace) -> int:
         raise BadInput("run needs a script, as in: mfu-meter run train.py --lr 3e-4")
     # Through the environment, they also reach the script's own meter and the processes that it starts.
     for name, text in meter_flags(arguments).items():
-        os.environ[ENV_PREFIX + name.upper()] = (
-            os.path.abspath(os.path.expanduser(text)) if name.endswith("_dir") else text
-        )
+        # A folder is passed on as an absolute path, because the script may change directory.
+        folder = parse_option(name, text, name) if name.endswith("_dir") else None
+        os.environ[ENV_PREFIX + name.upper()] = str(folder or text)
     script, sys.argv = command[0], command
     sys.path[0] = os.getcwd() if arguments.is_module else str(Path(script).resolve().parent)
     if not (_is_importable(script) if arguments.is_module else Path(script).is_file()):

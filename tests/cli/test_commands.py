@@ -37,6 +37,24 @@ def test_plan_gives_hours_and_money(cli):
     assert " 134.8 " in answer and "$362.51" in answer  # 3.6e20 / (989.4e12 x 0.75) / 3600 = 134.762
 
 
+def test_plan_reads_decimal_commas_quotes_and_a_carriage_return(cli):
+    flags = "--params 0,600B --tokens 100,000M --mfu 0,750 --count '1' --price-per-hour"
+    answer = cli("plan", "--device", "H100 SXM", *flags.split(), '"2,69"\r')
+    assert " 134.8 " in answer and "$362.51" in answer  # 6 x 0.6e9 x 100e9 = 3.6e20, as above
+
+
+def test_run_passes_folders_on_as_absolute_paths_and_none_as_none(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import os
+from mfu_meter.options import read_options
+os.chdir("..")
+print(read_options({}).run_dir, read_options({}).textfile_dir)
+""")
+    flags = ("--run-dir", "none", "--textfile-dir", '"out"\r')
+    done = run_python("-m", "mfu_meter", "run", *flags, "script.py", env={"MFU_METER_RUN_DIR": "inherited"})
+    assert done.stdout == f"None {tmp_path / 'out'}\n"
+
+
 def test_plan_compares_devices(cli):
     flags = (
         "--params 7B --tokens 1.5T --count 512 --mfu 0.4 --goodput 90% --price-per-hour $3 --price-per-hour 1"
@@ -58,7 +76,7 @@ def test_plan_scales_a_run_to_more_tokens(cli, clock):
 
 @pytest.mark.parametrize(
     ("slower", "limit", "status"),
-    [(1, "10%", 0), (1.1, "10%", 0), (1.2, "10%", 1), (1.2, "0.2", 0), (0.5, "0%", 0)],
+    [(1, "10%", 0), (1.1, "10%", 0), (1.2, "10%", 1), (1.2, "0.2", 0), (1.2, "0,100", 1), (0.5, "0%", 0)],
 )
 def test_compare_holds_a_drop_against_a_relative_limit(cli, clock, slower, limit, status):
     record(clock, "a", [1] * 20)
@@ -122,6 +140,11 @@ def test_report_finds_the_run_under_a_trainers_folder(cli, clock):
         ("plan --flops 1e20 --device T4", "no bf16 peak"),
         ("plan --params 1e200 --tokens 1e200 --device H200", "exponents"),
         ("plan --flops 1 --device H200 --price-per-hour 1 --price-per-hour 2", "2 prices"),
+        ("plan --flops 1e20 --device H200 --price-per-hour 1,500", "1.500 or 1500"),
+        ("plan --flops 1e20 --device H200,B200 --price-per-hour 3,5", "one price or a list"),
+        ("plan --flops 3,125e20 --device H200", "3.125e20 or"),
+        ("plan --params 6,738B --tokens 1T --device H200", "6.738B or 6738B"),
+        ("plan --params 7B --tokens 1,500T --device H200", "1.500T or 1500T"),
         ("peaks Acme", "no device"),
         ("report", "RUN_DIR"),
         ("report nowhere", "not a folder"),
