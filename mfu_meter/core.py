@@ -139,8 +139,10 @@ class Core:
 
     def report(self) -> str:
         own = self.details()
-        peers = self._keeper.peers() if self._keeper and own.world_size > 1 and own.rank == 0 else []
-        return report_text([own, *(peer for peer in peers if peer.rank != own.rank)])
+        if self._keeper is None or own.world_size == 1 or own.rank != 0:
+            return report_text([own])
+        files = self._keeper.peers(own)
+        return report_text(files.ranks, files.left_out)
 
     def state_dict(self) -> dict[str, Any]:
         with self.problems.guard("saving the meter's state"):

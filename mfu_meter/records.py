@@ -10,11 +10,16 @@ from typing import Any, TypeVar
 
 Record = TypeVar("Record")
 
-_LARGEST_NUMBER = 1e60
+# Between these, the ratios and products that a report takes stay finite.
+_SMALLEST_NUMBER, _LARGEST_NUMBER = 1e-60, 1e60
 
 
 class Unreadable(ValueError):
     """Its message completes the sentence "the file ..."."""
+
+
+class NewerVersion(Unreadable):
+    pass
 
 
 def encoded(record: Any) -> bytes:
@@ -32,7 +37,7 @@ def decoded(kind: type[Record], text: str | bytes) -> Record:
     if not isinstance(data, Mapping) or data.get("format") != name or type(data.get("version")) is not int:
         raise Unreadable(f"is not in the format {name}")
     if data["version"] > newest:
-        raise Unreadable(f"has version {data['version']}, from a newer mfu_meter (this one reads {newest})")
+        raise NewerVersion(f"has version {data['version']}, from a newer mfu_meter (this one reads {newest})")
     return typing.cast(Record, _checked(kind, data, "it"))
 
 
@@ -51,7 +56,7 @@ def _checked(kind: Any, value: Any, name: str) -> Any:
         except TypeError:
             raise Unreadable("is damaged: a field is missing") from None
     if kind in (float, int) and type(value) in (kind, int) and -1e-6 < value < _LARGEST_NUMBER:
-        return max(value, 0)
+        return value if value == 0 or value > _SMALLEST_NUMBER else 0
     if kind in (str, bool) and type(value) is kind:
         return value
     raise Unreadable(f"is damaged: {name} is {value!r:.40}")

@@ -1,6 +1,5 @@
 """The `mfu-meter` command. A command imports torch only once it runs, and only if it needs to."""
 
-import argparse
 import os
 import sys
 from collections.abc import Sequence
@@ -8,7 +7,6 @@ from collections.abc import Sequence
 from mfu_meter import __version__
 from mfu_meter.cli import calibrate, compare, demo, peaks, plan, report, run
 from mfu_meter.cli.arguments import BadInput, Parser
-from mfu_meter.problems import describe
 from mfu_meter.report.text import printable
 
 
@@ -27,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not hasattr(arguments, "command"):
             parser.print_help()
             return 2
-        return _answer(arguments)
+        return int(arguments.command.main(arguments))
     except BadInput as error:
         print(f"mfu-meter: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -36,14 +34,3 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise  # the script's own
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
         return 130 if isinstance(error, KeyboardInterrupt) else 141
-
-
-def _answer(arguments: argparse.Namespace) -> int:
-    try:
-        return int(arguments.command.main(arguments))
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        if arguments.command not in (report, compare, plan):
-            raise
-        raise BadInput(
-            f"the run's files are damaged: their figures do not fit together ({describe(error)})"
-        ) from None

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from mfu_meter.hardware.table import Card, cards, search_cards
 from mfu_meter.options import read_options
 from mfu_meter.records import Unreadable
 from mfu_meter.report.job import Job
+from mfu_meter.report.text import printable
 from mfu_meter.snapshot import Details
 from mfu_meter.typed_text import unquoted
 
@@ -82,7 +84,21 @@ def one_card(name: str) -> Card:
 
 
 def read_job(text: str) -> Job:
-    """From a run's folder, or from the latest run under a Trainer's output folder."""
+    """From a run's folder, or the latest run under a Trainer's. Files that are left out are named on stderr."""
+    folder = _find_folder(text)
+    try:
+        files = folder.read_ranks()
+    except OSError as error:
+        raise BadInput(f"{text} cannot be read: {error.strerror}") from None
+    if not files.ranks and files.left_out and all(file.kind == "inconsistent" for file in files.left_out):
+        raise BadInput("; ".join(f"{folder.path / file.file} {file.reason}" for file in files.left_out))
+    for file in files.left_out:
+        line = f"mfu-meter: {folder.path / file.file} {file.reason}, so it is left out"
+        print(printable(line), file=sys.stderr)
+    return Job(files.ranks or [_from_ledger(folder, has_rank_files=bool(files.left_out))], files.left_out)
+
+
+def _find_folder(text: str) -> Folder:
     try:
         path = Path(text).expanduser()
         path = path.parent if path.name == "ledger.json" else path
@@ -91,19 +107,21 @@ def read_job(text: str) -> Job:
         if not (path / "ledger.json").exists() and not (path / "ranks").is_dir():
             ledgers = [*path.glob("*/ledger.json"), *path.glob("mfu_runs/*/ledger.json")]
             path = max(ledgers, key=lambda ledger: ledger.stat().st_mtime).parent if ledgers else path
-        return Job(_ranks_in(Folder(path)))
-    except (OSError, ValueError, RuntimeError) as error:
+        return Folder(path)
+    except (OSError, RuntimeError) as error:  # RuntimeError is for a `~user` that does not exist
         raise BadInput(f"{text} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _ranks_in(folder: Folder) -> list[Details]:
-    if ranks := folder.read_ranks():
-        return ranks
+def _from_ledger(folder: Folder, *, has_rank_files: bool) -> Details:
     try:
         ledger = folder.read_ledger()
     except Unreadable as reason:
         raise BadInput(f"{folder.ledger_path} {reason}") from None
+    except OSError as error:
+        raise BadInput(f"{folder.ledger_path} cannot be read: {error.strerror}") from None
+    if ledger is None and has_rank_files:
+        raise BadInput(f"{folder.path} has no ledger, and no rank file that can be used")
     if ledger is None:
         raise BadInput(f"{folder.path} holds no run; give the folder that was the meter's run_dir")
     details = Details(ledger.run, totals=ledger.totals, history=ledger.history, taken_at=ledger.saved_at)
-    return [replace(details, closed=ledger.finished, finished=ledger.finished)]
+    return replace(details, closed=ledger.finished, finished=ledger.finished)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from mfu_meter.cli.arguments import BadInput, read_job, typed
 from mfu_meter.cli.tables import print_table
 from mfu_meter.quantities import format_money, format_percent, format_seconds, format_si, parse_fraction
-from mfu_meter.report.compare import change_between
+from mfu_meter.report.compare import Incomparable, change_between
 from mfu_meter.report.job import Job
 from mfu_meter.timing.sums import ratio
 
@@ -42,7 +42,7 @@ def main(arguments: argparse.Namespace) -> int:
     before, after = jobs = read_job(arguments.before), read_job(arguments.after)
     try:
         change = change_between(before, after)
-    except ValueError as error:
+    except Incomparable as error:
         raise BadInput(str(error)) from None
     rows = [
         ["run", *(job.first.run for job in jobs), "change"],

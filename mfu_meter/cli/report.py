@@ -7,7 +7,7 @@ from pathlib import Path
 from mfu_meter.cli.arguments import BadInput, read_job
 from mfu_meter.report.data import report_data
 from mfu_meter.report.html import report_html
-from mfu_meter.report.text import print_report, report_text
+from mfu_meter.report.text import job_text, print_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.html:
         _write(arguments.html, report_html(job).encode("ascii", "xmlcharrefreplace").decode())
     if "-" not in (arguments.json, arguments.html):
-        print_report(report_text(job.ranks))
+        print_report(job_text(job))
     return 0
 
 

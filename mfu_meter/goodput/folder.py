@@ -19,6 +19,7 @@ from typing import TypeVar
 
 from mfu_meter.files import file_name, replace_file
 from mfu_meter.goodput.formats import Ledger
+from mfu_meter.goodput.rank_files import RankFiles, rank_file_name, select_ranks
 from mfu_meter.records import Unreadable, decoded, encoded
 from mfu_meter.snapshot import Details
 
@@ -89,27 +90,39 @@ class Folder:
     def write_rank(self, details: Details) -> None:
         if details.rank:  # reports read the history, which is most of the file, from rank 0 alone
             details = replace(details, history=[], reading=replace(details.reading, blocks=[]))
-        replace_file(
-            self.path / "ranks" / f"{file_name(details.launch)}-{details.rank}.json", encoded(details)
-        )
+        replace_file(self._rank_path(details), encoded(details))
 
-    def read_ranks(self, launch: str | None = None) -> list[Details]:
-        """Those of one launch (by default the latest), by rank. Damaged files are passed over."""
-        found = []
-        for path in self._rank_paths(launch):
-            with suppress(Unreadable, OSError):
-                found.append(_read(Details, path))
-        ranks = [details for details in found if details is not None]
-        latest = max(ranks, key=lambda details: details.taken_at, default=None)
-        return sorted(
-            (each for each in ranks if latest and each.launch == latest.launch), key=lambda d: d.rank
-        )
+    def read_ranks(self) -> RankFiles:
+        """Those of the latest launch."""
+        ledger = None
+        with suppress(Unreadable, OSError):  # the ranks' files are enough for a report
+            ledger = self.read_ledger()
+        return select_ranks(self._read_rank_files(None), ledger)
+
+    def read_ranks_beside(self, own: Details) -> RankFiles:
+        """Those of this process's launch, with its own figures in place of its file."""
+        return select_ranks({**self._read_rank_files(own.launch), self._rank_path(own): own}, own=own)
 
     def remove_ranks(self, *, but_of_launch: str) -> None:
         for path in set(self._rank_paths(None)) - set(self._rank_paths(but_of_launch)):
             with suppress(Unreadable, OSError):  # what is not plainly ours stays
                 if _read(Details, path):
                     path.unlink()
+
+    def _read_rank_files(self, launch: str | None) -> dict[Path, Details | Unreadable]:
+        files: dict[Path, Details | Unreadable] = {}
+        for path in sorted(self._rank_paths(launch)):
+            try:
+                if details := _read(Details, path):  # None if a new launch has just removed it
+                    files[path] = details
+            except Unreadable as reason:
+                files[path] = reason
+            except OSError as error:
+                files[path] = Unreadable(f"cannot be read: {error.strerror}")
+        return files
+
+    def _rank_path(self, details: Details) -> Path:
+        return self.path / "ranks" / rank_file_name(details)
 
     def _rank_paths(self, launch: str | None) -> list[Path]:
         return list((self.path / "ranks").glob(f"{file_name(launch) if launch else '*'}-*.json"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from mfu_meter.background import Worker, within
 from mfu_meter.goodput.folder import Folder
 from mfu_meter.goodput.formats import Ledger
+from mfu_meter.goodput.rank_files import RankFiles
 from mfu_meter.goodput.run import Run
 from mfu_meter.problems import Problems
 from mfu_meter.records import Unreadable
@@ -38,9 +39,14 @@ class Keeper:
                 f"run_dir {path} is slow to answer. Training goes on, and its ledger is read later."
             )
 
-    def peers(self) -> list[Details]:
-        """The ranks' latest figures, if the disk gives them up in good time."""
-        return within(_READ_SECONDS, lambda: self._folder.read_ranks(self._run.seat.launch)) or []
+    def peers(self, own: Details) -> RankFiles:
+        """`own` and the other ranks' latest figures, if the disk gives them up in good time."""
+        files = within(_READ_SECONDS, lambda: self._folder.read_ranks_beside(own)) or RankFiles([own])
+        if files.left_out:
+            first, *rest = files.left_out
+            more = f", with {len(rest)} more that `mfu-meter report` names" if rest else ""
+            self._problems.warn(f"{first}, so the report leaves it out{more}.", key="rank files")
+        return files
 
     def _keep(self) -> None:
         is_leader, details = self._run.seat.rank == 0, None

@@ -12,6 +12,10 @@ _STRETCHES = 10  # few and long, since neighbouring steps are slow together
 _STANDARD_ERRORS = 2
 
 
+class Incomparable(ValueError):
+    """Its message is a sentence for the user."""
+
+
 @dataclass(frozen=True)
 class Change:
     measure: str
@@ -23,9 +27,8 @@ class Change:
 
 
 def change_between(before: Job, after: Job) -> Change:
-    """Raises ValueError, with a sentence for the user, if the runs cannot be compared."""
     if before.first.attention != after.first.attention:
-        raise ValueError(
+        raise Incomparable(
             "one run counts attention in full and one as causal; run both with the same attention="
         )
     # On one kind of device the peaks cancel, and a measured one would only add its own noise.
@@ -36,7 +39,8 @@ def change_between(before: Job, after: Job) -> Change:
         figure = job.sums.flops_per_second if is_alike else job.sums.bf16_mfu
         if not figure:
             reason = "no known FLOPs or peak; see its report" if job.sums.timed_steps else "no timed step"
-            raise ValueError(f"run {job.first.run!r} has no {measure}, as it has {reason}")
+            reason = "no rank file that can be used" if job.steps is None else reason
+            raise Incomparable(f"run {job.first.run!r} has no {measure}, as it has {reason}")
         figures.append(figure)
     scale = figures[1] / figures[0]
     return Change(measure, scale - 1, _STANDARD_ERRORS * scale * math.hypot(_error(before), _error(after)))

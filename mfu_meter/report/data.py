@@ -10,6 +10,7 @@ from mfu_meter.snapshot import snapshot_of
 
 def report_data(job: Job) -> dict[str, Any]:
     sums, totals, first = job.sums, job.totals, job.first
+    ranks = [] if job.steps is None else job.ranks
     return {
         "format": "mfu_meter.report",
         "version": 1,
@@ -21,7 +22,7 @@ def report_data(job: Job) -> dict[str, Any]:
         "attention": first.attention,
         "peak_flops": sums.peak_flops,
         "peak_source": first.peak_source,
-        "steps": first.reading.sums.steps,
+        "steps": job.steps,
         "samples": sums.samples,
         "tokens": sums.tokens,
         "model_flops": sums.model_flops,
@@ -53,5 +54,6 @@ def report_data(job: Job) -> dict[str, Any]:
             for part in job.waterfall
         ],
         "findings": [asdict(finding) for finding in findings_of(job)],
-        "ranks": [{"hostname": rank.hostname, **asdict(snapshot_of(rank))} for rank in job.ranks],
+        "ranks": [{"hostname": rank.hostname, **asdict(snapshot_of(rank))} for rank in ranks],
+        "left_out": [asdict(file) for file in job.left_out],
     }

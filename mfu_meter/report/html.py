@@ -61,6 +61,8 @@ def _waterfall(job: Job) -> str:
 def _chart(job: Job, has_peak: bool) -> str:
     blocks = [block for block in job.first.history if block.train_seconds]
     values = [(block.ideal_seconds if has_peak else block.flops) / block.train_seconds for block in blocks]
+    if job.first.rank and not blocks:
+        return '<p class="quiet">Only the file of rank 0 has a history to draw.</p>'
     if not any(values):
         return '<p class="quiet">Too few steps were timed to draw.</p>'
     tick = _round_up(max(values) / 4)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 
 from mfu_meter.goodput.ledger import Spend, Totals
+from mfu_meter.goodput.rank_files import LeftOut, stopped_early
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import phases
 from mfu_meter.timing.sums import Sums, ratio
@@ -33,22 +34,49 @@ class Part:
     spend: Spend
 
 
+def _lasting(ranks: Sequence[Details]) -> list[Details]:
+    """Those whose wall time is the job's. One that ended early only adds its work."""
+    early = stopped_early(ranks)
+    lasting = [rank for rank in ranks if rank.rank not in early]
+    # In a job of a few seconds, even the usual delay between writes can be most of the wall time.
+    longest = max(rank.totals.total.seconds for rank in lasting)
+    return [rank for rank in lasting if rank.totals.total.seconds >= longest / 2]
+
+
 class Job:
-    def __init__(self, ranks: Sequence[Details]) -> None:
+    def __init__(
+        self, ranks: Sequence[Details], left_out: Sequence[LeftOut] = (), *, is_from_rank: bool = False
+    ) -> None:
+        """`is_from_rank` says that the first rank itself is asking, and not a command that reads a folder."""
         self.ranks = ranks
+        self.left_out = left_out
         self.first = ranks[0]
+        self._is_from_rank = is_from_rank
+        lasting = _lasting(ranks)
+        is_ledger_alone = left_out and not self.first.reading.seconds
+        self.steps = None if is_ledger_alone else lasting[0].reading.sums.steps
         # Healthy ranks wait for a straggler inside their steps, so only the lowest goodput is true.
-        self.totals: Totals = min((rank.totals for rank in ranks), key=lambda totals: totals.goodput or 0)
+        self.totals: Totals = min((rank.totals for rank in lasting), key=lambda totals: totals.goodput or 0)
         self.sums: Sums = reduce(Sums.plus, (rank.reading.sums for rank in ranks))
         self.wall_seconds = self.totals.total.seconds
         self.is_priced = self.totals.price_per_hour is not None
 
     @property
     def status(self) -> str:
-        if self.first.closed:
-            return "finished" if self.first.finished else "failed"
-        # A large job's ranks write less often.
-        return "running" if time.time() - self.first.taken_at < 10 + self.first.world_size / 25 else "silent"
+        """`finished` only if no rank is known to have failed, to have stopped writing, or to be running."""
+        if any(rank.closed and not rank.finished for rank in self.ranks):
+            return "failed"
+        if self._is_from_rank and not self.first.closed:
+            return "running"
+        # As a rank prints its summary, the others are still closing, unless they have outlasted it.
+        is_closing = self._is_from_rank and self.first.rank not in stopped_early(self.ranks)
+        ages = [time.time() - rank.taken_at for rank in self.ranks if not (rank.closed or is_closing)]
+        if not ages:
+            return "silent" if any(file.kind == "stale" for file in self.left_out) else "finished"
+        limit = 10 + self.first.world_size / 25  # a large job's ranks write less often
+        # A file from the future, by a host whose clock is ahead, decides only if there is no other.
+        youngest = min((age for age in ages if age > -limit), default=0)
+        return "running" if youngest < limit else "silent"
 
     @property
     def tokens_per_second(self) -> float | None:

@@ -7,6 +7,7 @@ from mfu_meter.report.job import Job
 from mfu_meter.timing.phases import DOWNTIME
 
 _STATUS = {"finished": "finished after", "failed": "failed after", "running": "running for"}
+_MOST_FILES_NAMED = 5
 _PEAK_SOURCES = {
     "datasheet": "from the datasheet (dense)",
     "measured": "measured here with matmuls",
@@ -18,9 +19,9 @@ def overview(job: Job) -> str:
     first, restarts = job.first, job.totals.restarts
     facts = [
         f"{first.world_size} x {first.device}" if first.device else "",
-        f"{_STATUS.get(job.status, 'went silent (killed or hung) after')} {format_seconds(job.wall_seconds)}",
+        f"{_STATUS.get(job.status) or _silence(job)} {format_seconds(job.wall_seconds)}",
         _several(restarts, "restart") if restarts else "",
-        _several(first.reading.sums.steps, "step") + (" since" if restarts else ""),
+        "" if job.steps is None else _several(job.steps, "step") + (" since" if restarts else ""),
         f"figures from {len(job.ranks)} of {first.world_size} ranks"
         if len(job.ranks) < first.world_size
         else "",
@@ -37,6 +38,9 @@ def facts(job: Job) -> list[tuple[str, str]]:
     rows = [("Speed", _speed(job)), ("Count", _count(job)), ("Peak", _peak(job)), ("Cost", _cost(job))]
     if errors := sum(rank.errors for rank in job.ranks):
         rows.append(("Errors", f"{errors:,} inside the meter; its warnings say which"))
+    named, rest = job.left_out[:_MOST_FILES_NAMED], job.left_out[_MOST_FILES_NAMED:]
+    rows += [("Unused", str(file)) for file in named]
+    rows.append(("Unused", f"{_several(len(rest), 'more file')}, which --json lists" if rest else ""))
     return [(name, text) for name, text in rows if text]
 
 
@@ -52,8 +56,16 @@ def gain(job: Job, finding: Finding) -> str:
     return f"Gain: up to {format_percent(finding.gain)} of wall time ({worth} so far)."
 
 
+def _silence(job: Job) -> str:
+    if any(rank.finished for rank in job.ranks):
+        return "some ranks went silent, and the others finished after"
+    return "went silent (killed or hung) after"
+
+
 def _speed(job: Job) -> str:
     sums = job.sums
+    if job.steps is None:
+        return "unknown"
     if not sums.timed_steps:
         return "unknown until a step has been timed (the first is not)"
     figures = [
@@ -69,8 +81,8 @@ def _speed(job: Job) -> str:
 
 def _count(job: Job) -> str:
     sums, first = job.sums, job.first
-    if sums.model_flops is None:
-        return "unknown" if sums.steps else "no step was seen"
+    if sums.model_flops is None or not sums.steps:
+        return "unknown" if sums.steps or job.steps is None else "no step was seen"
     source = f"counted on {_several(first.counted_steps, 'real step')}, attention {first.attention}"
     source = "as given" if first.flops_are_given else f"{source}, {'exact' if job.flops_exact else 'INEXACT'}"
     return f"{format_si(sums.model_flops / sums.steps, 'FLOP')} a step, {source}"
@@ -80,7 +92,7 @@ def _peak(job: Job) -> str:
     peak, first = job.sums.peak_flops, job.first
     if peak is None:
         return "unknown" if job.sums.steps else ""
-    flops = first.reading.flops_by_precision
+    flops = {name: amount for name, amount in first.reading.flops_by_precision.items() if amount}
     shares = {
         name: flops[name] / sum(flops.values()) for name in sorted(flops, key=lambda name: -flops[name])
     }

@@ -7,6 +7,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
+from mfu_meter.goodput.rank_files import LeftOut
 from mfu_meter.quantities import format_percent, format_seconds
 from mfu_meter.report import sentences
 from mfu_meter.report.findings import findings_of
@@ -19,8 +20,12 @@ _LABEL = 21
 _SMALLEST_SHARE = 0.00005
 
 
-def report_text(ranks: Sequence[Details]) -> str:
-    job = Job(ranks)
+def report_text(ranks: Sequence[Details], left_out: Sequence[LeftOut] = ()) -> str:
+    """For a meter, whose own figures are the first of `ranks`."""
+    return job_text(Job(ranks, left_out, is_from_rank=True))
+
+
+def job_text(job: Job) -> str:
     lines = [*wrapped("mfu_meter: ", job.first.run), *wrapped("", sentences.overview(job)), ""]
     lines += [
         "   ".join(f"{name} {figure}" for name, figure in sentences.headline(job)),
@@ -47,7 +52,7 @@ def print_report(report: str) -> None:
         (r"(?m)^(mfu_meter: |MFU |\d\. |Where ).*", "bold"),
         (r"█+|INEXACT", "yellow"),
         (r"(?m)^= .*", "bold green"),
-        (r"(?m)^(Speed|Count|Peak|Cost|Errors)  ?|   Next:", "cyan"),
+        (r"(?m)^(Speed|Count|Peak|Cost|Errors|Unused)  ?|   Next:", "cyan"),
     ):
         text.highlight_regex(pattern, style)
     console = Console(force_jupyter=False)

@@ -191,18 +191,46 @@ print("torch" in sys.modules)
     assert run_python("-c", script).stdout.endswith("False\n")
 
 
+def numbers_in(record):
+    """Each number's container and key, at any depth."""
+    for key, item in record.items() if isinstance(record, dict) else enumerate(record[:1]):
+        if isinstance(item, dict | list):
+            yield from numbers_in(item)
+        elif type(item) in (int, float) and key != "version":
+            yield record, key
+
+
 @pytest.mark.parametrize(
-    "line", ["report run", "report run --html", "report run --json", "compare run run", "plan run"]
+    ("line", "broken"),
+    [
+        ("report run", "mfu_meter.report.sentences.overview"),
+        ("report run --json", "mfu_meter.report.job.stopped_early"),
+        ("plan run", "mfu_meter.goodput.folder.select_ranks"),
+        ("compare run run", "mfu_meter.report.compare._error"),
+    ],
 )
+@pytest.mark.parametrize("error", [ValueError, ZeroDivisionError, KeyError, TypeError, RuntimeError])
+def test_a_fault_in_our_code_is_not_blamed_on_the_files(clock, monkeypatch, line, broken, error):
+    def fail(*arguments):
+        raise error("ours")
+
+    record(clock, "run", [1])
+    monkeypatch.setattr(broken, fail)
+    with pytest.raises(error, match="ours"):
+        main(line.split())
+
+
+@pytest.mark.parametrize("line", ["report run --json a.json --html a.html", "compare run run", "plan run"])
 def test_no_damaged_figure_gives_a_traceback(clock, tmp_path, line):
-    record(clock, "run", [1, 2, 1])
+    record(clock, "run", [1, 2, 1], peak_flops={"fp32": 1e7, "bf16": 1e8}, price_per_hour=1)
     (path,) = tmp_path.glob("run/ranks/*.json")
     whole = json.loads(path.read_text())
-    for name in whole["reading"]["sums"]:
-        damaged = json.loads(json.dumps(whole))
-        damaged["reading"]["sums"][name] = 0
-        path.write_text(json.dumps(damaged))
-        assert main(line.split()) in (0, 2), name
+    for part, key in list(numbers_in(whole)):
+        kept = part[key]
+        for part[key] in (0, 1e-320, 10**59):
+            path.write_text(json.dumps(whole))
+            assert main(line.split()) in (0, 2), key
+        part[key] = kept
 
 
 def test_an_unset_variable_is_not_the_current_folder(cli, clock):
