@@ -6,14 +6,15 @@ from functools import cache, partial
 
 import torch
 
-from mfu_meter.hardware.precision import DTYPES, precision_of
+from mfu_meter.hardware.precision import DTYPES, Kernel, precision_of
 
 _QUICK_SECONDS = 0.3
 
 
 def measured_peak(place: torch.device, precision: str) -> float | None:
     """A quick measurement, made once per process for each device, precision and thread count."""
-    return _measure_once(place, precision, torch.get_num_threads())
+    can_run = _kernel_for(place, precision) is not None  # not cached: a program may allow TF32 later
+    return _measure_once(place, precision, torch.get_num_threads()) if can_run else None
 
 
 @cache
@@ -22,13 +23,10 @@ def _measure_once(place: torch.device, precision: str, threads: int) -> float | 
 
 
 def best_matmul_rate(place: torch.device, precision: str, seconds: float) -> float | None:
-    """The best FLOP/s of square matmuls within about `seconds`, or None where the precision cannot run.
-
-    fp32 and tf32 share a dtype, and the process's own setting decides which of them can be measured.
-    """
-    dtype = DTYPES.get(precision)
-    if dtype is None or precision_of(dtype, place, "matmul") != precision:
+    """The best FLOP/s of square matmuls within about `seconds`, or None where the precision cannot run."""
+    if (kernel := _kernel_for(place, precision)) is None:
         return None
+    make = _matmul if kernel == "matmul" else partial(_convolution, allow_tf32=precision == "tf32")
     largest = 1024 * (1 + (torch.get_num_threads() > 4)) if place.type == "cpu" else 8192
     size, best = 128, 0.0
     deadline = time.perf_counter() + seconds
@@ -36,7 +34,7 @@ def best_matmul_rate(place: torch.device, precision: str, seconds: float) -> flo
         with torch.no_grad(), torch.autocast(place.type, enabled=False):
             # On a busy host a small matmul only measures the wait for its threads, so grow until one is long.
             while size <= largest:
-                multiply = _matmul(size, dtype, place)
+                multiply = make(size, DTYPES[precision], place)
                 taken = _seconds_of(multiply, place)
                 if taken < seconds or size == 128:  # the first call also loads kernels and touches pages
                     taken = min(taken, _seconds_of(multiply, place))
@@ -61,9 +59,55 @@ def best_copy_rate(place: torch.device, seconds: float) -> float:
     return 2 * source.nbytes / fastest
 
 
-def _matmul(size: int, dtype: torch.dtype, place: torch.device) -> Callable[[], object]:
+def _kernel_for(place: torch.device, precision: str) -> Kernel | None:
+    """One that runs in this precision with torch's settings as they are.
+
+    fp32 and tf32 share a dtype, and a global setting picks one of them for matmuls. That setting must stay
+    untouched: other threads read it, and once it is written, torch's older getters may raise. A convolution
+    can be told in each call, so it measures the other.
+    """
+    if (dtype := DTYPES.get(precision)) is None:
+        return None
+    if precision_of(dtype, place, "matmul") == precision:
+        return "matmul"
+    if precision_of(dtype, place, "conv") == precision:
+        return "conv"
+    if place.type == "xpu":  # oneDNN follows the global setting alone
+        return None
+    return "conv" if precision in ("fp32", precision_of(dtype, place, "rnn")) else None
+
+
+def _values(size: int, place: torch.device) -> torch.Tensor:
     # Varied values, because a GPU draws less power and clocks higher on constants.
-    values = torch.arange(size * size, dtype=torch.float32, device=place).sin_().view(size, size)
+    return torch.arange(size * size, dtype=torch.float32, device=place).sin_().view(size, size)
+
+
+def _convolution(
+    size: int, dtype: torch.dtype, place: torch.device, *, allow_tf32: bool
+) -> Callable[[], object]:
+    """A square matmul as a 1x1 convolution: `size` pixels, with `size` channels in and out."""
+    values = _values(size, place).to(dtype)
+    image = values.view(1, 8, size // 8, size).permute(0, 3, 1, 2)  # channels last, as tensor cores want
+    return partial(
+        torch.ops.aten._convolution,
+        image,
+        values.clone().view(size, size, 1, 1),
+        bias=None,
+        stride=[1, 1],
+        padding=[0, 0],
+        dilation=[1, 1],
+        transposed=False,
+        output_padding=[0, 0],
+        groups=1,
+        benchmark=False,
+        deterministic=False,
+        cudnn_enabled=True,
+        allow_tf32=allow_tf32,
+    )
+
+
+def _matmul(size: int, dtype: torch.dtype, place: torch.device) -> Callable[[], object]:
+    values = _values(size, place)
     left = (values * 100 if dtype == torch.int8 else values).to(dtype)
     right = left.clone()
     if dtype == torch.int8:
