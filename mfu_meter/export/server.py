@@ -1,5 +1,6 @@
-"""Serves /metrics from a daemon thread."""
+"""Serves /metrics from one daemon thread, however many clients come."""
 
+import io
 import math
 import os
 import selectors
@@ -8,63 +9,94 @@ import socketserver
 import threading
 import time
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import MetricsHandler
 
+from mfu_meter.export import connections
+from mfu_meter.export.connections import Connections, Response, sockets_lock
 from mfu_meter.problems import Problems, log
 
 _LONGEST_LINGER_SECONDS = 20
 _LONGEST_WAIT_SECONDS = 1  # for a scrape that is due later, `close` returns and the process's exit waits
+_PAUSE_SECONDS = 0.25  # between tries to accept, while the process has no descriptor to spare
+# Not epoll, which takes a descriptor and shares its state with forked children. Windows has only select.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 _running: set["Server"] = set()
 
 
-class _Listener(socketserver.ThreadingTCPServer):
-    # Not an HTTPServer, which asks DNS for its own name and can hang there.
+class _Handler(MetricsHandler):
+    """Answers a request that has arrived in full. It works on bytes, so no client can make it wait."""
+
+    def __init__(self, registry: CollectorRegistry, request: bytes) -> None:
+        self.registry = registry
+        self.is_prometheus = False
+        self.rfile = io.BytesIO(request)
+        self.wfile = self.response = io.BytesIO()
+        self.handle_one_request()
+
+    def do_GET(self) -> None:
+        super().do_GET()
+        self.is_prometheus = "X-Prometheus-Scrape-Timeout-Seconds" in self.headers
+
+
+class _Listener(socketserver.TCPServer):
+    """Only binds and listens. It is not an HTTPServer, which asks DNS for its own name and can hang there."""
+
     allow_reuse_address = os.name == "posix"  # on Windows this would let two meters share a port
-    daemon_threads = True
-    request_queue_size = 64
-    timeout = 0
+    request_queue_size = 128
 
-    def __init__(self, host: str, port: int, handler: type[MetricsHandler]) -> None:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-        self.address_family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        super().__init__((str(address[0]), port), handler)
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        log.debug("mfu_meter: a scrape failed", exc_info=True)
+    def __init__(self, family: socket.AddressFamily, address: str, port: int) -> None:
+        self.address_family = family
+        super().__init__((address, port), socketserver.BaseRequestHandler)
+        self.socket.setblocking(False)
 
 
 class Server:
+    """Its own thread does all the serving. Any thread may call `linger` and `close`, in any order."""
+
     def __init__(self, registry: CollectorRegistry, host: str, port: int, problems: Problems) -> None:
+        self._registry = registry
         self._scrapes: tuple[float, ...] = ()  # when Prometheus last came, and the time before
         self._closed_at = self._deadline = math.inf
+        self._is_stopping = False
+        self._selector: selectors.BaseSelector = _Selector()
+        self._connections = Connections(self._selector, self._respond)
+        self._thread = threading.Thread(target=self._serve, name="mfu_meter", daemon=True)
         for lingering in [server for server in tuple(_running) if server._closed_at < math.inf]:
             lingering.close()  # its port may be the one that is wanted
-        handler = self._handler(registry)
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         taken = None
-        try:
-            self._listener = _Listener(host, port, handler)
-        except (OSError, OverflowError) as error:
-            self._listener, taken = _Listener(host, 0, handler), error
+        with sockets_lock:
+            try:
+                self._listener = _Listener(family, str(address[0]), port)
+            except (OSError, OverflowError) as error:
+                self._listener, taken = _Listener(family, str(address[0]), 0), error
+            self._wake, self._waker = socket.socketpair()
+            self._waker.setblocking(False)
+            _running.add(self)
         self.port = int(self._listener.server_address[1])
+        self._selector.register(self._listener.socket, selectors.EVENT_READ)
+        self._selector.register(self._wake, selectors.EVENT_READ)
+        try:
+            self._thread.start()
+        except RuntimeError:  # the process may have no more threads
+            self._close_sockets()
+            raise
         if taken:
             problems.warn(
                 f"port {port} cannot be used ({getattr(taken, 'strerror', taken)}), so the metrics are at "
                 f"http://{address_of(host, self.port)}/metrics instead. Choose another with port=."
             )
-        self._wake, self._waker = socket.socketpair()
-        self._thread = threading.Thread(target=self._serve, name="mfu_meter", daemon=True)
-        _running.add(self)
-        self._thread.start()
 
     def linger(self) -> bool:
         """Give Prometheus time to see that the run has finished. True if the server goes on by itself."""
-        if len(self._scrapes) < 2:
+        if len(scrapes := self._scrapes) < 2:
             return False
-        before, last = self._scrapes
+        before, last = scrapes
         due_in = last + (last - before) - time.monotonic()
         if not -1 < due_in < _LONGEST_LINGER_SECONDS:
             return False
@@ -72,64 +104,88 @@ class Server:
         self._deadline = self._closed_at + due_in + 1
         self._wake_up()
         if due_in < _LONGEST_WAIT_SECONDS:
-            self._thread.join(due_in + 2)
-        return self._thread.is_alive()
+            self._join(due_in + 2)
+        return self._thread.is_alive() and not self._is_stopping
 
     def close(self) -> None:
-        self._deadline = 0
+        self._is_stopping = True
         self._wake_up()
-        self._thread.join(1)
+        self._join(1)
+        self._close_sockets()  # the thread has done so, unless it is held up in making a response
+
+    def _join(self, seconds: float) -> None:
+        if threading.current_thread() is not self._thread:  # a finalizer can run on any thread
+            self._thread.join(seconds)
 
     def _wake_up(self) -> None:
-        with suppress(OSError):  # it has stopped already
+        with sockets_lock, suppress(OSError):  # it has stopped already
             self._waker.send(b"\0")
 
     def _close_sockets(self) -> None:
-        _running.discard(self)
-        for each in (self._listener.socket, self._wake, self._waker):
-            each.close()
+        with sockets_lock:
+            self._is_stopping = True
+            _running.discard(self)
+            self._connections.close_all()
+            for each in (self._listener.socket, self._wake, self._waker):
+                each.close()
 
     def _serve(self) -> None:
         try:
-            with selectors.DefaultSelector() as selector:
-                selector.register(self._listener, selectors.EVENT_READ)
-                selector.register(self._wake, selectors.EVENT_READ)
-                while (left := self._deadline - time.monotonic()) > 0:
-                    for key, _ in selector.select(min(left, 3600)):
-                        if key.fileobj is self._wake:
-                            self._wake.recv(1)
-                        else:
-                            self._listener.handle_request()
+            while not self._is_stopping and (left := self._deadline - time.monotonic()) > 0:
+                self._serve_ready(min(left, self._connections.seconds_to_next_timeout(), 3600))
+                self._connections.close_older_than(connections.LONGEST_SECONDS)
+        except (OSError, ValueError):
+            if not self._is_stopping:  # or else `close` has taken the sockets away
+                raise
         finally:
             self._close_sockets()
 
-    def _handler(self, served: CollectorRegistry) -> type[MetricsHandler]:
-        server = self
+    def _serve_ready(self, timeout_seconds: float) -> None:
+        ready = [key.fileobj for key, _ in self._selector.select(timeout_seconds)]
+        for each in ready:
+            if isinstance(each, socket.socket) and not self._is_stopping:
+                self._connections.advance(each)
+        if self._wake in ready:
+            self._wake.recv(64)
+        # Last, and only one, so that a request that has arrived is answered before a newcomer can displace it.
+        if self._listener.socket in ready:
+            self._accept()
 
-        class Handler(MetricsHandler):
-            registry = served
-            timeout = 10
+    def _accept(self) -> None:
+        try:
+            self._connections.accept(self._listener.socket)
+        except (BlockingIOError, ConnectionError):  # the client has given up
+            pass
+        except OSError:
+            # Out of descriptors or memory. The listener stays readable, so trying again at once would spin.
+            self._connections.close_older_than(_PAUSE_SECONDS * 2)
+            if not self._is_stopping:
+                time.sleep(_PAUSE_SECONDS)
 
-            def do_GET(self) -> None:
-                began = time.monotonic()
-                super().do_GET()
-                if "X-Prometheus-Scrape-Timeout-Seconds" in self.headers:
-                    server._scrapes = (*server._scrapes[-1:], began)
-                    if began > server._closed_at:
-                        server._deadline = 0
-                        server._wake_up()
+    def _respond(self, request: bytes) -> Response:
+        began = time.monotonic()
+        try:
+            handler = _Handler(self._registry, request)
+        except Exception:
+            log.debug("mfu_meter: a scrape failed", exc_info=True)
+            return Response(b"HTTP/1.0 500 Internal Server Error\r\n\r\n")
+        when_sent = partial(self._note_scrape, began) if handler.is_prometheus else None
+        return Response(handler.response.getvalue(), when_sent)
 
-        return Handler
+    def _note_scrape(self, began: float) -> None:
+        self._scrapes = (*self._scrapes[-1:], began)
+        if began > self._closed_at:
+            self._is_stopping = True
 
 
 def wait_for_last_scrapes() -> None:
     with suppress(KeyboardInterrupt):
         for server in tuple(_running):
-            server._thread.join(_LONGEST_LINGER_SECONDS + 1 if server._closed_at < math.inf else 0)
+            server._join(_LONGEST_LINGER_SECONDS + 1 if server._closed_at < math.inf else 0)
 
 
 def disown_all() -> None:
-    """In a forked child, which would otherwise keep the port after its parent had gone."""
+    """In a forked child, which would otherwise keep the port and the connections after its parent had gone."""
     for server in tuple(_running):
         server._close_sockets()
 
