@@ -60,14 +60,14 @@ def _hours(seconds: str) -> str:
 
 
 def _totals() -> list[stat.Panel]:
-    capacity = _RUNS.rate("timed_bf16_capacity_flops_total", RANGE)
-    flops = f"sum({_RUNS.rate('timed_flops_total', RANGE)} and {capacity})"
+    ideal = _RUNS.rate("timed_bf16_ideal_seconds_total", RANGE)
+    taken = f"sum({_RUNS.rate('timed_seconds_total', RANGE)} and {ideal})"
     return [
         number(
             "16-bit MFU",
-            "All runs' model FLOPs over what their devices could have done at their 16-bit peak in the same train "
+            "The time that all runs' model FLOPs would take at their devices' 16-bit peak, over their train "
             "time. A large run weighs more than a small one.",
-            over(flops, f"sum({capacity})"),
+            over(f"sum({ideal})", taken),
             unit="percentunit",
             decimals=1,
             colour=BLUE,

@@ -48,19 +48,17 @@ class Ranks:
         return over(self.rate(part, window), self.rate(whole, window))
 
     def mfu(self, window: str) -> str:
-        return self.ratio("timed_flops_total", "timed_capacity_flops_total", window)
+        return self.ratio("timed_ideal_seconds_total", "timed_seconds_total", window)
 
     def bf16_mfu(self, window: str) -> str:
-        return self.ratio("timed_flops_total", "timed_bf16_capacity_flops_total", window)
+        return self.ratio("timed_bf16_ideal_seconds_total", "timed_seconds_total", window)
 
     def compute_mfu(self, window: str) -> str:
-        return (
-            f"{self.mfu(window)}\n* {self.ratio('timed_seconds_total', 'timed_step_seconds_total', window)}"
-        )
+        return self.ratio("timed_ideal_seconds_total", "timed_step_seconds_total", window)
 
     def hfu(self, window: str) -> str:
-        done = f"({self.rate('timed_flops_total', window)}\n+ {self.rate('timed_recomputed_flops_total', window)})"
-        return over(done, self.rate("timed_capacity_flops_total", window))
+        recomputed = self.ratio("timed_recomputed_flops_total", "timed_flops_total", window)
+        return f"{self.mfu(window)}\n* (1 + {recomputed})"
 
     def train_seconds(self, window: str) -> str:
         return self.rate("phase_seconds_total", window, f'phase=~"{TRAIN_PHASES}"')

@@ -78,11 +78,26 @@ class MeterCollector(Collector):
         yield "model_flops_total", sums.model_flops, "Model FLOPs of forward and backward."
         yield "recomputed_flops_total", sums.recomputed_flops if known else None, "FLOPs computed twice."
         if sums.peak_flops:
-            half = sums.bf16_capacity_flops if sums.bf16_capacity_flops or not sums.rated_seconds else None
+            has_half = sums.bf16_capacity_flops or not sums.rated_seconds
             yield "timed_flops_total", sums.rated_flops, "Model FLOPs of timed steps."
             yield "timed_recomputed_flops_total", sums.rated_recomputed_flops, "Their recomputed FLOPs."
+            yield (
+                "timed_ideal_seconds_total",
+                sums.rated_ideal_seconds,
+                "Their FLOPs / their precision's peak.",
+            )
             yield "timed_capacity_flops_total", sums.capacity_flops, "Their train time x the peak."
-            yield "timed_bf16_capacity_flops_total", half, "Their train time x the 16-bit peak."
+            if has_half:
+                yield (
+                    "timed_bf16_ideal_seconds_total",
+                    sums.bf16_ideal_seconds,
+                    "Their FLOPs / the 16-bit peak.",
+                )
+                yield (
+                    "timed_bf16_capacity_flops_total",
+                    sums.bf16_capacity_flops,
+                    "Their train time x that peak.",
+                )
             yield "timed_seconds_total", sums.rated_seconds, "Their train time."
             yield "timed_step_seconds_total", sums.rated_step_seconds, "Their time inside steps."
         parts = {"forward": sums.forward_seconds, "backward": sums.backward_seconds}

@@ -11,7 +11,7 @@ from tests.support.programs import get, program, prometheus, query, samples_in, 
 from tests.support.time import eventually
 
 HOSTILE = 'a "run"/../with\nlines, é'
-MFU = "sum(rate(mfu_meter_timed_flops_total[1m])) / sum(rate(mfu_meter_timed_capacity_flops_total[1m]))"
+MFU = "sum(rate(mfu_meter_timed_ideal_seconds_total[1m])) / sum(rate(mfu_meter_timed_seconds_total[1m]))"
 
 
 def test_prometheus_scrapes_a_run_of_known_step_time_and_sees_it_finish(tmp_path):

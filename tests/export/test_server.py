@@ -57,6 +57,8 @@ def test_the_series_carry_the_runs_figures(clock):
         "model_flops_total": 5 * LIN,
         "timed_flops_total": 4 * LIN,
         "timed_capacity_flops_total": 8 * 10 * LIN,
+        "timed_ideal_seconds_total": 4 / 10,
+        "timed_bf16_ideal_seconds_total": 4 / 10,
         "timed_seconds_total": 8,
         "step_duration_seconds_sum": 10,
         "mfu_ratio": 0.05,
@@ -79,7 +81,7 @@ def test_series_are_bounded_whatever_is_passed_to_phase(clock):
             Loop(clock).spend(meter, f"epoch {index}", 1)
         Loop(clock).spend(meter, "checkpoint", 1)
         samples = scrape(meter.port)
-    assert len(samples) <= 80 and len(meter.snapshot().seconds) < 50
+    assert len(samples) <= 82 and len(meter.snapshot().seconds) < 50
     assert sum(s.value for s in samples if s.name == "mfu_meter_phase_seconds_total") == 1001
 
 

@@ -9,33 +9,49 @@ tests:
   - name: MFU divides sums, and goodput is the lowest live rank's
     interval: 1m
     input_series:
-      # Rank 0 does 60 of 120 FLOPs a minute and rank 1 does 60 of 360. The mean of their ratios would be 1/3.
+      # Each does 60 FLOPs a minute: rank 0 in 60 s at a peak of 2 FLOP/s, and rank 1 in 20 s at 30. Their 16-bit
+      # peaks are 2 and 12. The mean of their MFUs would be 0.3, and FLOPs over capacity 1/6.
       - {series: 'mfu_meter_finished{run="a",rank="0"}', values: 0+0x20}
       - {series: 'mfu_meter_run_device_seconds{run="a",rank="0"}', values: 0+60x20}
       - {series: 'mfu_meter_steps_total{run="a",rank="0"}', values: 1+60x20}
       - {series: 'mfu_meter_timed_flops_total{run="a",rank="0"}', values: 0+60x20}
       - {series: 'mfu_meter_timed_capacity_flops_total{run="a",rank="0"}', values: 0+120x20}
       - {series: 'mfu_meter_timed_bf16_capacity_flops_total{run="a",rank="0"}', values: 0+120x20}
+      - {series: 'mfu_meter_timed_ideal_seconds_total{run="a",rank="0"}', values: 0+30x20}
+      - {series: 'mfu_meter_timed_bf16_ideal_seconds_total{run="a",rank="0"}', values: 0+30x20}
+      - {series: 'mfu_meter_timed_seconds_total{run="a",rank="0"}', values: 0+60x20}
       - {series: 'mfu_meter_goodput_ratio{run="a",rank="0"}', values: 0.9+0x20}
       - {series: 'mfu_meter_finished{run="a",rank="1"}', values: 0+0x20}
       - {series: 'mfu_meter_run_device_seconds{run="a",rank="1"}', values: 0+60x20}
       - {series: 'mfu_meter_steps_total{run="a",rank="1"}', values: 1+60x20}
       - {series: 'mfu_meter_timed_flops_total{run="a",rank="1"}', values: 0+60x20}
-      - {series: 'mfu_meter_timed_capacity_flops_total{run="a",rank="1"}', values: 0+360x20}
-      - {series: 'mfu_meter_timed_bf16_capacity_flops_total{run="a",rank="1"}', values: 0+120x20}
+      - {series: 'mfu_meter_timed_capacity_flops_total{run="a",rank="1"}', values: 0+600x20}
+      - {series: 'mfu_meter_timed_bf16_capacity_flops_total{run="a",rank="1"}', values: 0+240x20}
+      - {series: 'mfu_meter_timed_ideal_seconds_total{run="a",rank="1"}', values: 0+2x20}
+      - {series: 'mfu_meter_timed_bf16_ideal_seconds_total{run="a",rank="1"}', values: 0+5x20}
+      - {series: 'mfu_meter_timed_seconds_total{run="a",rank="1"}', values: 0+20x20}
       - {series: 'mfu_meter_goodput_ratio{run="a",rank="1"}', values: 0.75+0x20}
+      # A meter that exports no ideal seconds.
+      - {series: 'mfu_meter_timed_flops_total{run="b",rank="0"}', values: 0+60x20}
+      - {series: 'mfu_meter_timed_seconds_total{run="b",rank="0"}', values: 0+60x20}
+      - {series: 'mfu_meter_timed_capacity_flops_total{run="b",rank="0"}', values: 0+240x20}
+      - {series: 'mfu_meter_timed_bf16_capacity_flops_total{run="b",rank="0"}', values: 0+480x20}
       # Left on a gateway by an earlier, larger attempt.
       - {series: 'mfu_meter_finished{run="a",rank="2"}', values: 0+0x20}
       - {series: 'mfu_meter_run_device_seconds{run="a",rank="2"}', values: 600+0x20}
       - {series: 'mfu_meter_steps_total{run="a",rank="2"}', values: 9+0x20}
       - {series: 'mfu_meter_goodput_ratio{run="a",rank="2"}', values: 0.1+0x20}
     promql_expr_test:
-      - expr: run:mfu_meter_mfu:ratio_rate10m
+      - expr: round(100 * run:mfu_meter_mfu:ratio_rate10m) # promtool compares to the last bit
         eval_time: 20m
-        exp_samples: [{labels: 'run:mfu_meter_mfu:ratio_rate10m{run="a"}', value: 0.25}] # 120 / 480
-      - expr: run:mfu_meter_bf16_mfu:ratio_rate10m
+        exp_samples:
+          - {labels: '{run="a"}', value: 40} # (30 + 2) / (60 + 20)
+          - {labels: '{run="b"}', value: 25} # 60 / 240
+      - expr: round(10000 * run:mfu_meter_bf16_mfu:ratio_rate10m)
         eval_time: 20m
-        exp_samples: [{labels: 'run:mfu_meter_bf16_mfu:ratio_rate10m{run="a"}', value: 0.5}] # 120 / 240
+        exp_samples:
+          - {labels: '{run="a"}', value: 4375} # (30 + 5) / (60 + 20)
+          - {labels: '{run="b"}', value: 1250} # 60 / 480
       - expr: run:mfu_meter_goodput_ratio:min
         eval_time: 20m
         exp_samples: [{labels: 'run:mfu_meter_goodput_ratio:min{run="a"}', value: 0.75}]
@@ -187,20 +203,20 @@ tests:
       - {series: 'mfu_meter_finished{run="fallen",rank="0"}', values: 0+0x90}
       - {series: 'mfu_meter_run_device_seconds{run="fallen",rank="0"}', values: 0+60x90}
       - {series: 'mfu_meter_steps_total{run="fallen",rank="0"}', values: 1+60x90}
-      - {series: 'mfu_meter_timed_flops_total{run="fallen",rank="0"}', values: 0+40x40 1620+20x49}
-      - {series: 'mfu_meter_timed_capacity_flops_total{run="fallen",rank="0"}', values: 0+100x90}
+      - {series: 'mfu_meter_timed_ideal_seconds_total{run="fallen",rank="0"}', values: 0+24x40 972+12x49}
+      - {series: 'mfu_meter_timed_seconds_total{run="fallen",rank="0"}', values: 0+60x90}
       # The same, for five minutes only.
       - {series: 'mfu_meter_finished{run="dipped",rank="0"}', values: 0+0x90}
       - {series: 'mfu_meter_run_device_seconds{run="dipped",rank="0"}', values: 0+60x90}
       - {series: 'mfu_meter_steps_total{run="dipped",rank="0"}', values: 1+60x90}
-      - {series: 'mfu_meter_timed_flops_total{run="dipped",rank="0"}', values: 0+40x40 1620+20x4 1740+40x44}
-      - {series: 'mfu_meter_timed_capacity_flops_total{run="dipped",rank="0"}', values: 0+100x90}
+      - {series: 'mfu_meter_timed_ideal_seconds_total{run="dipped",rank="0"}', values: 0+24x40 972+12x4 1044+24x44}
+      - {series: 'mfu_meter_timed_seconds_total{run="dipped",rank="0"}', values: 0+60x90}
       # Low, but it always was.
       - {series: 'mfu_meter_finished{run="low",rank="0"}', values: 0+0x90}
       - {series: 'mfu_meter_run_device_seconds{run="low",rank="0"}', values: 0+60x90}
       - {series: 'mfu_meter_steps_total{run="low",rank="0"}', values: 1+60x90}
-      - {series: 'mfu_meter_timed_flops_total{run="low",rank="0"}', values: 0+5x90}
-      - {series: 'mfu_meter_timed_capacity_flops_total{run="low",rank="0"}', values: 0+100x90}
+      - {series: 'mfu_meter_timed_ideal_seconds_total{run="low",rank="0"}', values: 0+3x90}
+      - {series: 'mfu_meter_timed_seconds_total{run="low",rank="0"}', values: 0+60x90}
     alert_rule_test:
       - {alertname: TrainingMFUFallen, eval_time: 55m, exp_alerts: []}
       # The past is the 10-minute rates of minutes 1 to 47. The first nine span 1 to 9 minutes, so they weigh 4.5
