@@ -5,7 +5,7 @@ VENV ?= .venv
 TORCH ?= torch
 ARGS ?=
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu-check
 
 demo: $(VENV)/.base
 	$(VENV)/bin/mfu-meter demo $(ARGS)
@@ -20,6 +20,10 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	for script in hooks whole_run memory scrape accuracy; do $(VENV)/bin/python -m benchmarks.$$script || exit 1; done
+
+# Installs nothing: $(PYTHON) must have the dependencies. See docs/gpu-check.md.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mfu_meter.flops.formulas import FORMULAS, Call
 from tests.support.counting import count
@@ -263,26 +261,3 @@ def test_documents_in_a_graph_that_shows_no_ops_are_estimated_and_marked(stand_i
     silent = torch.compile(lambda: attend(q, cuts), backend=lambda graph, inputs: lambda *args: (q,))
     figures = count(silent)
     assert (figures.model_flops, figures.flops_exact) == (2 * SCORES, False)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_each_attention_backend_on_a_gpu(backend, compiled):
-    q, k, v = (
-        torch.randn(ROWS, HEADS, LENGTH, WIDTH, dtype=torch.float16, device="cuda", requires_grad=True)
-        for _ in range(3)
-    )
-
-    def attend():
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True).sum()
-
-    with sdpa_kernel(getattr(SDPBackend, backend)):
-        try:
-            attend().backward()
-        except RuntimeError as error:
-            pytest.skip(f"this card has no such kernel: {error}")
-        run = torch.compile(attend) if compiled else attend
-        figures = count(lambda: run().backward(), q)
-    assert (figures.model_flops, figures.flops_exact) == (6 * SCORES, True)
-    assert figures.recomputed_flops == (0 if backend == "MATH" else SCORES)

@@ -1,0 +1,1 @@
+"""`make gpu-check`: runs tests/gpu and the whole-run benchmark, and writes a page of results."""

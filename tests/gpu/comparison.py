@@ -1,0 +1,96 @@
+"""Trains a model without a meter and with one, and checks that the two runs end the same."""
+
+import copy
+from contextlib import nullcontext
+
+import torch
+
+from mfu_meter import Meter, attach
+from tests.support.counting import step_of
+
+STEPS = 4
+# For kernels that add in no fixed order. bf16 has 8 significant bits, so this is a few of its last places.
+REORDERED_SUMS = 0.02
+
+
+class Comparison:
+    def __init__(self, device, record_property):
+        self.device, self._record = device, record_property
+
+    def loop(self, model, batch, *, way="meter", steps=STEPS, prepare=None, tolerance=0, **options):
+        """The snapshot after `steps` SGD steps on one batch. `prepare(model)` gives what to call in its place."""
+
+        def train(metered):
+            trained = copy.deepcopy(model).to(self.device)
+            inputs = batch.detach().to(self.device).requires_grad_(batch.requires_grad)
+            optimizer = torch.optim.SGD(trained.parameters(), lr=0.01)
+            forward, losses = prepare(trained) if prepare else trained, []
+            with open_meter(metered and way, forward, optimizer, **options) as meter:
+                for _ in range(steps):
+                    with step_of(way == "meter" and meter, inputs):
+                        losses.append(sgd_step(forward, optimizer, inputs))
+            return meter, trained, losses
+
+        return self.runs(train, tolerance)
+
+    def runs(self, train, tolerance=0):
+        """The snapshot of `train(metered=True)`, which returns its meter, model and losses.
+
+        On a GPU, tensors may differ by `tolerance` times their largest value. On a CPU they may not differ.
+        """
+        try:
+            _, expected = self._run(train, metered=False)
+        except Exception as error:
+            raise RuntimeError(f"this fails without a meter too: {error}") from error
+        meter, found = self._run(train, metered=True)
+        assert found.keys() == expected.keys()
+        differences = {name: _difference(found[name], expected[name]) for name in expected}
+        self._record("against unmetered", f"{max(differences.values()):.2g}")
+        allowed = 0 if self.device == "cpu" else tolerance
+        changed = {name: share for name, share in differences.items() if not share <= allowed}  # NaN too
+        assert not changed, f"the meter changed {changed}"
+        return meter.snapshot()
+
+    def _run(self, train, metered):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        meter, model, losses = train(metered)
+        tensors = {"losses": torch.stack([torch.as_tensor(loss) for loss in losses]), **model.state_dict()}
+        tensors |= {f"{name}.grad": p.grad for name, p in model.named_parameters() if p.grad is not None}
+        tensors |= {
+            f"next random numbers on {kind}": torch.rand(8, device=kind) for kind in ("cpu", self.device)
+        }
+        return meter, {name: tensor.to("cpu", torch.float64) for name, tensor in tensors.items()}
+
+
+def sgd_step(model, optimizer, batch):
+    """Returns the loss. The gradients stay until the next step."""
+    optimizer.zero_grad()
+    loss = model(batch).float().square().mean()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def open_meter(way, model, optimizer, **options):
+    """A context that gives a `Meter`, an attached one, or None if `way` is false."""
+    if not way:
+        return nullcontext()
+    return Meter(model, **options) if way == "meter" else attach(model, optimizer, **options)
+
+
+def compiled(function, device):
+    """By Inductor on a GPU. On a CPU its C++ builds would take most of the suite's time."""
+    return torch.compile(function, backend="inductor" if device == "cuda" else "aot_eager")
+
+
+def assert_counted(snapshot, flops, recomputed=0, steps=STEPS):
+    """Each of `steps` steps was counted at these FLOPs, and called exact."""
+    found = (snapshot.steps, snapshot.model_flops, snapshot.recomputed_flops, snapshot.flops_exact)
+    expected = (steps, steps * flops, steps * recomputed, True)
+    assert found == expected, f"steps, FLOPs, recomputed FLOPs and exact are {found}, not {expected}"
+    assert snapshot.errors == 0
+
+
+def _difference(found, expected):
+    return ((found - expected).abs().max() / expected.abs().max().clamp(min=1e-30)).item()

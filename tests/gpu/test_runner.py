@@ -1,0 +1,99 @@
+"""`make gpu-check` itself, on cases that are made to go wrong."""
+
+import time
+from pathlib import Path
+
+from benchmarks.gpu_check.cases import Case, run_in_turn
+from tests.support.programs import run_python
+
+HEADER = """
+import atexit, os, signal, time
+import pytest
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+"""
+
+
+def write_cases(source):
+    Path("pytest.ini").write_text("[pytest]\nmarkers =\n gpu\n exclusive\n")
+    Path("test_cases.py").write_text(HEADER + source)
+
+
+def results(source, *names, deadline_seconds=300, case_seconds=300):
+    write_cases(source)
+    cases = [Case(f"test_cases.py::test_{name}", str(Path.cwd())) for name in names]
+    run_in_turn(cases, time.monotonic() + deadline_seconds, case_seconds)
+    return [(case.outcome, case.reason) for case in cases]
+
+
+def test_a_case_that_breaks_its_process_costs_no_other_its_result():
+    source = """
+broken = []
+def test_poisons():
+    broken.append(True)
+    raise RuntimeError("illegal memory access")
+def test_needs_a_sound_process():
+    assert not broken
+def test_crashes():
+    os.kill(os.getpid(), signal.SIGKILL)
+def test_leaves_quietly():
+    os._exit(0)
+def test_crashes_at_exit():
+    atexit.register(os._exit, 3)
+"""
+    assert results(
+        source, "poisons", "needs_a_sound_process", "crashes", "leaves_quietly", "crashes_at_exit"
+    ) == [
+        ("failed", "RuntimeError: illegal memory access"),
+        ("passed", ""),
+        ("failed", "its process died of signal 9 (Killed)"),
+        ("failed", "its process exited with status 0"),
+        ("failed", "its process exited with status 3 after the test"),
+    ]
+
+
+def test_a_case_that_hangs_is_killed_and_the_next_one_runs():
+    # Dating its last report an hour back stands for an hour's hang, with no short limit for a busy machine to trip.
+    source = """
+def test_hangs(request):
+    os.utime(request.config.getoption("events"), (0, time.time() - 3600))
+    time.sleep(600)
+def test_next():
+    pass
+"""
+    assert results(source, "hangs", "next") == [("failed", "its process hung for 300 s"), ("passed", "")]
+
+
+def test_the_deadline_names_what_did_not_run():
+    source = "def test_slow(): time.sleep(600)\ndef test_next(): pass"
+    assert results(source, "slow", "next", deadline_seconds=0.5) == [
+        ("not run", "the time was up while it ran"),
+        ("not run", "the time was up before its turn"),
+    ]
+
+
+def test_a_rehearsal_says_so_and_fails_if_a_case_does():
+    write_cases("""
+@pytest.mark.exclusive
+def test_measures(device, record_property):
+    record_property("step time", "3 ms")
+def test_fails(device):
+    raise OSError(f"a | b in {__file__} on {os.uname().nodename}")
+def test_lacks_a_library(device):
+    pytest.importorskip("no_such_library")
+def test_is_no_case():
+    pass
+""")
+    Path("test_unimportable.py").write_text("import no_such_dependency")
+    arguments = (".", "--benchmark-seconds=0", "--output=out/page.md")
+    done = run_python("-m", "benchmarks.gpu_check", *arguments, status=1, env={"CUDA_VISIBLE_DEVICES": ""})
+    text = Path("out/page.md").read_text()
+    assert text == done.stdout and text.startswith("# CPU rehearsal")
+    assert "1 passed, 2 failed, 1 skipped, 0 not run" in text
+    rows = {row.split(" | ")[0].split("`")[-2]: row for row in text.splitlines() if row.startswith("| `")}
+    assert list(rows) == ["unimportable", "measures[cpu]", "fails[cpu]", "lacks_a_library[cpu]"]
+    assert "no_such_dependency" in rows["unimportable"] and "no_such_library" in rows["lacks_a_library[cpu]"]
+    assert rows["measures[cpu]"].endswith("| step time 3 ms |")
+    assert rows["fails[cpu]"].endswith(r"| OSError: a \| b in test_cases.py on HOST |")
