@@ -18,7 +18,7 @@ DOCS_PAGE = Path("docs/gpu-results.md")
 EXCLUSIVE_SHARE, BENCHMARK_SHARE = 0.4, 0.6
 
 
-def parse_arguments():
+def parse_arguments(arguments=None):
     parser = argparse.ArgumentParser("make gpu-check ARGS=", description=__doc__)
     add = parser.add_argument
     add("tests", nargs="*", type=Path, help="files, folders or test ids, in place of tests/gpu")
@@ -30,7 +30,13 @@ def parse_arguments():
     add("--case-seconds", type=float, default=120, help="after which a case has hung (%(default)s)")
     add("--benchmark-seconds", type=float, default=15, help="for each model, or 0 for none (%(default)s)")
     add("--jobs", type=int, default=min(os.cpu_count() or 1, 12), help="cases at a time (%(default)s)")
-    return parser.parse_args()
+    return parser.parse_args(arguments)
+
+
+def output_path(options, device):
+    """Only a whole run on a GPU replaces the page in the docs unasked."""
+    is_whole = options.benchmark_seconds and not (options.tests or options.keywords or interrupted.is_set())
+    return options.output or (ROOT / DOCS_PAGE if device == "cuda" and is_whole else None)
 
 
 def run_benchmark(case, seconds, deadline):
@@ -78,8 +84,7 @@ def main():
 
     text = page.render(device, facts, cases, table, time.monotonic() - started)
     print(text, end="")
-    is_whole = options.benchmark_seconds and not (options.tests or options.keywords or interrupted.is_set())
-    if output := options.output or (ROOT / DOCS_PAGE if device == "cuda" and is_whole else None):
+    if output := output_path(options, device):
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(text, encoding="utf-8")
     sys.exit(any(case.outcome in (FAILED, NOT_RUN) for case in cases))

@@ -24,7 +24,7 @@ def render(device, facts, cases, benchmark_table, seconds):
             "",
         ]
     lines += [f"`make gpu-check` on {date.today()}, in {seconds:.0f} s: {totals}.", ""]
-    lines += ["| Part | Version |", "|---|---|", *(_row(name, fact) for name, fact in facts.items()), ""]
+    lines += ["| Part | Found |", "|---|---|", *(_row(name, fact) for name, fact in facts.items()), ""]
     lines += [
         "## Cases",
         "",

@@ -1,9 +1,10 @@
-"""Trains a model without a meter and with one, and checks that the two runs end the same."""
+"""Trains a model with a meter and without one, and checks that the two runs end the same."""
 
 import copy
 from contextlib import nullcontext
 
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from mfu_meter import Meter, attach
 from tests.support.counting import step_of
@@ -38,11 +39,9 @@ class Comparison:
 
         On a GPU, tensors may differ by `tolerance` times their largest value. On a CPU they may not differ.
         """
-        try:
-            _, expected = self._run(train, metered=False)
-        except Exception as error:
-            raise RuntimeError(f"this fails without a meter too: {error}") from error
+        # The metered run is first, so that it meets what happens only once: cold compiles, and autotuning.
         meter, found = self._run(train, metered=True)
+        _, expected = self._run(train, metered=False)
         assert found.keys() == expected.keys()
         differences = {name: _difference(found[name], expected[name]) for name in expected}
         self._record("against unmetered", f"{max(differences.values()):.2g}")
@@ -54,7 +53,9 @@ class Comparison:
     def _run(self, train, metered):
         torch.compiler.reset()
         torch.manual_seed(0)
+        modes = _get_current_dispatch_mode_stack()
         meter, model, losses = train(metered)
+        assert _get_current_dispatch_mode_stack() == modes, "a dispatch mode was left on"
         tensors = {"losses": torch.stack([torch.as_tensor(loss) for loss in losses]), **model.state_dict()}
         tensors |= {f"{name}.grad": p.grad for name, p in model.named_parameters() if p.grad is not None}
         tensors |= {
@@ -81,7 +82,7 @@ def open_meter(way, model, optimizer, **options):
 
 def compiled(function, device):
     """By Inductor on a GPU. On a CPU its C++ builds would take most of the suite's time."""
-    return torch.compile(function, backend="inductor" if device == "cuda" else "aot_eager")
+    return torch.compile(function, backend="inductor" if device == "cuda" else "aot_eager", fullgraph=True)
 
 
 def assert_counted(snapshot, flops, recomputed=0, steps=STEPS):

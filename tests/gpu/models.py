@@ -28,4 +28,4 @@ class Functional(nn.Module):
         self.function, self.weights, self.dtype = function, nn.ParameterList(weights), dtype
 
     def forward(self, batch):
-        return self.function(*[operand.to(self.dtype) for operand in (batch, *self.weights)])
+        return self.function(batch.to(self.dtype), *[weight.to(self.dtype) for weight in self.parameters()])

@@ -1,7 +1,6 @@
 """Inductor, CUDA graphs, and compiled code inside activation checkpoints."""
 
 import time
-from unittest import mock
 
 import pytest
 import torch
@@ -14,24 +13,30 @@ from mfu_meter import Meter
 from tests.gpu.comparison import REORDERED_SUMS, assert_counted, compiled
 from tests.gpu.models import LINEAR, MLP, linear, mlp, rows
 from tests.support import zoo
+from tests.support.counting import count
 
 PAST_AN_AUDIT = 70  # the meter counts again between steps 32 and 63, by when a CUDA graph is being replayed
 
 
 @pytest.mark.parametrize("way", ["meter", "attach"])
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_inductor(device, compare, mode, way):
+def test_inductor(device, compare, mode, way, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay  # how many each run has made
+
+    def counted_replay(graph):
+        replays[-1] += 1
+        replay(graph)
+
     def prepare(model):
-        replay.reset_mock()  # which leaves the metered run's calls only
+        replays.append(0)
         return torch.compile(model, mode=mode, fullgraph=True)
 
-    graph = torch.cuda.CUDAGraph
-    with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
-        snapshot = compare.loop(mlp(), rows(), way=way, steps=PAST_AN_AUDIT, prepare=prepare)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted_replay)
+    snapshot = compare.loop(mlp(), rows(), way=way, steps=PAST_AN_AUDIT, prepare=prepare)
     assert_counted(snapshot, MLP, steps=PAST_AN_AUDIT)
     assert snapshot.seconds["compile"] > 0
     if (device, mode) == ("cuda", "reduce-overhead"):  # forward and backward, but for a few steps of warm-up
-        assert replay.call_count >= 2 * (PAST_AN_AUDIT - 5)
+        assert replays[0] == replays[1] >= 2 * (PAST_AN_AUDIT - 5)
 
 
 @pytest.mark.parametrize("blocks", ["plain", "checkpointed"])
@@ -81,9 +86,13 @@ class CheckpointedBlocks(nn.Module):
 @pytest.mark.parametrize("kind", ["reentrant", "non_reentrant"])
 def test_checkpointing_with_a_compiled_part(device, compare, kind):
     """On a GPU the second forward runs on the device's thread, which numbers its autograd nodes apart."""
-    model = CheckpointedBlocks(device, kind == "reentrant")
-    forward = model.COUNT * 2 * LINEAR
-    assert_counted(compare.loop(model, rows().requires_grad_()), 3 * forward, recomputed=forward)
+    model = CheckpointedBlocks(device, kind == "reentrant").to(device)
+    batch, forward = rows().to(device).requires_grad_(), model.COUNT * 2 * LINEAR
+    # In a fresh process both threads start near 0, and each step shifts which of their numbers coincide.
+    for _ in range(6):
+        snapshot = count(lambda: model(batch).sum().backward(), batch, model)
+        assert_counted(snapshot, 3 * forward, recomputed=forward, steps=1)
+    assert_counted(compare.loop(model, batch), 3 * forward, recomputed=forward)
 
 
 def test_a_backward_that_compiles_on_first_use_is_compile_time(device, record_property):

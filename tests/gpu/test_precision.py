@@ -69,11 +69,11 @@ def train_in_fp32(compare, setting, **options):
     """The snapshot, once its FLOPs have been checked precision by precision."""
     require_capability(compare.device, (8, 0))
     set_tf32(*SETTINGS[setting])
-    weights = torch.randn(8, 8, 3, 3) / 10, torch.randn(16, 64) / 10
+    weights = torch.randn(64, 64, 3, 3) / 24, torch.randn(16, 16) / 4
     model = Functional(convolution_attention_and_matmul, *weights, dtype=torch.float32)
-    snapshot = compare.loop(model, torch.randn(2, 8, 16, 16), tolerance=REORDERED_SUMS, **options)
-    convolution = 2 * (2 * 2 * 16 * 16 * 8 * 8 * 9)  # the images need no gradient
-    matmul, scores = 3 * (2 * 2 * 8 * 16 * 16 * 64), 2 * 2 * 8 * 16 * 16 * 16
+    snapshot = compare.loop(model, torch.randn(2, 64, 16, 16), tolerance=REORDERED_SUMS, **options)
+    convolution = 2 * (2 * 2 * 16 * 16 * 64 * 64 * 9)  # the images need no gradient
+    matmul, scores = 3 * (2 * 2 * 64 * 16 * 16 * 16), 2 * 2 * 64 * 16 * 16 * 16
     expected = {"fp32": STEPS * 6 * scores}  # fused attention keeps full accuracy
     for flops, mode in zip((convolution, matmul), SETTINGS[setting], strict=True):
         precision = "tf32" if (compare.device, mode) == ("cuda", "tf32") else "fp32"
@@ -100,7 +100,8 @@ def test_a_measured_peak_covers_tf32_and_fp32(device, compare, setting, record_p
     if device == "cuda":
         datasheet = datasheet_peak(snapshot.flops_by_precision)
         record_property("datasheet", f"{datasheet / 1e12:.4g} TFLOP/s")
-        assert 0.5 < snapshot.peak_flops / datasheet < 1.2
+        # The convolution is 89% of the FLOPs, so taking fp32's rate for it would read under 0.25 on an H100.
+        assert 0.4 < snapshot.peak_flops / datasheet < 1.2
 
 
 def quantised(matrix):

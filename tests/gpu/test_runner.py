@@ -1,10 +1,15 @@
 """`make gpu-check` itself, on cases that are made to go wrong."""
 
+import re
 import time
 from pathlib import Path
 
+import torch
+
+from benchmarks import whole_run
+from benchmarks.gpu_check.__main__ import output_path, parse_arguments
 from benchmarks.gpu_check.cases import Case, run_in_turn
-from tests.support.programs import run_python
+from tests.support.programs import ROOT, run_python
 
 HEADER = """
 import atexit, os, signal, time
@@ -97,3 +102,17 @@ def test_is_no_case():
     assert "no_such_dependency" in rows["unimportable"] and "no_such_library" in rows["lacks_a_library[cpu]"]
     assert rows["measures[cpu]"].endswith("| step time 3 ms |")
     assert rows["fails[cpu]"].endswith(r"| OSError: a \| b in test_cases.py on HOST |")
+
+
+def test_only_a_whole_run_on_a_gpu_writes_to_the_docs():
+    assert output_path(parse_arguments([]), "cuda") == ROOT / "docs/gpu-results.md"
+    assert output_path(parse_arguments([]), "cpu") is None
+    for partial in (["-k", "attention"], ["tests/gpu/test_loops.py"], ["--benchmark-seconds=0"]):
+        assert output_path(parse_arguments(partial), "cuda") is None
+
+
+def test_the_benchmark_fills_a_row():
+    cells = whole_run.compare((1, 64, 8, 1), torch.device("cpu"), seconds=0)
+    row = dict(zip(whole_run.COLUMNS[1:], cells, strict=True))
+    for way in ("Control", "Metered", "Scraped"):
+        assert re.fullmatch(r"[+-][\d.]+% ± [\d.]+%", row[way])

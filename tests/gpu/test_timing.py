@@ -1,7 +1,8 @@
 """The meter's times against a stopwatch. On a CPU, only bounds that hold under any load are asserted."""
 
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -116,24 +117,29 @@ def test_queued_steps_are_not_booked_to_the_phase_that_waits_for_them(device, wo
     assert booked == approx(stopwatch, rel=0.05) if device == "cuda" else booked >= stopwatch
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("way", ["meter", "attach"])
-def test_no_step_synchronises(way, monkeypatch):
-    work = Work("cuda")
-    optimizer = torch.optim.SGD(work.model.parameters(), lr=0)
-    masked = {"x": work.batch, "attention_mask": torch.ones(4, 4, dtype=torch.long, device="cuda")}
-    with open_meter(way, work.model, optimizer) as meter, monkeypatch.context() as patch:
-        patch.setattr(torch.cuda.Event, "synchronize", None)  # which the debug mode would not report
+@contextmanager
+def synchronising_forbidden():
+    with mock.patch.object(torch.cuda.Event, "synchronize", None):  # which the debug mode would not report
         torch.cuda.set_sync_debug_mode("error")
         try:
-            for _ in range(200):
-                with step_of(way == "meter" and meter, masked):
-                    work.steps(None, 1)
-                    optimizer.step()
-                meter.snapshot()
-            # Polling an event is a wait too, and would have kept the queue empty.
-            is_ahead = not torch.cuda.current_stream().query()
+            yield
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert is_ahead, "the host did not run ahead of the device"
+    # Polling an event is a wait too, and would have kept the queue empty.
+    assert not torch.cuda.current_stream().query(), "the host did not run ahead of the device"
+
+
+@pytest.mark.parametrize("way", ["meter", "attach"])
+def test_no_step_synchronises(device, work, way):
+    optimizer = torch.optim.SGD(work.model.parameters(), lr=0)
+    masked = {"x": work.batch, "attention_mask": torch.ones(4, 4, dtype=torch.long, device=device)}
+    with (
+        open_meter(way, work.model, optimizer) as meter,
+        synchronising_forbidden() if device == "cuda" else nullcontext(),
+    ):
+        for _ in range(200):
+            with step_of(way == "meter" and meter, masked):
+                work.steps(None, 1)
+                optimizer.step()
+            meter.snapshot()
     assert_counted(meter.snapshot(), work.flops, steps=200)
