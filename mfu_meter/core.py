@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import atexit
+import multiprocessing.util
 import os
 import socket
-import sys
+import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from mfu_meter import ending
+from mfu_meter import ending, leftovers
 from mfu_meter.background import Worker
+from mfu_meter.cleanup import Cleanup
+from mfu_meter.ending import Ending
 from mfu_meter.export import server
 from mfu_meter.export.outlets import Outlets
+from mfu_meter.flops import mode_stack
 from mfu_meter.flops.models import Models
 from mfu_meter.goodput.formats import State
 from mfu_meter.goodput.keeper import Keeper
@@ -25,23 +28,28 @@ from mfu_meter.goodput.run import Run
 from mfu_meter.hardware.peak import main_precision
 from mfu_meter.options import Options, as_text
 from mfu_meter.problems import Problems
-from mfu_meter.recorder import Recorder
+from mfu_meter.recorder import ENDING_PATIENCE_SECONDS, Recorder
 from mfu_meter.records import Unreadable
 from mfu_meter.report.text import print_report, report_text
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import clocks
+from mfu_meter.timing.phases import CHECKPOINT
 
 _CLOSING_SECONDS = 3
+_SAVING_PATIENCE_SECONDS = 120  # a save waits for the device anyway, and its state should hold every step
 NO_STATE = "the checkpoint holds no meter state, so nothing is known of the time before it."
 
 open_cores: list[Core] = []
 # Called as the next core opens. `mfu-meter run` stands down this way for a script that has its own meter.
 when_opened: list[Callable[[], object]] = []
 cores_opened = 0
+# A forked child keeps its parent's cores for good, since CUDA aborts a child that frees an event.
+_inherited: list[Core] = []
 
 
 class Core:
     options: Options
+    recorder: Recorder
 
     def __init__(
         self,
@@ -56,13 +64,17 @@ class Core:
         cores_opened += 1
         while when_opened:
             when_opened.pop()()
-        if hasattr(sys, "ps1"):  # a notebook cell that is run again must get its port and its folder back
-            for idle in [core for core in open_cores if core.options == options]:
-                idle.close()
+        for left in leftovers.left_over(open_cores, models, options):
+            is_stored = left.options.run_dir and left.recorder.steps_begun  # or the guess changes nothing
+            left.end(
+                Ending(False, "a meter was still open when another took its place" if is_stored else None)
+            )
         self.options = options
         self.problems = Problems(options.strict)
         self.models = Models(models)
-        self.closing = ExitStack()  # what an adapter wants done first
+        self.closing = Cleanup()  # what an adapter wants done first
+        # Whether it can see no more steps. It is given the models of a meter that is opening.
+        self.is_left_over: Callable[[list[nn.Module]], bool] = lambda new_models: False
         self._time = clocks.system_time()
         now = self._time.monotonic()
         self._epoch = self._time.wall() - now
@@ -70,10 +82,11 @@ class Core:
         self._hostname = as_text(socket.gethostname())
         self._late_folder = None if options.run_dir else late_folder
         self._final: Details | None = None
-        self._failed_exit_at: int | None = None
+        self._last_exit: tuple[int, Ending] | None = None
+        self._process = ending.Process()
         self._keeper: Keeper | None = None
         self.outlets: Outlets | None = None
-        self.recorder = Recorder(self.models, options, self.problems, self._time.monotonic, started)
+        self.recorder = Recorder(self.models, options, self.problems, self._time, started)
         self.recorder.before_first_step = self._settle
         self.recorder.after_checkpoint = self._checkpoint_saved
         self.run = Run(options, self.problems, started + self._epoch)
@@ -81,8 +94,11 @@ class Core:
         # Registered anew, so that it runs before the exit handlers of whatever was set up earlier.
         atexit.unregister(_close_at_exit)
         atexit.register(_close_at_exit)
+        if self._process.is_forked_worker:  # which leaves by `os._exit`, past `atexit`
+            multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
         self.recorder.start()
-        self.closing.callback(ending.exits.use(self.note_exit))
+        with self.problems.guard("watching for sys.exit"):
+            ending.exits.use(self.closing, self._exit_called)
         self._open_folder(options.run_dir)
         with self.problems.guard("starting the exporters"):
             self.outlets = Outlets(options, self.run.seat, self.details, self.problems)
@@ -96,18 +112,20 @@ class Core:
         return self in open_cores
 
     @property
-    def is_exiting_on_failure(self) -> bool:
-        return self._failed_exit_at == self.recorder.steps_begun  # an exit can be caught, and training go on
+    def last_exit(self) -> Ending | None:
+        """None once a step has followed it: an exit can be caught, and training go on."""
+        steps, how = self._last_exit or (None, None)
+        return how if steps == self.recorder.steps_begun else None
 
-    def note_exit(self, failed: bool) -> None:
-        self._failed_exit_at = self.recorder.steps_begun if failed else None
+    def note_exit(self, how: Ending) -> None:
+        self._last_exit = self.recorder.steps_begun, how
 
     def details(self) -> Details:
         """For any thread."""
         if self._final is not None:
             return replace(self._final, errors=self.problems.errors)
         recorder, run, seat = self.recorder, self.run, self.run.seat
-        recorder.catch_up(wait=False)
+        recorder.catch_up()
         reading = recorder.read()
         estimator, appraiser = recorder.estimator, recorder.estimator.appraiser
         peaks = appraiser.peaks
@@ -122,7 +140,7 @@ class Core:
             history=run.history(reading),
             taken_at=self._time.wall(),
             last_step_at=self._on_wall(recorder.last_step_at),
-            last_checkpoint_at=self._on_wall(recorder.last_checkpoint_at),
+            last_checkpoint_at=self._on_wall(recorder.checkpoints.last_at),
             errors=self.problems.errors,
             device=peaks.device.name if peaks.device else None,
             gpu_uuid=peaks.device.uuid if peaks.device else "",
@@ -133,7 +151,7 @@ class Core:
             counted_steps=estimator.counted_steps,
             flops_are_given=estimator.flops_are_given,
             uncounted_ops=appraiser.uncounted,
-            doubts=appraiser.doubts,
+            doubts=estimator.doubts,
             padding_share=estimator.padding.share,
         )
 
@@ -146,11 +164,12 @@ class Core:
 
     def state_dict(self) -> dict[str, Any]:
         with self.problems.guard("saving the meter's state"):
-            self.recorder.catch_up(wait=True)
+            self._wait_for_device()
             details = self.details()
             state = self.run.state(details.reading, details.taken_at).as_dict()
             if self.is_open and self.run.is_settled:  # before that, a loader may only be asking for its keys
-                self.recorder.last_checkpoint_at = self._time.monotonic()
+                if self.recorder.phase != CHECKPOINT:  # whose end will tell whether the save worked
+                    self.recorder.checkpoints.state_taken(self._time.monotonic(), self.recorder.steps_begun)
                 self._nudge_keeper()
             return state
         return {}
@@ -165,26 +184,42 @@ class Core:
                 return self.problems.count(
                     f"the checkpoint's meter state {reason}; it is ignored.", key="state"
                 )
-            self.recorder.catch_up(wait=True)
+            self._wait_for_device()
             self.run.awaits_ledger |= self._keeper is None and self._late_folder is not None
             self.run.load(state, self.recorder.read())
             self._settle()
         return None
 
+    def end(self, how: Ending) -> None:
+        """Close, and say what was assumed of how the run ended."""
+        if self.is_open and how.assumption and self.run.seat.rank == 0:
+            self.problems.warn(how.assumption)
+        self.close(failed=how.failed)
+
     def close(self, *, failed: bool = False) -> None:
         if not self.is_open:
             return
-        open_cores.remove(self)
-        with ExitStack() as rest:  # in reverse order, and each even if another raises
-            rest.callback(self._attempt, "printing the summary", self._print_summary)
-            rest.callback(self._attempt, "flushing the last figures", lambda: self._flush(failed))
-            rest.callback(self._attempt, "taking the last figures", lambda: self._freeze(failed))
-            rest.callback(self._attempt, "undoing patches", self.recorder.stop)
-            rest.callback(self._attempt, "removing hooks", self.closing.close)
+        rest = Cleanup()  # in reverse order, and each even if another raises or is interrupted
+        rest.add(self._attempt, "printing the summary", self._print_summary)
+        rest.add(self._attempt, "flushing the last figures", lambda: self._flush(failed))
+        rest.add(self._attempt, "taking the last figures", lambda: self._freeze(failed))
+        rest.add(self._attempt, "undoing patches", self.recorder.stop)
+        rest.add(self._attempt, "removing hooks", self.closing.run)
+        rest.add(lambda: open_cores.remove(self) if self.is_open else None)
+        rest.run()
 
     def disown(self) -> None:
         self.recorder.disown()
         self._keeper = None
+
+    def _exit_called(self, how: Ending) -> None:
+        if threading.get_ident() in (threading.main_thread().ident, self.recorder.thread):
+            self.note_exit(how)  # in any other thread it ends only that thread
+
+    def _wait_for_device(self) -> None:
+        patience = ENDING_PATIENCE_SECONDS if ending.in_signal_handler() else _SAVING_PATIENCE_SECONDS
+        if not self.recorder.catch_up(patience):
+            self.problems.warn("the device has not finished its steps, so the meter's state leaves them out.")
 
     def _attempt(self, doing: str, action: Callable[[], object]) -> None:
         with self.problems.guard(doing):
@@ -234,16 +269,28 @@ class Core:
         return None if moment is None else self._time.wall() - (self._time.monotonic() - moment)
 
 
+def script_ended(error: BaseException | None) -> None:
+    """For `mfu-meter run`, which sees what the script raised."""
+    for core in open_cores:
+        if core.last_exit is None or error is None or ending.is_failure(error):
+            core.note_exit(Ending(ending.is_failure(error)))
+
+
 def _close_at_exit() -> None:
     for core in open_cores[::-1]:
-        core.close(failed=core.is_exiting_on_failure or ending.died_of_an_exception())
+        how = Ending(False)
+        with core.problems.guard("telling how the run ended"):
+            how = core._process.ending(core.last_exit)
+        core.end(how)
     server.wait_for_last_scrapes()
 
 
 def _disown_in_child() -> None:
     server.disown_all()
     while open_cores:
-        open_cores.pop().disown()
+        _inherited.append(open_cores.pop())
+        _inherited[-1].disown()
+    mode_stack.forget_other_threads()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,15 +1,15 @@
 """The moments inside torch that a meter listens for: backward, updates, compiles, fetches and saves."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from mfu_meter import internals
-from mfu_meter.patches import Shared, Tap, Undo, patch
+from mfu_meter.cleanup import Cleanup
+from mfu_meter.internals import is_compiling
+from mfu_meter.patches import Shared, Tap, Wrap, patch
 
 backward = Tap(*internals.BACKWARD)
 fetch = Tap(*internals.FETCH)
@@ -31,28 +31,28 @@ def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: object, kwarg
             listener(optimizer)
 
 
-update_starts = Shared(lambda: register_optimizer_step_pre_hook(_before_optimizer_step).remove)
+update_starts = Shared(
+    lambda until: until.add(register_optimizer_step_pre_hook(_before_optimizer_step).remove)
+)
 # Users are called with the optimizer after its step, or with None after a compiled part of one.
-updates = Shared(lambda: register_optimizer_step_post_hook(_after_optimizer_step).remove)
+updates = Shared(lambda until: until.add(register_optimizer_step_post_hook(_after_optimizer_step).remove))
 
 
-def _watch_compiles() -> Undo:
-    def announcing(compiling: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _watch_compiles(until: Cleanup) -> None:
+    def announcing(compiling: bool) -> Wrap:
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-            def announce(*args: Any) -> Any:
+            def announce(*args: Any, **kwargs: Any) -> Any:
                 for listener in compiles.users:
                     listener(compiling)
-                return original(*args)
+                return original(*args, **kwargs)
 
             return internals.never_compiled(announce)
 
         return wrap
 
     # Registered callbacks would be lost to `torch.compiler.reset()`, so their runner is wrapped instead.
-    with ExitStack() as undo:
-        undo.callback(patch(*internals.COMPILE_START, announcing(True)))
-        undo.callback(patch(*internals.COMPILE_END, announcing(False)))
-        return undo.pop_all().close
+    patch(until, *internals.COMPILE_START, announcing(True))
+    patch(until, *internals.COMPILE_END, announcing(False))
 
 
 # Users are called with True when a compile starts, and with False when it ends.

@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mfu_meter import events
+from mfu_meter.cleanup import Cleanup
 from mfu_meter.core import Core
 from mfu_meter.flops import graphs
-from mfu_meter.flops.models import as_models
+from mfu_meter.flops.models import Models, as_models
 from mfu_meter.internals import never_compiled
 from mfu_meter.meter import Meter
 from mfu_meter.options import Keywords, read_options
 from mfu_meter.steps.finder import StepFinder
 from mfu_meter.steps.watched import Watched
+from mfu_meter.support import is_on
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -37,16 +39,25 @@ def attach(
     models, optimizers, checked = as_models(model), _as_optimizers(optimizer), read_options(options)
     if not models:
         raise TypeError("attach needs a model to put its hooks on; pass a torch.nn.Module")
-    if not checked.enabled:
+    if not is_on(checked):
         return Meter._of(None)
-    core = Core([], checked)
+    core = Core(models, checked)
     with core.problems.guard("attaching hooks"):
         hooks = Hooks(core)
         for each in optimizers:
             hooks.finder.expect(each)
+        core.is_left_over = partial(
+            _is_left_over, core.models, hooks.finder.optimizers if optimizers else None
+        )
         for module in models:
             hooks.watch(module)
     return Meter._of(core)
+
+
+def _is_left_over(models: Models, optimizers: WeakSet[Optimizer] | None, new_models: list[nn.Module]) -> bool:
+    """A sweep drops its model, or trains the same one again with a new optimizer."""
+    has_lost_optimizers = optimizers is not None and not optimizers
+    return not models.are_alive or (has_lost_optimizers and models.include_any_of(new_models))
 
 
 def _as_optimizers(value: Any) -> list[Optimizer]:
@@ -65,26 +76,39 @@ class Hooks:
         self._core = core
         # For each compiled graph: whose weights it takes, and which of its arguments are the batch.
         self._graphs: WeakKeyDictionary[graphs.Graph, tuple[Watched, list[int]] | None] = WeakKeyDictionary()
-        safely, on_closing = self._safely, core.closing.callback
-        on_closing(finder.finish)
-        on_closing(events.backward.listen(lambda keywords: None, safely(finder.after_backward)))
-        on_closing(events.update_starts.use(safely(finder.before_update)))
-        on_closing(events.updates.use(safely(finder.after_update)))
-        for tap in (events.fetch, events.loader_start):
-            on_closing(tap.listen(safely(finder.before_fetch), safely(finder.after_fetch)))
-        on_closing(events.save.listen(safely(finder.before_save), safely(finder.after_save)))
-        graphs.listeners.append(before_graph := safely(self._before_graph))
-        on_closing(graphs.listeners.remove, before_graph)
+        self._unhook: dict[Watched, Cleanup] = {}
+        safely, until = self._safely, core.closing
+        until.add(self._unhook_all)
+        until.add(finder.finish)
+        graphs.runs.use(until, safely(self._before_graph))
+        taps = (
+            ("backward", events.backward, lambda call: None, finder.after_backward),
+            ("fetches", events.fetch, finder.before_fetch, finder.after_fetch),
+            ("loaders", events.loader_start, finder.before_fetch, finder.after_fetch),
+            ("saves", events.save, finder.before_save, finder.after_save),
+        )
+        for name, tap, entered, left in taps:
+            with core.problems.guard(f"watching {name}"):
+                tap.listen(until, safely(entered), safely(left))
+        with core.problems.guard("watching updates"):
+            events.update_starts.use(until, safely(finder.before_update))
+            events.updates.use(until, safely(finder.after_update))
 
     def watch(self, model: nn.Module) -> None:
         watched = self.finder.watch(model)
+        for dead in self._unhook.keys() - set(self.finder.watched):
+            self._unhook.pop(dead).run()
         self._core.models.add(model)
         self._graphs.clear()
-        before, after = (
-            self._safely(partial(self.finder.before_pass, watched)),
-            self._safely(self.finder.after_pass),
-        )
-        self._core.closing.callback(watched.hook(before, after))
+        until = self._unhook[watched] = Cleanup()
+        before = self._safely(partial(self.finder.before_pass, watched))
+        watched.hook(until, before, self._safely(self.finder.after_pass))
+        with self._core.problems.guard("keeping hooks out of copies"):
+            watched.keep_out_of_exports(until)
+
+    def _unhook_all(self) -> None:
+        for cleanup in self._unhook.values():
+            cleanup.run()
 
     def _before_graph(self, graph: graphs.Graph, args: Sequence[Any]) -> Callable[[], None] | None:
         """Hooks inside a compiled region are traced away, so there its graphs stand for the model's passes."""
@@ -119,5 +143,8 @@ class Hooks:
                 return None if recorder.thread is None else function(*args)
             except Exception as error:
                 return problems.failed("finding steps", error)
+            except BaseException:
+                self.finder.interrupted()
+                raise
 
         return never_compiled(call)

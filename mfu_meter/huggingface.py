@@ -13,6 +13,7 @@ from mfu_meter.ending import is_failure
 from mfu_meter.meter import Meter
 from mfu_meter.options import Keywords, read_options
 from mfu_meter.patches import Wrap, patch
+from mfu_meter.support import is_on
 from mfu_meter.timing.phases import CHECKPOINT, DATA_WAIT, EVAL
 
 try:
@@ -41,7 +42,7 @@ class MFUTrainerCallback(TrainerCallback):
         self.meter = Meter._of(None)  # of the current `train`, or of the last one
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not self._options.enabled:
+        if not is_on(self._options):
             return
         self._close(failed=True)  # `auto_find_batch_size` starts over after an error
         core = self._core = Core(
@@ -50,9 +51,10 @@ class MFUTrainerCallback(TrainerCallback):
         self.meter = Meter._of(core)
         with core.problems.guard("hooking into the Trainer"):
             trainer = _calling_trainer()
-            core.models.add(trainer.model_wrapped)
             self._wrap_what_has_no_hook(core, trainer)
-            if state.global_step:
+            core.models.add(trainer.model_wrapped)
+        if state.global_step:
+            with core.problems.guard("loading the meter's state"):
                 core.load_state_dict(state.stateful_callbacks.get(_STATE_KEY))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -118,7 +120,8 @@ class MFUTrainerCallback(TrainerCallback):
             (trainer, "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step", closing_on_error),
         ]
         for owner, name, wrap in wraps:
-            core.closing.callback(patch(owner, name, wrap))
+            with core.problems.guard(f"wrapping the Trainer's {name}"):
+                patch(core.closing, owner, name, wrap)
 
     def _close(self, *, failed: bool) -> None:
         core, self._core = self._core, None

@@ -1,35 +1,93 @@
-"""Every private part of torch that the meter leans on. tests/test_internals.py fails if one moves."""
+"""Every private part of torch that the meter leans on. tests/test_internals.py fails if one moves.
+
+Importing this never fails for a name that has moved. Using the name does, inside the feature that needs it.
+"""
 
 import logging
+import pkgutil
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
-from typing import Any, TypeVar
+from functools import cache, partial
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
-import torch._dynamo
-from torch._dynamo.callback import callback_handler
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _python_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.data import dataloader
 
-__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map"]
+__all__ = ["FakeTensor", "TorchDispatchMode"]
 
+Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Autograd numbers the nodes that each thread makes, in order.
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+
+def _find(path: str, otherwise: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return otherwise
+
+
+def _find_or_empty(path: str) -> Any:
+    """An empty class stands for what has moved, so that the error on using it names the path."""
+    return _find(path, type(path, (), {}))
+
+
+if TYPE_CHECKING:
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    FakeTensor = _find_or_empty("torch._subclasses.fake_tensor:FakeTensor")
+    TorchDispatchMode = _find_or_empty("torch.utils._python_dispatch:TorchDispatchMode")
+
+_python_dispatch = _find_or_empty("torch.utils._python_dispatch")
+_Key = _find_or_empty("torch._C:DispatchKey")
+_compile_callbacks = _find_or_empty("torch._dynamo.callback:callback_handler")
+
+tree_leaves: Callable[..., list[Any]] = _find_or_empty("torch.utils._pytree:tree_leaves")
+tree_map: Callable[..., Any] = _find_or_empty("torch.utils._pytree:tree_map")
+# Public since torch 2.3. On an older one the meter must still import, so that it can stand down.
+is_compiling: Callable[[], bool] = _find("torch.compiler:is_compiling", bool)
+is_dynamo_compiling: Callable[[], bool] = _find("torch.compiler:is_dynamo_compiling", bool)
+# Autograd numbers the nodes that each thread makes, in order. So a number alone identifies no node.
+next_node_number: Callable[[], int] = _find("torch._C:_autograd._get_sequence_nr", int)
+# Differs from one backward pass to the next, and is -1 outside them.
+backward_number: Callable[[], int] = _find("torch._C:_current_graph_task_id", lambda: -1)
 COMPILED_BACKWARD = "CompiledFunctionBackward"
 
-# Places that are wrapped while a meter is open, each as its owner and its name.
+# Places that are wrapped, each as its owner and its name.
 BACKWARD = (torch.autograd, "_engine_run_backward")
-FETCH = (dataloader._BaseDataLoaderIter, "__next__")
-COMPILE_START = (callback_handler, "run_start_callbacks")
-COMPILE_END = (callback_handler, "run_end_callbacks")
+FETCH = (_find_or_empty("torch.utils.data.dataloader:_BaseDataLoaderIter"), "__next__")
+COMPILE_START = (_compile_callbacks, "run_start_callbacks")
+COMPILE_END = (_compile_callbacks, "run_end_callbacks")
+MODE_ENTRY = (TorchDispatchMode, "__enter__")
+# An `autograd.Function`'s node is made just before its forward runs, and `apply` runs its backward.
+FUNCTION_NODE = _find_or_empty("torch.autograd.function:BackwardCFunction")
+
+# A step is counted only if all of these are there, since a failure inside an op could not be contained.
+NEEDED_TO_COUNT = (
+    *(
+        f"torch._C:{name}"
+        for names in (
+            "DispatchKey.Python DispatchKey.PythonTLSSnapshot _dispatch_tls_set_dispatch_key_excluded",
+            "DispatchKey.CompositeExplicitAutograd DispatchKey.CompositeImplicitAutograd",
+            "DisableTorchFunction _InferenceMode _RestorePythonTLSSnapshot _disabled_torch_dispatch_impl",
+            "_dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key",
+            "_dispatch_tls_is_dispatch_key_included _dispatch_tls_set_dispatch_key_included",
+            "_dispatch_tls_local_exclude_set",
+            "_len_torch_dispatch_stack _get_dispatch_stack_at",
+            "_push_on_torch_dispatch_stack _pop_torch_dispatch_stack",
+            "_current_autograd_node _current_graph_task_id _is_fwd_grad_enabled",
+            "_autograd._get_sequence_nr _autograd._get_current_graph_task_keep_graph",
+        )
+        for name in names.split()
+    ),
+    "torch._dynamo.eval_frame:_maybe_set_eval_frame",
+    "torch._subclasses.fake_tensor:FakeTensor",
+    "torch.autograd.function:BackwardCFunction.apply",
+    "torch.utils._python_dispatch:TorchDispatchMode.ignore_compile_internals",
+    "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "torch.utils._pytree:tree_leaves",
+)
 
 # Python frames that tell who is calling, each as the end of its file's path and its function's name.
 ENGINE_FRAME = ("torch/autograd/graph.py", "_engine_run_backward")
@@ -38,7 +96,9 @@ REENTRANT_FRAME = ("torch/utils/checkpoint.py", "backward")
 RECOMPUTE_FRAME = ("torch/utils/checkpoint.py", "recompute_fn")
 OPTIMIZER_FRAME = ("torch/optim/optimizer.py", "wrapper")
 DYNAMO_FRAME = ("torch/_dynamo/eval_frame.py", "compile_wrapper")
+LAZY_GRAPH_FRAME = ("torch/fx/_lazy_graph_module.py", "_lazy_forward")
 SHARDING_FRAME = ("tensor/_sharding_prop.py", "_propagate_tensor_meta_non_cached")
+DYNAMO_FILE = DYNAMO_FRAME[0]
 GRAPH_FILES = ("<eval_with_key>", "_aot_autograd/runtime_wrappers.py", "_inductor/output_code.py")
 
 # Higher-order ops, by which a captured graph holds a checkpoint, a repeated region and a Triton launch.
@@ -48,9 +108,10 @@ TRITON_OP = "higher_order::triton_kernel_wrapper"
 
 GUARDS_SEE_MODES = not hasattr(_python_dispatch, "set_is_in_mode_without_ignore_compile_internals")
 
-_Key = torch._C.DispatchKey
-_AUTOCAST_KEYS = [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]  # type: ignore[attr-defined]
-_LAZY_KEYS = (_Key.Conjugate, _Key.Negative, _Key.ZeroTensor)
+
+def moved(paths: Sequence[str]) -> str | None:
+    """The first of these names that this torch does not have."""
+    return next((path.replace(":", ".") for path in paths if _find(path) is None), None)
 
 
 def compiler_entry() -> tuple[type, str]:
@@ -70,20 +131,16 @@ def never_compiled(function: Function, *, nor_callees: bool = True) -> Function:
     """Keep Dynamo from compiling `function` as a frame of its own. Unlike `disable`, a call costs nothing."""
     try:
         from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-    except ImportError:
-        return function
-    callees = _FrameAction.SKIP if nor_callees else _FrameAction.DEFAULT
-    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, callees))
+
+        callees = _FrameAction.SKIP if nor_callees else _FrameAction.DEFAULT
+        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, callees))
+    except (ImportError, AttributeError, TypeError):  # `is_compiling` still keeps a traced hook idle
+        pass
     return function
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def backward_number() -> int:
-    """Differs from one backward pass to the next."""
-    return torch._C._current_graph_task_id()
+    return backward_number() != -1
 
 
 def backward_keeps_graph() -> bool:
@@ -145,62 +202,102 @@ def composite_name(op: Any) -> str | None:
 
 def autocast_keys_on_entry() -> frozenset[Any]:
     """Inside a dispatch mode: the kinds of autocast that were on when Python called the op."""
+    read = torch._C._dispatch_tls_local_exclude_set
     try:
-        with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
-            excluded = torch._C._dispatch_tls_local_exclude_set()
+        snapshot = torch._C._RestorePythonTLSSnapshot()  # type: ignore[attr-defined]
+        excluded = in_one_go(snapshot.__enter__, read, partial(snapshot.__exit__, None, None, None))[1]
     except RuntimeError:  # an op that is dispatched in Python alone
-        excluded = torch._C._dispatch_tls_local_exclude_set()
-    return frozenset(key for key in _AUTOCAST_KEYS if not excluded.has(key))
-
-
-def dispatching(autocast_keys: frozenset[Any]) -> AbstractContextManager[object]:
-    """Inside a dispatch mode: turns lazy conjugates, negatives and zeros on again, and these autocasts."""
-    excluded = torch._C._dispatch_tls_local_exclude_set() - _key_set(autocast_keys)
-    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)  # type: ignore[return-value]
+        excluded = read()
+    return frozenset(key for key in _autocast_keys() if not excluded.has(key))
 
 
 @cache
-def _key_set(autocast_keys: frozenset[Any]) -> Any:
-    keys = torch._C.DispatchKeySet(_LAZY_KEYS[0])
-    for key in (*_LAZY_KEYS, *autocast_keys):
-        keys = keys.add(key)
-    return keys
+def _autocast_keys() -> list[Any]:
+    return [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]
+
+
+def dispatching(autocast_keys: frozenset[Any]) -> Callable[[], object]:
+    """Inside a dispatch mode: turns lazy conjugates, negatives and zeros on again, and these autocasts.
+
+    It returns what turns them off. If an interrupt skips that, nothing is lost: they were on before the op.
+    """
+    excluded, exclude = (
+        torch._C._dispatch_tls_local_exclude_set(),
+        torch._C._dispatch_tls_set_dispatch_key_excluded,
+    )
+    keys = [
+        key for key in (_Key.Conjugate, _Key.Negative, _Key.ZeroTensor, *autocast_keys) if excluded.has(key)
+    ]
+    for key in keys:
+        exclude(key, False)
+    return lambda: in_one_go(*[partial(exclude, key, True) for key in keys])
+
+
+def modes() -> list[Any]:
+    """This thread's dispatch modes, from the one that is called last to the one that is called first."""
+    return [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
+
+
+def restack(arrange: Callable[[list[Any]], list[Any]], then: Callable[[], object] = int) -> None:
+    """Replace this thread's modes with `arrange(modes)`, and call the built-in `then`, all in one go.
+
+    Fake tensors' and tracers' modes have slots of their own below the rest, and stay. The process-wide flags
+    that `with mode:` saves and restores are left alone, since they assume that blocks nest.
+    """
+    now = [mode for mode in modes() if not hasattr(mode, "_mode_key")]
+    pop, push = torch._C._pop_torch_dispatch_stack, torch._C._push_on_torch_dispatch_stack
+    in_one_go(*[partial(pop, None)] * len(now), *[partial(push, mode) for mode in arrange(now)], then)
+
+
+def in_one_go(*calls: Callable[[], object]) -> list[Any]:
+    """Call built-ins with no bytecode in between, so that no signal handler can run half way through."""
+    return list(map(methodcaller("__call__"), calls))
 
 
 def hide_mode(mode: TorchDispatchMode) -> None:
     """Until `show_mode`. In a backward node's pre-hook, only until that node has run."""
-    if _python_dispatch._get_current_dispatch_mode_stack()[-1:] == [mode]:
-        _python_dispatch._pop_mode()
+    if modes()[-1:] == [mode]:
+        torch._C._pop_torch_dispatch_stack(None)
 
 
 def show_mode(mode: TorchDispatchMode) -> None:
-    _python_dispatch._push_mode(mode)
+    torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def is_active(mode: TorchDispatchMode) -> bool:
-    return mode in _python_dispatch._get_current_dispatch_mode_stack()
+    return mode in modes()
 
 
 def is_only_mode(mode: TorchDispatchMode) -> bool:
-    return _python_dispatch._get_current_dispatch_mode_stack() == [mode]
+    return modes() == [mode]
 
 
-def leave_mode(mode: TorchDispatchMode) -> None:
-    """Take `mode` off this thread's stack, even from under modes that were entered after it."""
-    stack = _python_dispatch._get_current_dispatch_mode_stack()
-    if mode not in stack:
-        return
-    above = [_python_dispatch._pop_mode() for _ in stack[stack.index(mode) + 1 :]]
-    mode.__exit__(None, None, None)
-    for other in reversed(above):
-        _python_dispatch._push_mode(other)
+def without_modes(action: Callable[[], Result]) -> Result:
+    """Unlike torch's `_disable_current_modes`, this puts the user's modes back after a Ctrl-C at any line."""
+    before = [mode for mode in modes() if not hasattr(mode, "_mode_key")]
+    try:
+        restack(lambda _: [])
+        result = action()
+        restack(lambda _: before)
+    except BaseException:
+        restack(lambda _: before)
+        raise
+    return result
 
 
-def without_modes() -> AbstractContextManager[object]:
-    return _python_dispatch._disable_current_modes()  # type: ignore[no-any-return]
+def without_function_modes() -> AbstractContextManager[object]:
+    """So that a user's `TorchFunctionMode` or tensor subclass is not told when the meter reads a shape."""
+    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
 
 
-def new_fake_mode() -> FakeTensorMode:
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return getattr(tensor, "_base", None)
+
+
+def new_fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
     return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
 
 
@@ -236,6 +333,11 @@ def was_traced_in_optimizer(node: torch.fx.Node) -> bool:
     return node.op.startswith("call") and bool(
         re.search('{}", line \\d+, in {}'.format(*OPTIMIZER_FRAME), stack)
     )
+
+
+def example_value(node: torch.fx.Node) -> object:
+    """The fake tensor that stood for the node's result while Dynamo traced."""
+    return node.meta.get("example_value")
 
 
 def checkpoint_context(graph: torch.fx.GraphModule) -> Any:
@@ -285,24 +387,55 @@ def default_store() -> Any:
 
 def own_parameters(module: torch.nn.Module) -> Collection[torch.Tensor | None]:
     """Ten times as fast as `parameters(recurse=False)`."""
-    return module._parameters.values()
+    table = getattr(module, "_parameters", None)
+    return list(module.parameters(recurse=False)) if table is None else table.values()
 
 
 def compiled_call_edge() -> tuple[Any, str]:
     """The function that a compiled call runs last, after it has put the dispatcher's keys back."""
-    return torch._dynamo.eval_frame, "_maybe_set_eval_frame"
+    return _find_or_empty("torch._dynamo.eval_frame"), "_maybe_set_eval_frame"
 
 
-def match_keys_to_modes() -> None:
+class KeyGuard(NamedTuple):
+    """A block that saves the dispatcher's keys, and puts them back as it ends."""
+
+    owner: Any
+    entries: tuple[str, ...]
+    exit: str
+
+
+def key_guards() -> list[KeyGuard]:
+    classes = ("_InferenceMode", "_ForceDispatchKeyGuard", "_PreserveDispatchKeyGuard")
+    # Some save the keys as soon as they are made.
+    guards = [
+        KeyGuard(getattr(torch._C, name, None), ("__init__", "__enter__"), "__exit__") for name in classes
+    ]
+    # Around a compiled call, since torch 2.14.
+    guards.append(
+        KeyGuard(torch._C, ("_dynamo_save_local_dispatch_key_set",), "_dynamo_restore_local_dispatch_key_set")
+    )
+    return [guard for guard in guards if hasattr(guard.owner, guard.exit)]
+
+
+def mode_keys_are_on() -> bool:
     """The dispatcher calls modes only while two keys are on, and fails if they are on without a mode."""
-    has_modes = torch._C._len_torch_dispatch_stack() > 0
-    if torch._C._dispatch_tls_is_dispatch_key_included(_Key.Python) != has_modes:
-        set_mode_keys(has_modes)
+    return torch._C._dispatch_tls_is_dispatch_key_included(_Key.Python)
+
+
+def mode_key_switches(on: bool) -> list[Callable[[], object]]:
+    """For `in_one_go`."""
+    switch = torch._C._dispatch_tls_set_dispatch_key_included
+    return [partial(switch, key, on) for key in (_Key.Python, _Key.PythonTLSSnapshot)]
 
 
 def set_mode_keys(on: bool) -> None:
-    for key in (_Key.Python, _Key.PythonTLSSnapshot):
-        torch._C._dispatch_tls_set_dispatch_key_included(key, on)
+    in_one_go(*mode_key_switches(on))
+
+
+def written_arguments(op: Any) -> list[str]:
+    """The names of the arguments that `op` changes in place."""
+    arguments = op._schema.arguments if hasattr(op, "_schema") else ()
+    return [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
 
 
 def scripting_entry() -> tuple[Any, str]:

@@ -20,6 +20,7 @@ from mfu_meter.meter import Meter
 from mfu_meter.options import Keywords, read_options
 from mfu_meter.records import decoded, encoded
 from mfu_meter.snapshot import Details
+from mfu_meter.support import is_on
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -43,6 +44,8 @@ class MFUCallback(Callback):
     MFU shows in the progress bar. The Trainer's loggers get `mfu`, `tflops_per_second`,
     `tokens_per_second` and `goodput`. Its state goes into checkpoints, so goodput covers restarts.
     """
+
+    _steps_are_wrapped = True
 
     def __init__(self, **options: Unpack[Keywords]) -> None:
         self._options = read_options(options)
@@ -69,7 +72,7 @@ class MFUCallback(Callback):
         return self._meter
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit" or not self._options.enabled:
+        if stage != "fit" or not is_on(self._options):
             return
         self._close(failed=True)
         created_at = self._birth.take()
@@ -82,15 +85,20 @@ class MFUCallback(Callback):
         )
         self._meter = Meter._of(core)
         self._bar_due, self._eager_bar_steps = 0.0, _EAGER_BAR_STEPS
-        with core.problems.guard("hooking into Lightning"):
-            wrap_loops(core, trainer)
+        self._steps_are_wrapped = wrap_loops(core, trainer)
         if self._state:
             self.load_state_dict(self._state)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._epoch_loop = trainer.fit_loop.epoch_loop
+        self._epoch_loop = getattr(trainer.fit_loop, "epoch_loop", None)
         logs_here = trainer.loggers and trainer.is_global_zero
         self._log_every = trainer.log_every_n_steps if logs_here else 0  # type: ignore[attr-defined]
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._core is not None and not self._steps_are_wrapped:
+            self._core.recorder.begin_step(batch)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -98,14 +106,17 @@ class MFUCallback(Callback):
         core = self._core
         if core is None:
             return
+        if not self._steps_are_wrapped:
+            core.recorder.end_step()
         try:
             # The count by which Lightning times its own logging. No public attribute has it.
             if self._log_every and not (self._epoch_loop._batches_that_stepped + 1) % self._log_every:
                 self._log(core, trainer)
-            if (core.recorder.last_step_at or 0) >= self._bar_due:
-                self._show(core, trainer)
         except Exception as error:
             core.problems.failed("logging to Lightning", error)
+        if (core.recorder.last_step_at or 0) >= self._bar_due:
+            with core.problems.guard("showing MFU in the progress bar"):
+                self._show(core, trainer)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

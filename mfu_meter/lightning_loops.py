@@ -9,13 +9,15 @@ from importlib import import_module
 from typing import Any
 
 from mfu_meter.adapters import in_phase
+from mfu_meter.cleanup import Cleanup
 from mfu_meter.core import Core
 from mfu_meter.patches import patch
 from mfu_meter.timing.phases import CHECKPOINT, DATA_WAIT, EVAL
 
 
-def wrap_loops(core: Core, trainer: Any) -> None:
-    recorder, epoch_loop = core.recorder, trainer.fit_loop.epoch_loop
+def wrap_loops(core: Core, trainer: Any) -> bool:
+    """Whether the steps are wrapped. Each part that has moved costs its own figures and one warning."""
+    recorder = core.recorder
     awaits_fetch = False
 
     def stepping(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,16 +65,29 @@ def wrap_loops(core: Core, trainer: Any) -> None:
 
         return fetch
 
-    # `lightning.pytorch` and `pytorch_lightning` each have classes of their own.
-    package = type(trainer.fit_loop).__module__.partition(".loops")[0]
-    loader = import_module(f"{package}.utilities.combined_loader").CombinedLoader
+    def wrap_steps() -> None:
+        epoch_loop = trainer.fit_loop.epoch_loop
+        owners = [type(loop) for loop in (epoch_loop.automatic_optimization, epoch_loop.manual_optimization)]
+        for owner in owners:
+            patch(steps_cleanup, owner, "run", stepping)
+
+    def wrap_fetches() -> None:
+        # `lightning.pytorch` and `pytorch_lightning` each have classes of their own.
+        package = type(trainer.fit_loop).__module__.partition(".loops")[0]
+        loader = import_module(f"{package}.utilities.combined_loader").CombinedLoader
+        patch(core.closing, loader, "__iter__", in_phase(recorder, DATA_WAIT))
+        patch(core.closing, loader, "__next__", fetching)
+
     # On the classes, because a Trainer with closures among its attributes could no longer be pickled.
-    for owner, name, wrap in (
-        (type(epoch_loop.automatic_optimization), "run", stepping),
-        (type(epoch_loop.manual_optimization), "run", stepping),
-        (loader, "__iter__", in_phase(recorder, DATA_WAIT)),
-        (loader, "__next__", fetching),
-        (type(epoch_loop.val_loop), "run", in_phase(recorder, EVAL)),
-        (type(trainer), "save_checkpoint", in_phase(recorder, CHECKPOINT)),
-    ):
-        core.closing.callback(patch(owner, name, wrap))
+    with core.problems.guard("timing Lightning's fetches"):
+        wrap_fetches()
+    with core.problems.guard("timing Lightning's validation"):
+        patch(core.closing, type(trainer.fit_loop.epoch_loop.val_loop), "run", in_phase(recorder, EVAL))
+    with core.problems.guard("timing Lightning's checkpoints"):
+        patch(core.closing, type(trainer), "save_checkpoint", in_phase(recorder, CHECKPOINT))
+    core.closing.add((steps_cleanup := Cleanup()).run)
+    with core.problems.guard("wrapping Lightning's steps, so hooks time them instead"):
+        wrap_steps()
+        return True
+    steps_cleanup.run()
+    return False

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
+from mfu_meter import ending
 from mfu_meter.core import Core
-from mfu_meter.ending import is_cut_short, is_failure
 from mfu_meter.flops.estimator import NOTHING_GIVEN
 from mfu_meter.flops.models import as_models
-from mfu_meter.internals import never_compiled
+from mfu_meter.internals import is_dynamo_compiling, never_compiled
 from mfu_meter.options import Keywords, as_text, read_options
 from mfu_meter.report.text import report_text
 from mfu_meter.scopes import PhaseScope, StepScope, timed_batches
 from mfu_meter.snapshot import Details, Snapshot, snapshot_of
+from mfu_meter.support import is_on
 from mfu_meter.timing import phases
 
 if TYPE_CHECKING:
@@ -45,7 +46,10 @@ class Meter:
         self, model: nn.Module | Sequence[nn.Module] | None = None, **options: Unpack[Keywords]
     ) -> None:
         models, checked = as_models(model), read_options(options)
-        self._adopt(Core(models, checked) if checked.enabled else None)
+        self._adopt(core := Core(models, checked) if is_on(checked) else None)
+        if core is not None and models:
+            handle, own = weakref.ref(self), core.models
+            core.is_left_over = lambda new_models: handle() is None and not own.are_alive
 
     @classmethod
     def _of(
@@ -93,19 +97,21 @@ class Meter:
 
     def batches(self, loader: Iterable[Batch]) -> Iterable[Batch]:
         """The same batches, with the wait for each booked as `data_wait`. It keeps the loader's `len()`."""
-        return timed_batches(loader, self._core.recorder) if self._core else loader
+        return timed_batches(loader, self._core.recorder if self._core else None)
 
     @never_compiled
     def phase(self, name: str) -> AbstractContextManager[None]:
         """Book what runs inside to `eval`, `checkpoint` or a name of your own, and not to train time."""
-        if is_dynamo_compiling() or self._core is None:
+        if is_dynamo_compiling():
             return nullcontext()
+        if self._core is None:
+            return PhaseScope(None, name)
         name = as_text(name)[:_LONGEST_PHASE_NAME]
         if name in phases.RESERVED or not name.strip():
             self._core.problems.warn(
                 f"phase({name!r}) is ignored, as only the meter books that. Pick another name."
             )
-            return nullcontext()
+            return PhaseScope(None, name)
         if name not in phases.OF_A_PROCESS and name not in self._phases:
             if len(self._phases) < _MOST_PHASES:
                 self._phases.add(name)
@@ -130,18 +136,25 @@ class Meter:
         if self._core:
             self._core.load_state_dict(state)
 
-    def close(self) -> None:
-        """Flush the last figures, free the port and print the summary. At exit this happens by itself."""
+    def close(self, failed: bool | None = None) -> None:
+        """Flush the last figures, free the port and print the summary. At exit this happens by itself.
+
+        `failed` says how the run ended. Without it, a run that is closed in a signal handler or while an
+        exception is being handled is taken to have failed.
+        """
         if self._core:
-            self._core.close(failed=is_cut_short())
+            self._core.end(
+                ending.here("close() was called") if failed is None else ending.Ending(bool(failed))
+            )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._core:
-            self._core.close(
-                failed=is_failure(error) or (error is not None and self._core.is_exiting_on_failure)
+            last_exit = self._core.last_exit if type(error) is SystemExit else None
+            self._core.end(
+                last_exit if last_exit and last_exit.failed else ending.Ending(ending.is_failure(error))
             )
 
     def __deepcopy__(self, memo: object) -> Self:

@@ -41,6 +41,10 @@ class Padding:
         self._flying = events.new(), mask.count_nonzero().to("cpu", non_blocking=True), mask.numel()
         events.record(self._flying[0])
 
+    def release(self) -> None:
+        """Drop the device's event."""
+        self._flying = None
+
     def _add(self, real: torch.Tensor, positions: int) -> None:
         self._positions += positions
         self._real += int(real)

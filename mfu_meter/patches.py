@@ -1,25 +1,25 @@
 """Wraps other libraries' functions for as long as a meter needs them, and then puts them back."""
 
 import functools
+import os
+import threading
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch.compiler import is_compiling
+from mfu_meter.cleanup import Cleanup, locked
+from mfu_meter.internals import is_compiling, never_compiled
 
-from mfu_meter.internals import never_compiled
-
-Undo = Callable[[], None]
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
-Listener = tuple[Callable[[Any], None], Callable[[Any], None]]
 
 _INHERITED = object()
+_lock = threading.RLock()  # meters in several threads share what is installed
 
 
 class _Patch:
     def __init__(self, owner: object, name: str, wrap: Wrap, static: bool) -> None:
         self._owner, self._name, self._wrap, self._static = owner, name, wrap, static
-        self.install()
+        self._installed: object = None
 
     def install(self) -> None:
         original = getattr(self._owner, self._name)
@@ -28,78 +28,115 @@ class _Patch:
         if isinstance(self._owner, ModuleType):
             wrapper.__module__ = self._owner.__name__  # so that pickle still finds it by name
         self._installed = staticmethod(wrapper) if self._static else wrapper
-        setattr(self._owner, self._name, self._installed)
         _patches[id(self._installed)] = self
+        setattr(self._owner, self._name, self._installed)
 
     def undo(self) -> None:
         """Patches of ours that lie on top are put back without this one. Someone else's must survive."""
+        if id(self._installed) not in _patches:
+            return
         above, top = [], _patches.get(id(vars(self._owner).get(self._name)))
         while top is not None and top is not self:
             above.append(top)
             top = _patches.get(id(top._below))
-        for each in (*above, self) if top else (self,):
-            _patches.pop(id(each._installed), None)
-        if top is None:
-            return
-        if self._below is _INHERITED:
+        if top is self and self._below is _INHERITED:
             delattr(self._owner, self._name)
-        else:
+        elif top is self:
             setattr(self._owner, self._name, self._below)
-        for each in reversed(above):
+        del _patches[id(self._installed)]
+        for each in reversed(above) if top else ():
+            del _patches[id(each._installed)]
             each.install()
 
 
 _patches: dict[int, _Patch] = {}  # by the id of what each has installed
 
 
-def patch(owner: object, name: str, wrap: Wrap, *, static: bool = False) -> Undo:
+def patch(until: Cleanup, owner: object, name: str, wrap: Wrap, *, static: bool = False) -> None:
     """Replace `owner.name` with `wrap(owner.name)`. Patches may be undone in any order."""
-    return _Patch(owner, name, wrap, static).undo
+    new = _Patch(owner, name, wrap, static)
+    until.add(lambda: locked(_lock, new.undo))
+    locked(_lock, new.install)
 
 
 class Shared:
     """Something that is installed for its first user and undone after its last."""
 
-    def __init__(self, install: Callable[[], Undo]) -> None:
+    def __init__(self, install: Callable[[Cleanup], object]) -> None:
         self._install = install
-        self._undo: Undo = lambda: None
+        self._cleanup = Cleanup()
         self.users: tuple[Any, ...] = ()
 
-    def use(self, user: object) -> Undo:
-        if not self.users:
-            self._undo = self._install()
-        self.users += (user,)
+    def use(self, until: Cleanup, user: object) -> None:
+        until.add(self.remove, user)
+        self.add(user)
 
-        def release() -> None:
+    def add(self, user: object) -> None:
+        def add() -> None:
+            if not self.users:
+                self._cleanup.run()  # what an install that failed half way has left
+                self._install(self._cleanup)
+            self.users += (user,)
+
+        locked(_lock, add)
+
+    def remove(self, user: object) -> None:
+        def remove() -> None:
             self.users = tuple(other for other in self.users if other is not user)
             if not self.users:
-                self._undo()
+                self._cleanup.run()
 
-        return release
+        locked(_lock, remove)
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class Tap(Shared):
-    """Tells listeners when a function is entered and left, and passes them its keywords or its `self`."""
+    """Tells listeners when a function is entered, and when it is left, with whether it raised.
+
+    After an interrupt, a listener may be told of the leaving twice, or without the entering.
+    """
 
     def __init__(self, owner: object, name: str) -> None:
-        self._is_method = isinstance(owner, type)
-        super().__init__(lambda: patch(owner, name, self._wrap))
+        super().__init__(lambda until: patch(until, owner, name, self._wrap))
 
-    def listen(self, entered: Callable[[Any], None], left: Callable[[Any], None]) -> Undo:
-        return self.use((entered, left))
+    def listen(
+        self, until: Cleanup, entered: Callable[[Call], object], left: Callable[[Call, bool], object]
+    ) -> None:
+        self.use(until, (entered, left))
 
     def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def tapped(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return original(*args, **kwargs)
-            listeners: tuple[Listener, ...] = self.users
-            told: Any = args[0] if self._is_method else kwargs
-            for entered, _ in listeners:
-                entered(told)
+            listeners, call = self.users, tuple.__new__(Call, (args, kwargs))  # twice as fast as `Call(...)`
             try:
-                return original(*args, **kwargs)
-            finally:
+                try:
+                    for entered, _ in listeners:
+                        entered(call)
+                    result = original(*args, **kwargs)
+                except Exception:
+                    for _, left in listeners:
+                        left(call, True)
+                    raise
                 for _, left in listeners:
-                    left(told)
+                    left(call, False)
+            except (KeyboardInterrupt, SystemExit):  # which a signal's handler may raise at any line above
+                for _, left in listeners:
+                    left(call, True)
+                raise
+            return result
 
         return never_compiled(tapped, nor_callees=False)
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()  # the thread that held the old one does not exist in a forked child
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_lock)

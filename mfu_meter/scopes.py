@@ -39,25 +39,28 @@ class StepScope:
 
 
 class PhaseScope(ContextDecorator):
-    def __init__(self, recorder: Recorder, name: str) -> None:
+    """Without a recorder it does nothing, so that a meter that is off hands out the same kinds of object."""
+
+    def __init__(self, recorder: Recorder | None, name: str) -> None:
         self._recorder = recorder
         self._name = name
         self._entered: list[bool] = []
 
     @never_compiled
     def __enter__(self) -> None:
-        self._entered.append(self._recorder.enter(self._name))
+        self._entered.append(self._recorder is not None and self._recorder.enter(self._name))
 
     @never_compiled
-    def __exit__(self, *failure: object) -> None:
-        if self._entered.pop():
-            self._recorder.leave(self._name)
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
+        if self._entered.pop() and self._recorder is not None:
+            # `sys.exit` often follows a save inside its block.
+            self._recorder.leave(self._name, error is not None and not isinstance(error, SystemExit))
 
 
 class _StandIn(Generic[Batch]):
     """Passes for the loader or the iterator that it wraps. A copy of it is a copy of that."""
 
-    def __init__(self, inner: Any, recorder: Recorder) -> None:
+    def __init__(self, inner: Any, recorder: Recorder | None) -> None:
         self._inner = inner
         self._recorder = recorder
 
@@ -89,12 +92,13 @@ class _Fetches(_StandIn[Batch]):
         return self
 
     def __next__(self) -> Batch:
-        entered = self._recorder.enter(DATA_WAIT)
+        recorder = self._recorder
+        if recorder is None or not recorder.enter(DATA_WAIT):
+            return next(self._inner)  # type: ignore[no-any-return]
         try:
             return next(self._inner)  # type: ignore[no-any-return]
         finally:
-            if entered:
-                self._recorder.leave(DATA_WAIT)
+            recorder.leave(DATA_WAIT)
 
 
 class _SizedBatches(_Batches[Batch]):
@@ -107,5 +111,5 @@ class _SizedFetches(_Fetches[Batch]):
         return len(self._inner)
 
 
-def timed_batches(loader: Iterable[Batch], recorder: Recorder) -> Iterable[Batch]:
+def timed_batches(loader: Iterable[Batch], recorder: Recorder | None) -> Iterable[Batch]:
     return (_SizedBatches if isinstance(loader, Sized) else _Batches)(loader, recorder)

@@ -7,10 +7,8 @@ from typing import ClassVar
 
 from mfu_meter.goodput.ledger import Totals
 from mfu_meter.timing.history import Block
+from mfu_meter.timing.sums import NEGLIGIBLE_SHARE
 from mfu_meter.timing.timeline import Reading
-
-# Steps whose FLOPs were estimated may make up this share of the total without making it inexact.
-_NEGLIGIBLE_SHARE = 0.001
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,8 @@ class Details:
         sums = self.reading.sums
         if sums.model_flops is None or self.uncounted_ops or self.doubts:
             return False
-        return sums.estimated_flops <= _NEGLIGIBLE_SHARE * sums.model_flops
+        is_complete = sums.unknown_steps <= NEGLIGIBLE_SHARE * sums.steps
+        return is_complete and sums.estimated_flops <= NEGLIGIBLE_SHARE * sums.model_flops
 
 
 @dataclass(frozen=True)

@@ -398,3 +398,55 @@ def test_a_pass_that_raised_is_no_part_of_the_next_step(model):
         rows(500) @ rows(500).T
         train(model, optimizer, some(5))
     assert counts(meter) == (5, 5, 40, 5 * LIN)
+
+
+def in_a_thread(action):
+    (thread := threading.Thread(target=action)).start()
+    thread.join()
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_training_that_moves_between_threads_is_followed(model, every):
+    with attach(model, optimizer := sgd(model)) as meter:
+        for move in (lambda epoch: epoch(), in_a_thread, in_a_thread, lambda epoch: epoch(), in_a_thread):
+            move(lambda: train(model, optimizer, some(5), every))  # with accumulation, it moves in mid-step
+    assert counts(meter) == (25, 5 * (5 // every), 200, 25 * LIN)
+    assert meter.snapshot().flops_exact and torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_evaluation_in_a_thread_beside_the_loop_takes_nothing_over(model):
+    with attach(model, optimizer := sgd(model)) as meter:
+        for batch in some(5):
+            loss = model(batch).sum()
+            in_a_thread(torch.no_grad()(lambda: model(rows())))
+            loss.backward()
+            optimizer.step()
+            in_a_thread(torch.no_grad()(lambda: model(rows())))
+    assert counts(meter) == (5, 5, 40, 5 * LIN) and meter.snapshot().flops_exact
+
+
+def test_two_threads_that_train_at_once_are_owned_up_to(model, warnings):
+    with attach(model, optimizer := sgd(model)) as meter:
+        loss = model(rows()).sum()
+        in_a_thread(lambda: model(rows()).sum().backward())
+        loss.backward()
+        optimizer.step()
+    assert not meter.snapshot().flops_exact and "two threads" in warnings()[0]
+
+
+def test_two_like_models_that_take_turns_are_told_apart():
+    narrow, wide = nn.Linear(64, 64, bias=False), nn.Linear(64, 128, bias=False)
+    with attach([narrow, wide], optimizer := sgd(nn.ModuleList([narrow, wide]))) as meter:
+        for model in [narrow, wide] * 3:
+            train(model, optimizer, some(1))
+    assert meter.snapshot().model_flops == 9 * LIN or not meter.snapshot().flops_exact
+
+
+def test_a_teacher_that_runs_after_the_update_is_counted_or_owned_up_to(model):
+    teacher = layer().requires_grad_(False)
+    with attach([model, teacher], optimizer := sgd(model)) as meter:
+        for batch in some(6):
+            train(model, optimizer, [batch])
+            torch.no_grad()(teacher)(batch)
+        train(model, optimizer, some(1))
+    assert meter.snapshot().model_flops == 7 * LIN + 6 * FORWARD or not meter.snapshot().flops_exact

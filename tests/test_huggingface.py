@@ -150,3 +150,12 @@ def test_an_error_outside_the_training_step_closes_the_meter(callback):
     with pytest.raises(MemoryError):
         train([callback, OutOfMemory()], Model())
     assert "failed after" in callback.meter.report() and torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_a_method_that_has_moved_costs_only_its_own_figures(clock, monkeypatch, warnings):
+    monkeypatch.delattr(Trainer, "predict")
+    callback = MFUTrainerCallback(strict=False)
+    train([callback], Model(clock.sleep), save_strategy="epoch")
+    assert callback.meter.snapshot().model_flops == 48 * 16 * PER_TOKEN
+    assert callback.meter._core.details().totals.checkpoints == 1
+    assert ["predict" in warning for warning in warnings()] == [True]

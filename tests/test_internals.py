@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.fx import symbolic_trace
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.data import DataLoader
 
 from mfu_meter import internals
+from mfu_meter.cleanup import Cleanup
 from mfu_meter.patches import patch
 
 aten = torch.ops.aten
@@ -64,7 +67,11 @@ def graphs_of(function, *args):
 def test_every_name_in_internals_is_tested_here():
     source, tests = inspect.getsource(internals), Path(__file__).read_text()
     names = re.findall(r"^(?:def )?([A-Za-z]\w+)(?:\(| =|:)", source, re.MULTILINE)
-    assert [name for name in names if f"internals.{name}" not in tests and name != "Function"] == []
+    assert [
+        name
+        for name in names
+        if f"internals.{name}" not in tests and name not in ("Function", "Result", "else")
+    ] == []
 
 
 def compile_once():
@@ -79,6 +86,9 @@ def compile_once():
         (lambda: internals.FETCH, lambda: next(iter(DataLoader([1])))),
         (lambda: internals.COMPILE_START, compile_once),
         (lambda: internals.COMPILE_END, compile_once),
+        (lambda: internals.MODE_ENTRY, lambda: Spy().__enter__().__exit__(None, None, None)),
+        (lambda: (internals.FUNCTION_NODE, "__init__"), lambda: Double.apply(leaf())),
+        (lambda: (internals.FUNCTION_NODE, "apply"), lambda: Double.apply(leaf()).sum().backward()),
         (internals.compiler_entry, compile_once),
         (internals.compiled_call_edge, compile_once),
         (internals.scripting_entry, lambda: torch.jit.script(nn.Tanh())),
@@ -94,11 +104,11 @@ def test_wrapped_places_are_still_called(place, trigger):
 
         return internals.never_compiled(counting, nor_callees=False)
 
-    undo = patch(*place(), wrap)
+    patch(cleanup := Cleanup(), *place(), wrap)
     try:
         trigger()
     finally:
-        undo()
+        cleanup.run()
     assert calls
 
 
@@ -135,6 +145,11 @@ def update():
         ),
         (internals.OPTIMIZER_FRAME, update),
         (internals.DYNAMO_FRAME, compile_once),
+        (
+            internals.LAZY_GRAPH_FRAME,
+            lambda: _LazyGraphModule(nn.Module(), symbolic_trace(nn.Tanh()).graph)(leaf()),
+        ),
+        ((internals.DYNAMO_FILE, internals.DYNAMO_FRAME[1]), compile_once),
     ],
 )
 def test_landmarks_are_on_the_stack(landmark, action):
@@ -189,6 +204,7 @@ def test_the_state_of_a_backward_pass():
 def test_what_is_read_off_ops():
     assert internals.op_name(aten.mm.out) == "aten::mm"
     assert internals.op_name(torch.ops.higher_order.cond) == "higher_order::cond"
+    assert [internals.written_arguments(op) for op in (aten.mm.out, aten.mm.default)] == [["out"], []]
     assert internals.argument_names(aten.mm.default) == ["self", "mat2"]
     assert (internals.composite_name(aten.linear.default), internals.composite_name(aten.mm.default)) == (
         "aten::linear",
@@ -203,8 +219,8 @@ def test_what_is_read_off_ops():
 def test_autocast_can_be_read_and_restored_inside_a_mode():
     def look(op):
         keys = internals.autocast_keys_on_entry()
-        with internals.dispatching(keys):
-            inside = torch.is_autocast_enabled("cpu")
+        restore, inside = internals.dispatching(keys), torch.is_autocast_enabled("cpu")
+        restore()
         return (
             [internals.has_kernel("aten::mm", key) for key in keys],
             inside,
@@ -220,12 +236,13 @@ def test_autocast_can_be_read_and_restored_inside_a_mode():
 
 
 def test_a_mode_can_be_left_hidden_or_suspended():
-    x, outer = leaf(), Spy().__enter__()
+    x, outer = leaf(), Spy()
     with Spy() as inner:
-        internals.leave_mode(outer)
+        internals.restack(lambda modes: [outer, *modes])
+        assert internals.modes() == [outer, inner]
+        internals.restack(lambda modes: modes[1:])
         assert internals.is_active(inner) and not internals.is_active(outer)
-        with internals.without_modes():
-            x.neg()
+        internals.without_modes(x.neg)
         y = x.sin()
         y.grad_fn.register_prehook(lambda gradients: internals.hide_mode(inner))
         y.backward(x.exp().detach())
@@ -243,9 +260,56 @@ def test_the_dispatchers_keys_follow_the_modes():
         assert internals.is_only_mode(spy)
         internals.set_mode_keys(False)
         x.abs()
-        internals.match_keys_to_modes()
+        assert not internals.mode_keys_are_on()
+        internals.in_one_go(*internals.mode_key_switches(True))
         x.neg()
     assert spy.seen == [aten.neg.default]
+
+
+@pytest.mark.parametrize("block", [torch.inference_mode(), torch.compile(backend="eager")])
+def test_the_keys_are_restored_only_at_the_listed_places(block):
+    seen = []
+
+    def wrap(original):
+        def noting(*args):
+            before, result = internals.mode_keys_are_on(), original(*args)
+            seen.append((before, internals.mode_keys_are_on()))
+            return result
+
+        return internals.never_compiled(noting)
+
+    call, cleanup = block(torch.compiler.disable(lambda: internals.set_mode_keys(True))), Cleanup()
+    try:
+        for guard in internals.key_guards():
+            patch(cleanup, guard.owner, guard.exit, wrap)
+        call()
+        is_restored = not internals.mode_keys_are_on()
+    finally:
+        internals.set_mode_keys(False)
+        cleanup.run()
+    assert is_restored == ((True, False) in seen)
+
+
+def test_all_that_counting_needs_is_there_and_listed():
+    assert internals.moved(internals.NEEDED_TO_COUNT) is None
+    assert internals.moved(["torch:save", "torch._C:gone.away"]) == "torch._C.gone.away"
+    listed = {path.replace(":", ".") for path in internals.NEEDED_TO_COUNT}
+    used = set(re.findall(r"torch\._C\.(?!_dynamo)[\w.]+", inspect.getsource(internals)))
+    for_tracing = {"torch._C._get_value_trace", "torch._C._get_tracing_state", "torch._C.parse_schema"}
+    assert used - listed == for_tracing
+
+
+def test_function_modes_can_be_lifted_and_views_know_their_base():
+    with torch.device("meta"), internals.without_function_modes():
+        assert (x := torch.ones(2, 2)).is_cpu
+    assert internals.view_base(x.T) is x and internals.view_base(x) is None
+
+
+def test_it_is_known_when_dynamo_traces():
+    def ask(x):
+        return x + 1, internals.is_compiling(), internals.is_dynamo_compiling()
+
+    assert (ask(leaf())[1:], torch.compile(ask, backend="eager")(leaf())[1:]) == ((False,) * 2, (True,) * 2)
 
 
 def test_whether_a_mode_makes_guards_fail():
@@ -267,8 +331,7 @@ def test_kinds_of_tensor():
 def test_fake_tensors(caplog):
     logger = logging.getLogger(internals.FakeTensor.__module__)
     logger.addHandler(caplog.handler)
-    with internals.new_fake_mode() as mode, internals.quiet_fakes():
-        assert isinstance(mode, internals.FakeTensorMode)
+    with internals.new_fake_mode(), internals.quiet_fakes():
         assert isinstance(torch.ones(2**20, 2**20).nonzero(), internals.FakeTensor)
         with pytest.raises(RuntimeError):
             torch.ones(2, 3) @ torch.ones(2, 3)
@@ -317,6 +380,7 @@ def test_how_a_graph_holds_checkpoints_and_regions():
         lambda x: checkpoint(torch.sin, region(region(x)), use_reentrant=False, context_fn=context), leaf()
     )
     calls = {node.target.__name__: node for node in graph.graph.nodes if node.op == "call_function"}
+    assert internals.example_value(next(iter(graph.graph.find_nodes(op="placeholder")))).shape == (2, 2)
     assert isinstance(calls[internals.REGION_OP].args[1], str)
     assert (
         internals.checkpoint_context(getattr(graph, calls[internals.CHECKPOINT_OP].args[0].target)) is context

@@ -162,7 +162,7 @@ def test_a_meter_that_is_off_does_nothing(clock, tmp_path, capsys):
         Loop(clock).steps(meter, 2)
         Loop(clock).spend(meter, "eval", 1)
         meter.load_state_dict(meter.state_dict())
-        assert meter.batches(loader) is loader and threading.active_count() <= threads
+        assert list(meter.batches(loader)) == loader and threading.active_count() <= threads
     assert (meter.port, meter.snapshot().steps, meter.snapshot().mfu, meter.report()) == (None, 0, None, "")
     assert not list(tmp_path.iterdir()) and capsys.readouterr().out == ""
 
@@ -247,3 +247,30 @@ def test_at_a_prompt_a_cell_that_is_run_again_gets_its_port_back(monkeypatch, wa
     monkeypatch.setattr("sys.ps1", ">>> ", raising=False)
     port = free_port()
     assert ([Meter(port=port, run_dir="run").port for _ in range(2)], warnings()) == ([port, port], [])
+
+
+@pytest.mark.parametrize("given_at", [0, 3])
+@pytest.mark.parametrize("others", ["counted", "hidden", "unknown"])
+def test_flops_for_one_step_do_not_vouch_for_the_others(given_at, others):
+    class RawLinear(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: torch.empty_like(x))
+        backward = staticmethod(lambda ctx, gradient: torch.empty_like(gradient))
+
+    model = layer()
+    with Meter(model) as meter:
+        for index in range(6):
+            with meter.step(x := rows(), flops=1e9 if index == given_at else None):
+                if others != "unknown":
+                    model(RawLinear.apply(x) if others == "hidden" else x).sum().backward()
+    assert meter.snapshot().flops_exact == (others == "counted")
+    assert "as given" not in meter.report().partition("Peak")[0]
+    assert ("INEXACT" in meter.report()) == (others != "counted")
+
+
+def test_a_step_that_took_another_path_only_once_is_not_called_exact():
+    model = layer()
+    with Meter(model) as meter:
+        for index in range(20):
+            with meter.step(x := rows()):
+                model(model(x) if index == 10 else x).sum().backward()
+    assert (meter.snapshot().model_flops, meter.snapshot().flops_exact) == (20 * LIN, False)

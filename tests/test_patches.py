@@ -3,7 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from mfu_meter.cleanup import Cleanup
 from mfu_meter.patches import patch
+
+
+def patched(owner, letter):
+    patch(cleanup := Cleanup(), owner, "call", adding(letter))
+    return cleanup.run
 
 
 def adding(letter):
@@ -13,7 +19,7 @@ def adding(letter):
 @pytest.mark.parametrize("order", list(permutations("abc")))
 def test_patches_are_undone_in_any_order(order):
     owner = SimpleNamespace(call=(original := lambda: ""))
-    undo, left = {letter: patch(owner, "call", adding(letter)) for letter in "abc"}, "abc"
+    undo, left = {letter: patched(owner, letter) for letter in "abc"}, "abc"
     for letter in order:
         assert owner.call() == left
         undo[letter]()
@@ -23,7 +29,7 @@ def test_patches_are_undone_in_any_order(order):
 
 def test_someone_elses_patch_on_top_survives():
     owner = SimpleNamespace(call=lambda: "")
-    undo = patch(owner, "call", adding("a"))
+    undo = patched(owner, "a")
     owner.call = theirs = adding("b")(owner.call)
     undo()
     assert owner.call is theirs

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 
 from mfu_meter import core as cores
 from mfu_meter.core import Core
-from mfu_meter.ending import is_failure
 from mfu_meter.hooks import Hooks
 from mfu_meter.options import Options
 from mfu_meter.steps.finder import StepFinder
+from mfu_meter.support import is_on
 
 # A search walks every object, and some scripts make an optimizer for each sample.
 _SEARCH_SECONDS = 20
@@ -28,7 +28,7 @@ class Loop:
         self._core: Core | None = None
         self._hooks: Hooks | None = None
         self._searched_seconds = 0.0
-        self._has_stood_down = cores.cores_opened > 0
+        self._has_stood_down = cores.cores_opened > 0 or not is_on(options)
 
     def found(self, optimizer: Optimizer) -> None:
         if self._has_stood_down:
@@ -61,10 +61,6 @@ class Loop:
     def is_metered_by_script(self) -> bool:
         return bool(cores.open_cores)
 
-    def script_ended(self, error: BaseException | None) -> None:
-        if self._core is not None and is_failure(error):
-            self._core.note_exit(True)
-
     def _explain_no_steps(self, core: Core, finder: StepFinder) -> None:
         finder.finish()
         if not finder.steps and not self._has_stood_down:
@@ -81,7 +77,7 @@ class Loop:
         )
         cores.when_opened.append(self.hand_over)
         hooks = Hooks(self._core)
-        self._core.closing.callback(self._explain_no_steps, self._core, hooks.finder)
+        self._core.closing.add(self._explain_no_steps, self._core, hooks.finder)
         return hooks
 
 

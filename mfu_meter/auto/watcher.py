@@ -55,13 +55,13 @@ class Watcher:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """The meter closes at exit, once the script's other threads have ended too."""
-        if self._loop is not None:
-            self._loop.script_ended(error)
-        elif error is not None and not isinstance(error, SystemExit):  # its traceback says why
+        if cores := sys.modules.get("mfu_meter.core"):
+            cores.script_ended(error)
+        if error is not None and not isinstance(error, SystemExit):  # its traceback says why
             atexit.unregister(self._explain_no_meter)
 
     def _explain_no_meter(self) -> None:
-        if not getattr(sys.modules.get("mfu_meter.core"), "cores_opened", 0):
+        if self._loop is None and not getattr(sys.modules.get("mfu_meter.core"), "cores_opened", 0):
             self._problems.warn(
                 "no step was found: the script made no torch optimizer and started no Trainer in this process. "
                 "If it starts its own workers, launch those with `torchrun -m mfu_meter run`, or use attach."

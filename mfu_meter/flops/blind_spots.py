@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from mfu_meter import internals
-from mfu_meter.patches import Undo, patch
+from mfu_meter.cleanup import Cleanup
+from mfu_meter.patches import patch
 
 _HARMLESS_NAMESPACE = re.compile(
     r"_?(c10d\w*|profiler|prims?|fsdp|dtensor|inductor\w*|streams|rngprims|debug\w*|quantized_decomposed"
@@ -20,10 +21,8 @@ _MATMUL_IN_ATEN = re.compile(
     r"(^|_)(add|hsp|sspadd)?mm(_|$)|matmul|attention|conv(\dd|olution)|^quantized_(lstm|gru)"
 )
 _ONLY_REARRANGES = re.compile(r"reorder|_search$|flatten_weight")
-_MATMUL_IN_NAME = re.compile(r"attn|attention|linear|matmul|gemm|conv(?!ert)|mlp|expert|moe", re.IGNORECASE)
-# Autograd itself adds and sums the gradients that a node returns.
-_COMPUTES_NOTHING = re.compile(
-    r"aten::((new_)?(empty|zeros|detach|lift_fresh|clone|_to_copy|copy_|zero_)\w*|add_?|sum)"
+_MATMUL_IN_NAME = re.compile(
+    r"attn|attention|linear|dense|matmul|gemm|conv(?!ert)|mlp|expert|moe", re.IGNORECASE
 )
 
 
@@ -42,51 +41,32 @@ def hiding_matmuls(name: str, args: object, kwargs: dict[str, Any]) -> str | Non
     if not is_suspect(name):
         return None
     if name.startswith(internals.TRITON_OP):
-        return _triton_suspect(internals.triton_kernel_of(kwargs))
+        return triton_suspect(internals.triton_kernel_of(kwargs))
     leaves = internals.tree_leaves((args, kwargs))
     return name if any(isinstance(leaf, torch.Tensor) and leaf.dim() > 1 for leaf in leaves) else None
-
-
-def computes(op: Any, name: str) -> bool:
-    return not getattr(op, "is_view", False) and not _COMPUTES_NOTHING.fullmatch(name)
-
-
-def raw_kernel_suspect(node: Any) -> str | None:
-    """The name of the `autograd.Function` behind a node, if it looks as though it multiplies matrices.
-
-    That is so when its name says so, or when it takes a weight matrix beside another input. It is
-    uncounted if its backward then computes nothing that the dispatcher can see.
-    """
-    function = internals.function_of(node)
-    if function is None or function.__module__.startswith("torch."):
-        return None
-    inputs = [getattr(source, "variable", None) for source, _ in node.next_functions]
-    weighted = len(inputs) > 1 and any(isinstance(x, torch.nn.Parameter) and x.dim() > 1 for x in inputs)
-    return function.__qualname__ if weighted or sounds_like_matmul(function.__name__) else None
 
 
 def sounds_like_matmul(name: str) -> bool:
     return bool(_MATMUL_IN_NAME.search(name))
 
 
-def watch_triton(launched: Callable[[str], None]) -> Undo:
-    """Report each hand-written Triton kernel that calls `tl.dot`. Launches bypass the dispatcher."""
-    jit = sys.modules.get("triton.runtime.jit")
-    if jit is None:
-        return lambda: None
+def watch_triton(until: Cleanup, launched: Callable[[object], None]) -> None:
+    """Report each launch of a hand-written Triton kernel, since those bypass the dispatcher."""
+    kernel_class = getattr(sys.modules.get("triton.runtime.jit"), "JITFunction", None)
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-        def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-            if name := _triton_suspect(kernel):
-                launched(name)
+        def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:  # the keywords are the kernel's own
+            launched(kernel)
             return original(kernel, *args, **kwargs)
 
         return internals.never_compiled(run, nor_callees=False)
 
-    return patch(jit.JITFunction, "run", wrap)
+    if hasattr(kernel_class, "run"):
+        patch(until, kernel_class, "run", wrap)
 
 
-def _triton_suspect(kernel: Any) -> str | None:
+def triton_suspect(kernel: Any) -> str | None:
+    """What to call a kernel, if it or a helper of its calls `tl.dot`."""
     while not hasattr(kernel, "src") and hasattr(kernel, "fn"):  # an autotuner or a heuristic around it
         kernel = kernel.fn
     return f"{getattr(kernel, '__name__', 'kernel')} (Triton)" if _multiplies(kernel, set()) else None

@@ -31,6 +31,7 @@ class _Frame(Enum):
     RECOMPUTE = internals.RECOMPUTE_FRAME
     OPTIMIZER = internals.OPTIMIZER_FRAME
     DYNAMO = internals.DYNAMO_FRAME
+    LAZY_GRAPH = internals.LAZY_GRAPH_FRAME
     SHARDING = internals.SHARDING_FRAME
     REPLAY = ("flops/replay.py", "replay")
     GRAPH = None
@@ -65,6 +66,8 @@ def find_caller() -> Caller:
             role = role or Role.RECOMPUTED
         elif kind is _Frame.GRAPH:
             calls_graph, in_graph = calls_graph or not in_graph, True
+        elif kind is _Frame.LAZY_GRAPH:
+            calls_graph = True  # on its first call, a graph calls itself once more
         elif kind is _Frame.DYNAMO:
             compiled |= in_graph
         elif kind is _Frame.OPTIMIZER:

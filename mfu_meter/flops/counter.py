@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -14,7 +15,11 @@ import torch
 from mfu_meter import internals
 from mfu_meter.flops import attention, blind_spots, custom  # noqa: F401  (attention registers formulas)
 from mfu_meter.flops.callers import Role, find_caller
+from mfu_meter.flops.claims import Claim, Claims, NewNodes
+from mfu_meter.flops.dataflow import op_of, tensors_of
 from mfu_meter.flops.formulas import FORMULAS, Call, Price
+from mfu_meter.flops.function_call import Product
+from mfu_meter.flops.functions import Functions
 from mfu_meter.flops.passthrough import Passthrough
 from mfu_meter.flops.work import RECOMPUTED, Count
 from mfu_meter.hardware.precision import precision_of
@@ -38,18 +43,8 @@ COMPOSITES = frozenset(
     for name in names.split()
 )
 _SHAPED_BY_DATA = frozenset({"aten::nonzero", "aten::masked_select", "aten::_unique2", "aten::unique_dim"})
+_PLAIN_MATMUL = re.compile(r"aten::(mm|bmm|addmm|baddbmm|addbmm)_?")
 _DISTRIBUTED_MATMULS = frozenset({"aten::mm", "aten::addmm", "aten::linear", "aten::_scaled_mm"})
-
-
-@dataclass
-class Claim:
-    """Autograd nodes whose backward is priced some other way than by its ops."""
-
-    nodes: range
-    price: Count | None = None  # credited for each backward pass that runs them
-    fits: Callable[[Any], bool] = lambda node: True  # where the numbers alone may point at another's node
-    passes: set[int] = field(default_factory=set)
-    watched: Count = field(default_factory=Count)  # what its ops came to
 
 
 class Counter(internals.TorchDispatchMode):
@@ -59,18 +54,19 @@ class Counter(internals.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.halve_causal = halve_causal
         self.count = Count()
-        self.claims: list[Claim] = []
+        self.claims = Claims()
+        self.functions = Functions(self, self._failed)
         self.failures: list[tuple[str, Exception]] = []
         self.ops = 0
         self.unrecorded_flops = 0.0  # of eager forward ops that make no autograd node
         self.paused = False
+        self.was_interrupted = False  # by Ctrl-C, which a loop may catch and carry on from
         self.leave_ragged = False  # a replay has no values, so the real run prices what needs them
         self.saw_ragged = False  # inside a compiled graph
         self._replaying = replaying
         self._passthrough = Passthrough(self)
         self._diverted: Count | None = None
         self._in_graph = False
-        self._suspects: dict[str, bool] = {}  # whether each computed anything in sight
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -80,24 +76,35 @@ class Counter(internals.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Sequence[type], args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        name, inner_kernel = _describe(func)
-        if self.paused or (internals.FakeTensor in types and not self._replaying):
-            return self._passthrough.run(func, name, func, args, kwargs)
-        if any(map(internals.dispatches_itself, types)) and name not in custom.OPS:
-            if name in _DISTRIBUTED_MATMULS:
-                meshes = (arg.device_mesh.size() for arg in args if hasattr(arg, "device_mesh"))
-                self.count.batch_replicas = max(self.count.batch_replicas, *meshes, 1)
-            return NotImplemented  # the subclass runs, and its ops on plain local tensors come back here
-        if inner_kernel and name not in custom.OPS and not any(map(_has_own_kernel, args)):
-            with self:
-                return self._passthrough.run(func, name, inner_kernel, args, kwargs)
-        result = self._passthrough.run(func, name, func, args, kwargs)
-        self.ops += 1
         try:
-            self._observe(func, name, args, kwargs, result)
+            return self._dispatch(func, types, args, kwargs or {})
+        except BaseException as error:
+            self.was_interrupted |= not isinstance(error, Exception)
+            raise
+
+    def _dispatch(self, func: Any, types: Sequence[type], args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            name, inner_kernel = _describe(func)
+            is_watched = not self.paused and (self._replaying or internals.FakeTensor not in types)
+            if is_watched:
+                self.claims.settle()
+                if any(map(internals.dispatches_itself, types)) and name not in custom.OPS:
+                    self._note_replicas(name, args)
+                    return NotImplemented  # the subclass runs, and its ops on plain tensors come back here
+            is_whole = name in custom.OPS or any(map(_has_own_kernel, args)) if inner_kernel else True
         except Exception as error:
-            self._failed(name, error)
+            self._failed(str(func), error)
+            name, inner_kernel, is_watched = "", None, False
+        if is_watched and inner_kernel and not is_whole:
+            return self._passthrough.run_watched(func, name, inner_kernel, args, kwargs)
+        result = self._passthrough.run(func, name, func, args, kwargs)
+        if is_watched:
+            self.ops += 1
+            try:
+                with internals.without_function_modes():
+                    self._observe(func, name, args, kwargs, result)
+            except Exception as error:
+                self._failed(name, error)
         return result
 
     @contextmanager
@@ -123,16 +130,24 @@ class Counter(internals.TorchDispatchMode):
         kwargs: dict[str, Any],
         *,
         skipped: int,
-        node_is_made: bool,
+        is_function: bool,
     ) -> Any:
-        """Run the forward of a class that has a formula. An `autograd.Function`'s node precedes it."""
-        first_node = internals.next_node_number() - node_is_made
-        with self.diverted(Count(), in_graph=False):
+        """Run the forward of a class that has a formula. Its first `skipped` arguments are `ctx` or `self`."""
+        new_nodes = None if is_function else NewNodes((args, kwargs))
+        with (
+            self.diverted(Count(), in_graph=False),
+            self.functions.under_formula(formula.backward is not None),
+        ):
             result = forward(*args, **kwargs)
         try:
             if not self.paused:
-                nodes = range(first_node, internals.next_node_number())
-                self._book_custom(formula, args[skipped:], kwargs, result, Claim(nodes))
+                price, claim = self._price_custom(formula, args[skipped:], kwargs, result)
+                self._book(price)
+                node, call = self.functions.in_forward()
+                if is_function and call is not None:
+                    call.priced_by_formula(price.flops)
+                if claim is not None and (new_nodes or node):
+                    self.claims.add(claim, new_nodes.behind(result) if new_nodes else [node])
         except Exception as error:
             self._failed(formula.name, error)
         return result
@@ -143,39 +158,55 @@ class Counter(internals.TorchDispatchMode):
 
     def total(self) -> Count:
         """Everything seen, once the step's backward passes have run."""
-        total = Count(uncounted={name for name, visible in self._suspects.items() if not visible})
+        total = Count(uncounted=self.functions.hiding_matmuls)
         total.add(self.count)
+        total.add(self.claims.total())
         if self._passthrough.failure is not None:
             self.failures.append(("restoring autocast inside an op", self._passthrough.failure))
-        for claim in self.claims:
-            for _ in claim.passes if claim.price else ():
-                total.add(claim.price or Count())
         return total
 
+    def _note_replicas(self, name: str, args: Any) -> None:
+        if name in _DISTRIBUTED_MATMULS:
+            meshes = (arg.device_mesh.size() for arg in args if hasattr(arg, "device_mesh"))
+            self.count.batch_replicas = max(self.count.batch_replicas, *meshes, 1)
+
     def _observe(self, op: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        node = internals.running_node()
-        if node is not None and self._claim_on(node) is None:
-            if suspect := blind_spots.raw_kernel_suspect(node):
-                self._suspects[suspect] = self._suspects.get(suspect) or blind_spots.computes(op, name)
-            if node.name() == internals.COMPILED_BACKWARD and find_caller().role is Role.MODEL:
-                self.count.doubts.add(WATCHED_COMPILED)
+        node, price = internals.running_node(), None
+        if self.claims.on_running_node() is not None:
+            self.functions.leave_unjudged()
+        elif (
+            node is not None
+            and node.name() == internals.COMPILED_BACKWARD
+            and find_caller().role is Role.MODEL
+        ):
+            self.count.doubts.add(WATCHED_COMPILED)
+        self.claims.note_result(result)
         if name in custom.OPS:
-            last_node = internals.next_node_number()  # autograd has just made this op's node, if it has one
-            claim = Claim(range(last_node - 1, last_node))
-            if not _is_recorded(args):
-                claim.fits = (
-                    _is_python_function if internals.in_function_forward() else internals.is_cpp_function
-                )
-            self._book_custom(custom.OPS[name], args, kwargs, result, claim)
+            price, claim = self._price_custom(custom.OPS[name], args, kwargs, result)
+            if claim is not None:
+                self._claim_op(claim, result)
         elif name in FORMULAS:
             named = {**dict(zip(internals.argument_names(op), args, strict=False)), **kwargs}
             price = FORMULAS[name](Call(args, named, result, self.halve_causal))
-            if self._book(price) is Role.MODEL and node is None and not self.is_diverted:
-                self.unrecorded_flops += 0 if _is_recorded(args) else price.flops
         elif name in _SHAPED_BY_DATA or (name == "aten::index" and _is_masked(args[1])):
             self.count.depends_on_data = True
         elif hiding := blind_spots.hiding_matmuls(name, args, kwargs):
             self.saw_raw_kernel(hiding)
+            self.functions.leave_unjudged()  # the op's name says more than its Function's would
+        if self.functions.are_open:
+            product = _product_of(name, args, price) if price and price.flops else None
+            if self.functions.observe(op_of(op, name, args, kwargs, result), product) and price:
+                price = replace(price, flops=0, recomputed=price.flops + price.recomputed)
+        if price is not None and self._book(price) is Role.MODEL and node is None and not self.is_diverted:
+            self.unrecorded_flops += 0 if name in custom.OPS or _is_recorded(args) else price.flops
+
+    def _claim_op(self, claim: Claim, result: object) -> None:
+        """An op's backward is that of the Function that calls it, unless that is a checkpoint."""
+        node, _ = self.functions.in_forward()
+        if node is None:
+            self.claims.add_once_recorded(claim, result)
+        elif "checkpoint" not in type(node).__name__.lower():
+            self.claims.add(claim, [node])
 
     def _book(self, price: Price) -> Role:
         role, compiled = find_caller()
@@ -199,36 +230,31 @@ class Counter(internals.TorchDispatchMode):
         count.add(_as_count(price), as_recomputed=role is Role.RECOMPUTED)
         return role
 
-    def _book_custom(self, formula: custom.Custom, args: Any, kwargs: Any, result: Any, claim: Claim) -> None:
-        tensors = [x for x in internals.tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
+    def _price_custom(
+        self, formula: custom.Custom, args: Any, kwargs: Any, result: Any
+    ) -> tuple[Price, Claim | None]:
+        """Forward's price, and a claim on the backward if the formula covers that too."""
+        tensors = tensors_of((args, kwargs, result))
         operand = next((x for x in tensors if x.is_floating_point() and x.dim() > 1), tensors[0])
-        with internals.without_modes() if not self._replaying else torch.no_grad():
-            forward = _checked(formula.forward(tuple(args), kwargs, result))
-            backward = formula.backward and _checked(formula.backward(tuple(args), kwargs, result))
-        self._book(Price(forward, operand))
-        if backward is not None and self._diverted is None:
-            claim.price = _as_count(Price(backward, operand))
-            self.claims.append(claim)
+
+        def evaluate(user_formula: custom.UserFormula) -> float:
+            with torch.no_grad():  # a formula may compute, and that is no part of the step
+                return _checked(internals.without_modes(lambda: user_formula(tuple(args), kwargs, result)))
+
+        forward, backward = evaluate(formula.forward), formula.backward and evaluate(formula.backward)
+        if backward is None or self.is_diverted:
+            return Price(forward, operand), None
+        return Price(forward, operand), Claim(_as_count(Price(backward, operand)))
 
     def _destination(self, role: Role) -> Count:
         if self._diverted is not None:
             return self._diverted
-        claim = self._claim_on(internals.running_node()) if role is Role.MODEL else None
+        claim = self.claims.on_running_node() if role is Role.MODEL else None
         return claim.watched if claim else self.count
 
     def _graph_is_running(self, role: Role) -> bool:
-        claim = self._claim_on(internals.running_node()) if role is Role.MODEL else None
+        claim = self.claims.on_running_node() if role is Role.MODEL else None
         return self._in_graph or (claim is not None and claim.price is None)
-
-    def _claim_on(self, node: Any) -> Claim | None:
-        if node is None or not self.claims:
-            return None
-        number = internals.node_number(node)
-        for claim in self.claims:
-            if number in claim.nodes and claim.fits(node):
-                claim.passes.add(internals.backward_number())
-                return claim
-        return None
 
     def _failed(self, name: str, error: Exception) -> None:
         self.count.uncounted.add(name)
@@ -248,8 +274,13 @@ def _has_own_kernel(argument: object) -> bool:
     return isinstance(argument, torch.Tensor) and (argument.is_nested or argument.is_mkldnn)
 
 
-def _is_python_function(node: Any) -> bool:
-    return internals.function_of(node) is not None and "checkpoint" not in node.name().lower()
+def _product_of(name: str, args: Any, price: Price) -> Product:
+    """A plain matmul is known by its inner size, which chunking and a bias leave as it is."""
+    matrices = [tensor for tensor in tensors_of(args) if tensor.dim() > 1]
+    if _PLAIN_MATMUL.fullmatch(name):
+        left, right = matrices[-2:]
+        return Product(int(left.size(-1)), (left, right), price.flops)
+    return Product(name, matrices, price.flops)
 
 
 def _is_recorded(args: Any) -> bool:

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 
 from mfu_meter import internals
-from mfu_meter.patches import Shared, Undo, patch
+from mfu_meter.cleanup import Cleanup
+from mfu_meter.internals import is_compiling
+from mfu_meter.patches import Shared, patch
 
 UserFormula = Callable[[tuple[Any, ...], dict[str, Any], Any], float]
 
@@ -25,9 +25,9 @@ class Custom:
 
 OPS: dict[str, Custom] = {}
 CLASSES: dict[type, Custom] = {}
-# The counters that are watching a step now.
-watching: list[Any] = []
-_patches = ExitStack()
+# Its users are the counters that are watching a step now.
+watching = Shared(lambda until: None)
+_patches = Cleanup()
 
 
 def register_op(op: object, formula: UserFormula, *, backward: UserFormula | float | None = None) -> None:
@@ -51,7 +51,7 @@ def register_op(op: object, formula: UserFormula, *, backward: UserFormula | flo
         raise TypeError(f"backward={backward!r} is neither a formula nor a number; 2 means twice forward")
     if isinstance(op, type) and issubclass(op, torch.autograd.Function | torch.nn.Module):
         if classes_watched.users and op not in CLASSES:
-            _patches.callback(_watch(op))
+            _watch(op)
         CLASSES[op] = Custom(op.__qualname__, formula, backward)
     else:
         name = _name_of(op)
@@ -61,7 +61,7 @@ def register_op(op: object, formula: UserFormula, *, backward: UserFormula | flo
 @internals.never_compiled
 def counter_here() -> Any:
     """The newest counter that sees this thread's ops, or None."""
-    return next((counter for counter in reversed(watching) if internals.is_active(counter)), None)
+    return next((counter for counter in reversed(watching.users) if internals.is_active(counter)), None)
 
 
 def formulas() -> int:
@@ -81,29 +81,29 @@ def _name_of(op: object) -> str:
     return f"{match[1]}::{match[2]}"
 
 
-def _watch(owner: type) -> Undo:
+def _watch(owner: type) -> None:
     is_function = issubclass(owner, torch.autograd.Function)
     separate_context = is_function and owner.setup_context is not torch.autograd.Function.setup_context  # type: ignore[attr-defined]
     skipped = 0 if separate_context else 1  # `ctx` or `self`
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def forward(*args: Any, **kwargs: Any) -> Any:
-            counter = None if is_compiling() or not watching else counter_here()
+            counter = None if is_compiling() or not watching.users else counter_here()
             if counter is None:
                 return original(*args, **kwargs)
             return counter.run_custom(
-                CLASSES[owner], original, args, kwargs, skipped=skipped, node_is_made=is_function
+                CLASSES[owner], original, args, kwargs, skipped=skipped, is_function=is_function
             )
 
         return internals.never_compiled(forward, nor_callees=False)
 
-    return patch(owner, "forward", wrap, static=is_function)
+    patch(_patches, owner, "forward", wrap, static=is_function)
 
 
-def _watch_all() -> Undo:
+def _watch_all(until: Cleanup) -> None:
+    until.add(_patches.run)
     for owner in CLASSES:
-        _patches.callback(_watch(owner))
-    return _patches.close
+        _watch(owner)
 
 
 # Held for a meter's whole life: patching for one step only would make compiled callers compile again.

@@ -5,23 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from mfu_meter import internals
 from mfu_meter.batches import Signature, place_of, samples_and_tokens, signature_of
-from mfu_meter.flops import custom
+from mfu_meter.flops import custom, mode_stack
 from mfu_meter.flops.appraiser import Appraiser
 from mfu_meter.flops.memory import Memory
 from mfu_meter.flops.models import Models
 from mfu_meter.flops.paths import Sighting, Strangers, detours
 from mfu_meter.flops.schedule import Schedule
 from mfu_meter.flops.step_counter import StepCounter
-from mfu_meter.flops.work import Work
+from mfu_meter.flops.unsure import UnsureSteps
+from mfu_meter.flops.work import Count, Work
 from mfu_meter.internals import next_node_number
 from mfu_meter.options import Options
 from mfu_meter.padding import Padding
-from mfu_meter.problems import Problems
+from mfu_meter.problems import Problems, describe
 from mfu_meter.timing.sums import Step
 
 # What the user said of a step: its samples, its tokens and its FLOPs.
@@ -31,6 +34,7 @@ NOTHING_GIVEN: Given = (None, None, None)
 _MOST_RECORDS = 4096
 _MOST_MEMORIES = 4
 _MOST_SIGHTINGS = 8
+_MOST_FIRST_CALLS = 8
 _CHECKUP_STEPS = 50
 _CHECKUP_SECONDS = 1.0
 _EARLY_AUDITS = 3
@@ -58,7 +62,8 @@ class Estimator:
         self.counter: StepCounter | None = None
         self.counted_steps = 0
         self.step_seconds = math.inf  # roughly, and on the host
-        self.flops_are_given = False
+        self.unsure = UnsureSteps()
+        self._has_given = self._has_inferred = False
         self._models = models
         self._halve_causal = options.attention == "causal"
         self._problems = problems
@@ -79,8 +84,32 @@ class Estimator:
         self._given = NOTHING_GIVEN
         self._first_node = 0
         self._batch_place: torch.device | None = None
+        self._counted_first_calls: set[Signature] = set()
+        self._can_count = True
+        if name := internals.moved(internals.NEEDED_TO_COUNT):
+            self._stop_counting(f"this torch has no {name}")
+
+    @property
+    def flops_are_given(self) -> bool:
+        """For every step."""
+        return self._has_given and not self._has_inferred
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        return self.appraiser.doubts + self.unsure.doubts(self._number)
+
+    @property
+    def path(self) -> int:
+        """The open step's, so far. Setting it carries the step over to another thread's node numbers."""
+        return next_node_number() + detours.nodes - self._first_node
+
+    @path.setter
+    def path(self, path: int) -> None:
+        self._first_node = next_node_number() + detours.nodes - path
 
     def begin(self, batch: Any, given: Given) -> None:
+        if self.counter is not None:  # an interrupt came as the last step ended
+            self.abandon()
         self._number += 1
         self._given = given
         self._signature = signature = signature_of(batch)
@@ -89,7 +118,7 @@ class Estimator:
             self._look_closer(batch, shape)
         else:
             self._shape = shape
-        self._first_node = next_node_number() + detours[0]
+        self._first_node = next_node_number() + detours.nodes
 
     def extend(self, batch: Any) -> None:
         """The step calls a model again, and its cost depends on these shapes too."""
@@ -99,7 +128,7 @@ class Estimator:
         self._shape = known or self._remember(_Shape(self._shape.samples, self._shape.tokens))
 
     def end(self, updated: bool) -> Step:
-        path = next_node_number() + detours[0] - self._first_node
+        path = next_node_number() + detours.nodes - self._first_node
         if self.counter is not None:
             return self._finish_count(self.counter, path, updated)
         key = path if self._given is NOTHING_GIVEN else (path, self._given)
@@ -107,9 +136,9 @@ class Estimator:
 
     def abandon(self) -> None:
         if self.counter is not None:
-            counter, self.counter = self.counter, None
-            counter.stop()
             self._count_next, self._next_look = True, 0
+            self.counter.stop()
+            self.counter = None
 
     def _look_closer(self, batch: Any, shape: _Shape | None) -> None:
         self._shape = _Shape(None, None)  # in case the batch cannot be read
@@ -117,13 +146,31 @@ class Estimator:
             self._check_up(batch)
         self._shape = shape or self._remember(_Shape(*samples_and_tokens(batch)))
         self._next_look = min(self._next_checkup, self._schedule.next_count)
-        if self._should_count(is_new=shape is None):
-            self._count_next = False
+        if self._can_count and self._should_count(is_new=shape is None):
             self._batch_place = place_of(batch)
+            self._start_count()
+        elif self._given[2] is not None or not self._can_count:
+            self._next_look = self._next_checkup
+        if not self._can_count and self.appraiser.peaks.device is None:  # for given FLOPs, and for the clock
+            self.appraiser.take_in(Count(), place_of(batch), flops_are_given=True)
+
+    def _start_count(self) -> None:
+        try:
+            if not mode_stack.can_change():
+                self._count_next, self._next_look = True, 0
+                return
+            self._count_next = False
+            if len(self._counted_first_calls) < _MOST_FIRST_CALLS:
+                self._counted_first_calls.add(self._signature)
             self.counter = StepCounter(self._halve_causal)
             self.counter.start()
-        elif self._given[2] is not None:
-            self._next_look = self._next_checkup
+        except Exception as error:
+            self.abandon()
+            self._stop_counting(f"watching a step failed ({describe(error)})")
+
+    def _stop_counting(self, cause: str) -> None:
+        self._can_count = False
+        self._problems.count(f"{cause}, so FLOPs are not counted. Pass flops_per_step.", key="counting")
 
     def _should_count(self, *, is_new: bool) -> bool:
         if not self.counted_steps:
@@ -133,7 +180,11 @@ class Estimator:
         seconds = self._now() - self._first_begun
         if self._number >= self._schedule.next_audit or self._schedule.is_hunting(self._number, seconds):
             return True
-        unknown = is_new and not self._has_more_calls and self._memory.wants_count(self._signature)
+        if self._has_more_calls:  # the rest of the signature is still to come
+            known = self._counted_first_calls
+            unknown = self._signature not in known and len(known) < _MOST_FIRST_CALLS
+        else:
+            unknown = is_new and self._memory.wants_count(self._signature)
         return (unknown or self._count_next) and self._schedule.afford(seconds)
 
     def _check_up(self, batch: Any) -> None:
@@ -162,8 +213,10 @@ class Estimator:
             self._shapes.clear()
 
     def _finish_count(self, counter: StepCounter, path: int, updated: bool) -> Step:
-        self.counter = None
         counter.stop()
+        if counter.was_interrupted:
+            self.abandon()
+            return replace(self.appraiser.record(None, False, None, None), updated=updated)
         count = counter.total()
         is_first, varied, varied_unseen = (
             not self.counted_steps,
@@ -176,6 +229,7 @@ class Estimator:
         if self._given[2] is None:
             self._memory = self._memories.setdefault((self._models.trainable(), custom.formulas()), Memory())
             self._memory.add(self._signature, path, count.work)
+            self.unsure.clear_paths(partial(self._memory.knows, self._signature))
         if self._memory.varies:
             self.appraiser.doubt(_VARIES)
         # Work that autograd does not record can come and go without a change of path.
@@ -189,7 +243,7 @@ class Estimator:
         cost_seconds = counter.cost_seconds + len(self._shapes) * _SECONDS_PER_SHAPE
         self._schedule.counted(self._number, path, cost_seconds, self.step_seconds)
         self._shapes.clear()
-        self._next_look = 0
+        self._next_look, self.counter = 0, None
         for doing, error in counter.failures:
             self._problems.failed(doing, error)
         step = self._record(count.work, exact=True)
@@ -205,6 +259,8 @@ class Estimator:
                 work, exact = self._memory.recall(self._signature, path)
         step = self._record(work, exact=exact and not (sighting and sighting.is_recurring))
         records = step, replace(step, updated=True)
+        if sighting is not None and step.exact:
+            self.unsure.add_path(path, self._number if detours.last_compile >= self._first_node else None)
         if sighting is None or sighting.times > _MOST_SIGHTINGS:
             self._shape.records[key] = records
             self._make_room()
@@ -219,6 +275,7 @@ class Estimator:
         sighting = self._strangers.see(path, self._number, self.counted_steps)
         if sighting.hides_from_counting:
             self._memory.aliases.add(path)
+            self.unsure.clear_paths(path.__eq__)
             return None
         if sighting.streak != 2:  # one more uncounted step will tell whether it hides
             self._schedule.hunt(path, self._number + sighting.gap)
@@ -230,13 +287,14 @@ class Estimator:
         samples = self._shape.samples if samples is None else samples
         tokens = self._shape.tokens if tokens is None else tokens
         if flops is not None:
-            self.flops_are_given = True
+            self._has_given = True
             return replace(
                 self.appraiser.record(self.appraiser.given(flops), True, samples, tokens), flops=flops
             )
+        self._has_inferred = True
         if self._memory and not self.appraiser.is_blind:
             return self.appraiser.record(work, exact, samples, tokens)
-        if not self.appraiser.uncounted and not self.appraiser.peaks.several_devices:
+        if self._can_count and not self.appraiser.uncounted and not self.appraiser.peaks.several_devices:
             self._problems.warn(
                 "no matmul, convolution or attention was seen in a step, so there is no MFU. Run forward and "
                 "backward inside the step and on its thread, or pass flops_per_step."

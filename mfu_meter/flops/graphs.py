@@ -1,22 +1,23 @@
 """Keeps a copy of each graph that Dynamo compiles, and reports each run of its compiled code."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from mfu_meter import events, internals
+from mfu_meter.cleanup import Cleanup
 from mfu_meter.flops import custom, paths
 from mfu_meter.flops.callers import Role, find_caller
 from mfu_meter.flops.replay import SKIPPED, Inputs, replay
 from mfu_meter.flops.work import Count
-from mfu_meter.patches import Shared, Undo, patch
+from mfu_meter.patches import Shared, patch
 
 _MOST_PRICES = 64
 
-# Each is called with the graph and its arguments before it runs, and returns what to call afterwards.
-listeners: list[Callable[["Graph", Sequence[Any]], Callable[[], None] | None]] = []
+# Each user is called with the graph and its arguments before it runs, and returns what to call afterwards.
+runs = Shared(lambda until: None)
 
 
 class Graph:
@@ -28,7 +29,7 @@ class Graph:
             node.meta = {SKIPPED: True} if internals.was_traced_in_optimizer(node) else {}
         self._holds_update = any(node.meta for node in self._graph.nodes)
         self._prices: dict[str, tuple[Count, Count]] = {}
-        self._mark = paths.new_mark()
+        self._mark = paths.new_mark(_outline(module))
         self.is_update: bool | None = None
 
     def price(self, inputs: Inputs, used_outputs: frozenset[int], halve_causal: bool) -> tuple[Count, Count]:
@@ -46,7 +47,9 @@ class Graph:
             if not captured.users:
                 return compiled(*args, **kwargs)
             if self.is_update is None:
-                self.is_update = find_caller().role is Role.OPTIMIZER
+                self.is_update = False
+                with suppress(Exception):  # torch's internals have moved, and the meter has warned of that
+                    self.is_update = find_caller().role is Role.OPTIMIZER
             if self.is_update:  # an optimizer's hooks are traced away when its step is compiled
                 result = compiled(*args, **kwargs)
                 _announce_update()
@@ -54,10 +57,10 @@ class Graph:
             if self._holds_update:
                 afterwards: list[Callable[[], None] | None] = [_announce_update]
             else:
-                afterwards = [listener(self, args) for listener in listeners]
-                paths.detours[0] += self._mark
+                afterwards = [listener(self, args) for listener in runs.users]
+                paths.detours.nodes += self._mark
             try:
-                if custom.watching and not kwargs and (counter := custom.counter_here()):
+                if custom.watching.users and not kwargs and (counter := custom.counter_here()):
                     return counter.run_graph(self, compiled, args)
                 return compiled(*args, **kwargs)
             finally:
@@ -67,6 +70,27 @@ class Graph:
         with suppress(TypeError):  # torch finds `serialize` and the like on what a backend returns
             run.__dict__.update(internals.backend_attributes(compiled))
         return run
+
+
+def _outline(module: fx.GraphModule) -> str:
+    """All that its cost can depend on. A recompile for another learning or dropout rate leaves it as it is."""
+
+    def outline(value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            example = internals.example_value(value)
+            return value.name, outline(example) if isinstance(example, Tensor) else None
+        if isinstance(value, Tensor):
+            return value.shape, value.dtype, value.requires_grad
+        return None if isinstance(value, float) else value
+
+    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    return repr(
+        [
+            (node.target, fx.node.map_aggregate((node, node.args, node.kwargs), outline))
+            for graph in graphs
+            for node in graph.nodes
+        ]
+    )
 
 
 def _announce_update() -> None:
@@ -85,12 +109,10 @@ def _capturing(call_user_compiler: Callable[..., Any]) -> Callable[..., Any]:
     return capture
 
 
-def _capture_graphs() -> Undo:
-    with ExitStack() as undo:
-        undo.callback(patch(*internals.compiler_entry(), _capturing))
-        with suppress(AttributeError):  # then each compile costs one more count
-            undo.callback(events.compiles.use(paths.Compiles().announce))
-        return undo.pop_all().close
+def _capture_graphs(until: Cleanup) -> None:
+    patch(until, *internals.compiler_entry(), _capturing)
+    with suppress(AttributeError):  # then each compile costs one more count
+        events.compiles.use(until, paths.note_compile)
 
 
 captured = Shared(_capture_graphs)

@@ -5,13 +5,13 @@ frames, and on inside graphs and backward passes. Eager ops between two graphs t
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from threading import get_ident
 from typing import Any
 
 from mfu_meter import events, internals
+from mfu_meter.cleanup import Cleanup
 from mfu_meter.flops.paths import detours
-from mfu_meter.patches import Undo, patch
+from mfu_meter.patches import patch
 
 UNSEEN_BETWEEN_GRAPHS = (
     "this torch hides the eager ops between compiled graphs, so the count may be low. Upgrade torch, or pass "
@@ -27,12 +27,10 @@ class Cloak:
         self._outside_backward: list[bool] = []
         self._left_in_thread: int | None = None
 
-    def install(self) -> Undo:
-        with ExitStack() as undo:
-            undo.callback(patch(*internals.compiled_call_edge(), self._wrap))
-            undo.callback(events.backward.listen(self._before_backward, self._after_backward))
-            undo.callback(events.compiles.use(self._compiling))
-            return undo.pop_all().close
+    def install(self, until: Cleanup) -> None:
+        patch(until, *internals.compiled_call_edge(), self._wrap)
+        events.backward.listen(until, self._before_backward, self._after_backward)
+        events.compiles.use(until, self._compiling)
 
     def _wrap(self, set_callback: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(callback: Any) -> Any:
@@ -53,12 +51,12 @@ class Cloak:
             self._left_in_thread = None
 
     @internals.never_compiled
-    def _before_backward(self, keywords: object) -> None:
+    def _before_backward(self, call: object) -> None:
         self._outside_backward.append(self._hidden_at is not None)
         self._hide(False)
 
     @internals.never_compiled
-    def _after_backward(self, keywords: object) -> None:
+    def _after_backward(self, call: object, has_raised: bool) -> None:
         self._hide(bool(self._outside_backward and self._outside_backward.pop()))
 
     @internals.never_compiled
@@ -67,7 +65,7 @@ class Cloak:
             return
         internals.set_mode_keys(not hidden)
         if not internals.in_backward():
-            path = internals.next_node_number() + detours[0]
+            path = internals.next_node_number() + detours.nodes
             if self._hidden_at not in (None, path):
                 self._doubts.add(UNSEEN_BETWEEN_GRAPHS)
             self._hidden_at = path if hidden else None

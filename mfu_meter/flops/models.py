@@ -25,7 +25,17 @@ class Models:
         self._owners: list[weakref.ref[nn.Module]] = []
 
     def add(self, model: nn.Module) -> None:
-        self._roots.append(weakref.ref(model))
+        self._roots = [
+            *(weakref.ref(other) for other in self._alive() if other is not model),
+            weakref.ref(model),
+        ]
+
+    @property
+    def are_alive(self) -> bool:
+        return bool(self._alive())
+
+    def include_any_of(self, models: list[nn.Module]) -> bool:
+        return any(model is own for own in self._alive() for model in models)
 
     def refresh(self) -> None:
         """Walking every module is slow, so those that own parameters are remembered."""
@@ -48,7 +58,10 @@ class Models:
         }
 
     def _modules(self) -> Iterator[nn.Module]:
-        return (module for root in self._roots if (model := root()) is not None for module in model.modules())
+        return (module for model in self._alive() for module in model.modules())
+
+    def _alive(self) -> list[nn.Module]:
+        return [model for root in self._roots if (model := root()) is not None]
 
     def _parameters(self) -> list[torch.Tensor]:
         return [

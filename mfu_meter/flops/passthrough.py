@@ -5,7 +5,6 @@ which changes any kernel that calls other ops, and a few gradients take another 
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -27,6 +26,7 @@ _SHY_GRADIENTS = {"aten::prod": 0, "aten::cumprod": 0, "aten::masked_fill": 2, "
 class Passthrough:
     def __init__(self, mode: internals.TorchDispatchMode) -> None:
         self.failure: Exception | None = None
+        self._mode = mode
         self._hide_mode = internals.never_compiled(lambda gradients: internals.hide_mode(mode))
         self._autocast: dict[int, frozenset[Any] | None] = {}  # by thread, inside a kernel that is watched
         self._shy_result: Tensor | None = None
@@ -34,23 +34,37 @@ class Passthrough:
     def run(self, op: Any, name: str, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """`kernel` is `op` itself, or what implements it."""
         outer = self._autocast.get(thread := get_ident())
-        keys: AbstractContextManager[object]
+        restore_keys: Callable[[], object] | None = None
         try:
             self._hide_from_backward()
             autocast: frozenset[Any] = frozenset()
             if door := _CALLS_OTHER_OPS.get(name) or internals.composite_name(op):
                 enabled = internals.autocast_keys_on_entry() if outer is None else outer
                 autocast = frozenset(key for key in enabled if not internals.has_kernel(door, key))
-            keys, self._autocast[thread] = internals.dispatching(autocast), autocast
+            restore_keys, self._autocast[thread] = internals.dispatching(autocast), autocast
         except Exception as error:  # torch's internals have moved, and the op must run all the same
-            keys, self.failure = nullcontext(), error.with_traceback(None)
+            self.failure = error.with_traceback(None)
         try:
-            with keys:
-                result = kernel(*args, **kwargs)
+            result = kernel(*args, **kwargs)
         finally:
+            if restore_keys is not None:
+                restore_keys()
             self._autocast[thread] = outer
         if name in _SHY_GRADIENTS and getattr(args[_SHY_GRADIENTS[name]], "requires_grad", False):
             self._shy_result = result  # autograd gives it its node once this call has returned
+        return result
+
+    def run_watched(
+        self, op: Any, name: str, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """With the mode on again, which torch has lifted for the op, so that it sees what `kernel` calls."""
+        try:
+            internals.show_mode(self._mode)
+            result = self.run(op, name, kernel, args, kwargs)
+            internals.hide_mode(self._mode)
+        except BaseException:
+            internals.hide_mode(self._mode)
+            raise
         return result
 
     def _hide_from_backward(self) -> None:

@@ -5,6 +5,7 @@ It is the number of autograd nodes that the step made, plus a mark for each comp
 
 import itertools
 import random
+import threading
 from dataclasses import dataclass
 
 from mfu_meter.internals import next_node_number
@@ -13,25 +14,30 @@ MOST_NODES = 2**20  # a larger path holds a mark
 _MOST_STRANGERS = 64
 _EVIDENCE = 3
 
-# Added to autograd's own number. In a list, so that a steady step reads it without a call.
-detours = [0]
-_graphs = itertools.count()
+
+class _Detours(threading.local):
+    """What is added to autograd's own number, which is kept for each thread too."""
+
+    nodes = 0
+    compiling_since: int | None = None
+    last_compile = -1  # where it ended, with `nodes` added
 
 
-def new_mark() -> int:
-    return random.Random(next(_graphs)).randrange(MOST_NODES, 2**28)
+detours = _Detours()
+_marks = itertools.count()
 
 
-class Compiles:
+def new_mark(of: str | None = None) -> int:
+    """The same for the same text, and otherwise unlike any other."""
+    return random.Random(next(_marks) if of is None else of).randrange(MOST_NODES, 2**28)
+
+
+def note_compile(has_begun: bool) -> None:
     """Tracing makes nodes too, and they are no part of the path."""
-
-    def __init__(self) -> None:
-        self._first_node: int | None = None
-
-    def announce(self, has_begun: bool) -> None:
-        if not has_begun and self._first_node is not None:
-            detours[0] -= next_node_number() - self._first_node
-        self._first_node = next_node_number() if has_begun else None
+    if not has_begun and detours.compiling_since is not None:
+        detours.nodes -= next_node_number() - detours.compiling_since
+        detours.last_compile = next_node_number() + detours.nodes
+    detours.compiling_since = next_node_number() if has_begun else None
 
 
 @dataclass(frozen=True)

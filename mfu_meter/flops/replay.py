@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from mfu_meter import internals
+from mfu_meter.cleanup import Cleanup
 from mfu_meter.flops.counter import Counter
 from mfu_meter.flops.work import Count
 
@@ -137,29 +139,35 @@ def replay(
     module: fx.GraphModule, graph: fx.Graph, inputs: Inputs, used_outputs: frozenset[int], halve_causal: bool
 ) -> tuple[Count, Count]:
     """The cost of forward, and of backward from the outputs that got a gradient."""
-    forward, backward = Counter(halve_causal, replaying=True), Counter(halve_causal, replaying=True)
-    forward.leave_ragged = backward.leave_ragged = True
-    backward.claims = forward.claims
-    with (
-        internals.without_modes(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        internals.quiet_fakes(),
-        internals.new_fake_mode(),
-    ):
+    cleanup, counter = Cleanup(), Counter(halve_causal, replaying=True)
+    counter.leave_ragged = True
+    try:
+        counter.functions.watch(cleanup)
+        forward = internals.without_modes(partial(_replay, counter, module, graph, inputs, used_outputs))
+    finally:
+        cleanup.run()
+    for _, error in counter.failures:
+        raise error
+    return forward, counter.total()
+
+
+def _replay(
+    counter: Counter, module: fx.GraphModule, graph: fx.Graph, inputs: Inputs, used_outputs: frozenset[int]
+) -> Count:
+    """Returns forward's count, and leaves backward's in `counter`."""
+    with torch.inference_mode(False), torch.enable_grad(), internals.quiet_fakes(), internals.new_fake_mode():
         sources: list[Tensor] = []
         arguments = [_fake(argument, sources) for argument in inputs.arguments]
         with ExitStack() as state:
             state.enter_context(torch.set_grad_enabled(inputs.grad_enabled))
             for kind, dtype, enabled in inputs.autocast:
                 state.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            with forward:
+            with counter:
                 outputs = outputs_of(_Interpreter(module, graph).run_safely(*arguments), arguments)
+        forward, counter.count = counter.count, Count()
         roots = [outputs[index] for index in sorted(used_outputs) if outputs[index].requires_grad]
         if roots and sources:
             gradients = [torch.empty_like(root) for root in roots]
-            with backward:
+            with counter:
                 torch.autograd.grad(roots, sources, gradients, allow_unused=True)
-    for _, error in forward.failures + backward.failures:
-        raise error
-    return forward.count, backward.total()
+    return forward

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,15 +10,23 @@ from typing import Any
 from torch import Tensor
 
 from mfu_meter import internals
-from mfu_meter.flops import blind_spots, custom
+from mfu_meter.cleanup import Cleanup
+from mfu_meter.flops import blind_spots, custom, mode_stack
 from mfu_meter.flops.callers import Role, find_caller
-from mfu_meter.flops.counter import WATCHED_COMPILED, Claim, Counter
+from mfu_meter.flops.claims import Claim, NewNodes
+from mfu_meter.flops.counter import WATCHED_COMPILED, Counter
+from mfu_meter.flops.dataflow import Op, tensors_of
+from mfu_meter.flops.function_call import Product
 from mfu_meter.flops.graphs import Graph
 from mfu_meter.flops.guards import Cloak
 from mfu_meter.flops.replay import Inputs, outputs_of
 from mfu_meter.flops.work import Count
 from mfu_meter.problems import log
 
+_MISSED_OPS = (
+    "a block in the loop turned torch's dispatch modes off, so the count may be low. Put `with "
+    "meter.step(batch):` around the whole step, or pass flops_per_step."
+)
 _SECONDS_PER_OP = 60e-6  # a generous figure for what watching one op costs
 
 
@@ -37,36 +45,44 @@ class StepCounter(Counter):
         super().__init__(halve_causal)
         self.cost_seconds = 0.0
         self._runs: list[_GraphRun] = []
-        self._undo = ExitStack()
+        self._cleanup = Cleanup()
 
     def start(self) -> None:
-        self._undo.callback(blind_spots.watch_triton(self.saw_raw_kernel))
+        """If this raises, `stop` still undoes the part that was done."""
+        blind_spots.watch_triton(self._cleanup, self._launched)
+        self.functions.watch(self._cleanup)
+        custom.watching.use(self._cleanup, self)
+        mode_stack.install(self._cleanup, self)
         if internals.GUARDS_SEE_MODES:
-            self._undo.callback(Cloak(self, self.count.doubts).install())
-        custom.watching.append(self)
-        self._undo.callback(custom.watching.remove, self)
-        self.__enter__()  # type: ignore[no-untyped-call]
-        self._undo.callback(internals.leave_mode, self)
+            Cloak(self, self.count.doubts).install(self._cleanup)
 
     def stop(self) -> None:
+        """For any thread, and as often as need be."""
         self.paused = True
-        self._undo.close()
+        if mode_stack.has_missed_ops(self):
+            self.count.doubts.add(_MISSED_OPS)
+        self._cleanup.run()
 
     def run_graph(self, graph: Graph, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Let compiled code run untouched, and note what is needed to price it once the step is over."""
         if self.paused or self.is_diverted:
             return compiled(*args)
-        run = _GraphRun(graph, None, find_caller().role is Role.RECOMPUTED)
-        with suppress(Exception), internals.without_modes():
-            run.inputs = Inputs.of(args)
+        run, new_nodes = _GraphRun(graph, None, find_caller().role is Role.RECOMPUTED), None
+        with suppress(Exception):  # without its inputs, the graph is priced by the calls that it makes
+            new_nodes = NewNodes(args)
+            run.inputs = internals.without_modes(partial(Inputs.of, args))
         self._runs.append(run)
-        first_node = internals.next_node_number()
         with self.diverted(run.watched, in_graph=True):
             result = compiled(*args)
         try:
-            self._claim_backward(
-                run, range(first_node, internals.next_node_number()), outputs_of(result, args)
-            )
+            if new_nodes is not None:
+                self._claim_backward(run, new_nodes, outputs_of(result, args))
+            if self.functions.are_open:
+                inputs = tensors_of(args)
+                op = Op(
+                    "a graph", inputs, tensors_of(result), overwrites=False, allocates=False, computes=True
+                )
+                run.recomputed |= self.functions.observe(op, Product(graph, inputs, None))
         except Exception as error:
             self._failed("a compiled graph", error)
         return result
@@ -83,20 +99,26 @@ class StepCounter(Counter):
         self.cost_seconds = self.ops * _SECONDS_PER_OP + time.perf_counter() - started
         return total
 
-    def _claim_backward(self, run: _GraphRun, nodes: range, results: list[Any]) -> None:
-        outputs = {
-            index: output
-            for index, output in enumerate(results)
-            if isinstance(output, Tensor)
-            and output.grad_fn
-            and internals.node_number(output.grad_fn) in nodes
-        }
+    @internals.never_compiled
+    def _launched(self, kernel: object) -> None:
+        """A Triton kernel. Inside an op the counter is lifted, and that op answers for its kernels."""
+        try:
+            if internals.is_active(self) and (name := blind_spots.triton_suspect(kernel)):
+                self.saw_raw_kernel(name)
+        except Exception as error:
+            self._failed("a Triton kernel", error)
+
+    def _claim_backward(self, run: _GraphRun, new_nodes: NewNodes, results: list[Any]) -> None:
+        nodes = new_nodes.behind(results)
         # Some backends leave autograd as it is, and their backward is watched like any other.
-        if _has_compiled_backward([output.grad_fn for output in outputs.values()], nodes):
-            run.claim = Claim(nodes)
-            self.claims.append(run.claim)
-            for index, output in outputs.items():
-                self._undo.callback(output.register_hook(partial(_note_use, run.used_outputs, index)).remove)
+        if any(node.name() == internals.COMPILED_BACKWARD for node in nodes):
+            run.claim = Claim()
+            self.claims.add(run.claim, nodes)
+            for index, output in enumerate(results):
+                if isinstance(output, Tensor) and output.grad_fn in nodes:
+                    self._cleanup.add(
+                        output.register_hook(partial(_note_use, run.used_outputs, index)).remove
+                    )
 
     def _price(self, run: _GraphRun) -> tuple[Count, Count]:
         try:
@@ -117,15 +139,3 @@ class StepCounter(Counter):
 def _note_use(used_outputs: dict[int, set[int]], index: int, gradient: Tensor | None) -> None:
     if gradient is not None:
         used_outputs.setdefault(internals.backward_number(), set()).add(index)
-
-
-def _has_compiled_backward(pending: list[Any], nodes: range) -> bool:
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen and internals.node_number(node) in nodes:
-            if node.name() == internals.COMPILED_BACKWARD:
-                return True
-            seen.add(node)
-            pending.extend(source for source, _ in node.next_functions)
-    return False

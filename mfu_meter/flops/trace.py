@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from mfu_meter import internals
 from mfu_meter.batches import tensors_in
+from mfu_meter.cleanup import Cleanup
 from mfu_meter.flops import blind_spots, custom
 from mfu_meter.flops.formulas import FlopCountAnalysis
 from mfu_meter.flops.handles import BACKWARD, FORWARD, Handles
@@ -83,7 +84,8 @@ def trace_flops(model: nn.Module, /, *args: Any, **kwargs: Any) -> Trace:
         tracing.enter_context(torch.inference_mode(False))
         tracing.enter_context(torch.enable_grad())
         tracing.enter_context(internals.quiet_fakes())
-        tracing.callback(patch(CheckpointFunction, "apply", _without_checkpointing, static=True))
+        tracing.callback((patches := Cleanup()).run)
+        patch(patches, CheckpointFunction, "apply", _without_checkpointing, static=True)
         call.prepare()
         analysis = FlopCountAnalysis(call, (*{*inputs, *model.parameters(), *model.buffers()},))
         analysis.clear_op_handles().set_op_handle(**handles.by_kind())

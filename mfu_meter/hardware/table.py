@@ -69,6 +69,7 @@ def lookup_peak(device: str, precision: object = "bf16", *, sm_count: int | None
     return card.peaks.get(precision) if card else None
 
 
+@cache
 def find_card(reported_name: str, sm_count: int | None = None) -> Card | None:
     """The row for a device. Every word of the name must be accounted for: a near miss is another part."""
     name, *profile = re.split(r"\bMIG\b", reported_name, flags=re.IGNORECASE)

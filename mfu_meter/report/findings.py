@@ -205,7 +205,9 @@ def _untrusted(job: Job) -> Finding | None:
     elif sums.model_flops is None:
         evidence, action = "No FLOPs were counted.", "Pass flops_per_step."
     elif not job.flops_exact:
-        reasons = job.doubts or [f"{percent(sums.estimated_flops / sums.model_flops)} of it is estimated."]
+        unknown = f"the FLOPs of {sums.unknown_steps:,} of the steps are unknown, and are left out."
+        estimated = f"{percent(ratio(sums.estimated_flops, sums.model_flops))} of it is estimated."
+        reasons = job.doubts or [unknown if sums.unknown_steps else estimated]
         evidence, action = f"It is inexact: {' '.join(reasons)}", "For an exact figure, pass flops_per_step."
     elif sums.peak_flops is None:
         title, evidence = (

@@ -6,6 +6,7 @@ pass: that is known only once the next pass or fetch begins, and the end is then
 
 from __future__ import annotations
 
+import sys
 import weakref
 from dataclasses import dataclass, field
 from threading import get_ident
@@ -15,19 +16,33 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from mfu_meter.batches import signature_of
 from mfu_meter.core import Core
+from mfu_meter.flops.paths import detours
+from mfu_meter.flops.unsure import MISSED_PASS
 from mfu_meter.internals import in_backward
-from mfu_meter.patches import Undo
-from mfu_meter.steps import mode_keys
+from mfu_meter.patches import Call
 from mfu_meter.steps.habits import Habits
+from mfu_meter.steps.saves import holds_weights
 from mfu_meter.steps.watched import Watched
-from mfu_meter.timing.phases import AFTER_EVAL, CHECKPOINT, DATA_WAIT, EVAL, FORWARD, IN_STEP, OTHER, STEP
+from mfu_meter.timing.phases import (
+    AFTER_BACKWARD,
+    AFTER_EVAL,
+    CHECKPOINT,
+    DATA_WAIT,
+    EVAL,
+    FORWARD,
+    IN_STEP,
+    OTHER,
+    STEP,
+)
 from mfu_meter.timing.timeline import Note
 
 _MOST_SHAPED_PASSES = 8  # a step's cost is remembered by the shapes of this many of its passes
 _MOST_PASSES = 4096
 _MOST_RUNS_OF_GRAPHS = 64
 _MOST_FETCHES = 64
+_TWO_THREADS = "two threads train at once, and only one of them is counted at a time."
 _USE_METER = "Use Meter, and put `with meter.step(batch):` around each step, outside any compiled function."
 
 
@@ -42,8 +57,10 @@ class _OpenStep:
     fetches: int = 0
     has_grad: bool = False
     has_backward: bool = False
-    may_have_ended: bool = False  # no pass has followed its last backward
+    may_have_ended: bool = False  # no pass with a gradient has followed its last backward
+    path_at_backward: int = 0
     updated: set[int] = field(default_factory=set)
+    is_complete: bool = False  # its updates ran in gradient hooks, so it ends with the backward pass
 
 
 class StepFinder:
@@ -54,14 +71,17 @@ class StepFinder:
         self._recorder = core.recorder
         self._recorder.always_split = True
         self._problems = core.problems
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._awaited: set[int] = set()  # the optimizers whose updates complete a step
         self._step: _OpenStep | None = None
+        self._main: Watched | None = None  # the first trained model
         self._habits = Habits()
+        self._evaluated_lead: tuple[int, int] | None = None  # after which step, and of how many passes
         self._evaluating = self._no_grad_is_eval = self._in_update = self._awaits_backward = False
         self._stray_backward = False
-        self._release_keys: Undo | None = None
-        self._entered: list[str | None] = []
+        self._saving: Call | None = None
+        self._owns_step = False  # also while it begins or ends, when `_step` does not say so
+        self._passed_over: int | None = None  # another thread, whose last pass might have begun a step
 
     def watch(self, model: nn.Module) -> Watched:
         self.watched = [
@@ -75,20 +95,21 @@ class StepFinder:
         # Fabric and Accelerate wrap it.
         while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
             optimizer = optimizer.optimizer
-        if isinstance(optimizer, Optimizer) and optimizer not in self._optimizers:
-            self._optimizers.add(optimizer)
+        if isinstance(optimizer, Optimizer) and optimizer not in self.optimizers:
+            self.optimizers.add(optimizer)
             self._awaited.add(id(optimizer))
             weakref.finalize(optimizer, self._awaited.discard, id(optimizer))
             self._find_trained()
 
     def before_pass(self, watched: Watched, batch: Any, *, compiled: bool = False) -> None:
-        recorder = self._recorder
-        if not self.steps and not recorder.in_step and recorder.phase in (OTHER, AFTER_EVAL):
-            recorder.thread = get_ident()  # the loop need not run in the thread that attached
-        if in_backward() or not self._is_ours():
+        if in_backward():
+            return
+        trains = watched.is_trained and torch.is_grad_enabled()
+        if get_ident() != self._recorder.thread:
+            self._follow_thread(watched, trains)
+        if not self._is_ours():
             return
         self.passes += 1
-        trains = watched.is_trained and torch.is_grad_enabled()
         had_lead = self._step is not None and not self._step.has_grad
         if self._step:
             self._close_if_over(self._step, watched, trains)
@@ -103,18 +124,30 @@ class StepFinder:
                 self._habits.lead_was_evaluation(0)
         if self._step and trains:
             self._step.has_grad, self._no_grad_is_eval = True, False
+        # Node numbers show neither a pass without a gradient, nor which of two like models ran.
+        if self._step and not (trains and watched is self._main):
+            detours.nodes += watched.marks[torch.is_grad_enabled()]
 
     def after_pass(self) -> None:
         if self._step:
             self._step.idle_since = self._recorder.now()
+            if self._step.may_have_ended and self._recorder.phase == FORWARD and self._is_ours():
+                self._recorder.switch(AFTER_BACKWARD)
         elif self._recorder.phase == EVAL and self._evaluating and self._is_ours():
             self._recorder.switch(AFTER_EVAL)
 
-    def after_backward(self, keywords: dict[str, Any]) -> None:
-        if keywords.get("accumulate_grad", True) and not in_backward() and self._is_ours():
-            self._awaits_backward, self._stray_backward = False, self._step is None
-            if self._step:
-                self._step.has_backward = self._step.may_have_ended = True
+    def after_backward(self, call: Call, has_raised: bool) -> None:
+        if not call.kwargs.get("accumulate_grad", True) or in_backward() or not self._is_ours():
+            return
+        step = self._step
+        self._awaits_backward, self._stray_backward = False, step is None
+        if step and has_raised:
+            self._abandon(Note.ABANDONED)
+        elif step and step.is_complete:
+            self._end()
+        elif step:
+            step.has_backward = step.may_have_ended = True
+            step.path_at_backward = self._recorder.estimator.path
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._in_update = True  # L-BFGS runs many passes inside one
@@ -122,13 +155,13 @@ class StepFinder:
     def after_update(self, optimizer: Optimizer | None) -> None:
         """None stands for a part of a compiled update, of which more may follow."""
         self._in_update = False
-        is_known = optimizer is not None and (optimizer in self._optimizers or not self._optimizers)
+        is_known = optimizer is not None and (optimizer in self.optimizers or not self.optimizers)
         if not is_known or not self._is_ours():
             return
         self.updates += 1
         step, key = self._step, id(optimizer)
         if step is None:
-            self._awaited |= {key} if self._optimizers else set()
+            self._awaited |= {key} if self.optimizers else set()
             if self._stray_backward and self._evaluating:
                 self._habits.trains_in_eval_mode = True
             if self.updates == 3 and not self.steps and not self._evaluating:
@@ -137,10 +170,12 @@ class StepFinder:
         if key in step.updated:  # the others take turns with it, as a generator does with its critic
             self._awaited &= step.updated
         step.updated.add(key)
-        if step.updated >= self._awaited or key not in self._awaited:
+        step.is_complete = step.updated >= self._awaited or key not in self._awaited
+        if step.is_complete and not in_backward():
             self._end()
 
-    def before_fetch(self, source: object) -> None:
+    def before_fetch(self, call: Call) -> None:
+        source = call.args[0]
         if get_ident() != self._recorder.thread:
             return
         if self._is_ours():
@@ -152,28 +187,45 @@ class StepFinder:
             )
             is_eval = is_eval and self._step is None and not self._habits.feeds_training(source)
             self._set_evaluating(EVAL if is_eval else None)
-        self._entered.append(DATA_WAIT if self._recorder.enter(DATA_WAIT) else None)
+        self._recorder.enter(DATA_WAIT)
 
-    def after_fetch(self, keywords: object) -> None:
-        self._leave()
-        self.after_pass()
+    def after_fetch(self, call: Call, has_raised: bool) -> None:
+        if get_ident() == self._recorder.thread and self._recorder.phase == DATA_WAIT:
+            self._recorder.leave(DATA_WAIT)
+            self.after_pass()
 
-    def before_save(self, keywords: object) -> None:
-        if get_ident() == self._recorder.thread:
-            if self._step and self._step.may_have_ended and self._is_ours():
-                self._end_earlier()
-            between_steps = not self._recorder.in_step and self._recorder.phase != DATA_WAIT
-            self._entered.append(CHECKPOINT if between_steps and self._recorder.enter(CHECKPOINT) else None)
+    def before_save(self, call: Call) -> None:
+        recorder = self._recorder
+        if get_ident() != recorder.thread or self._saving is not None or recorder.phase == CHECKPOINT:
+            return
+        saved = call.args[0] if call.args else call.kwargs.get("obj")
+        holds_state = recorder.checkpoints.awaits_save(recorder.steps_begun)
+        if not holds_state and not holds_weights(saved, self._trained_weights()):
+            return
+        if self._step and self._step.may_have_ended and self._is_ours():
+            self._end_earlier()
+        if not recorder.in_step and recorder.phase != DATA_WAIT:
+            self._saving = call
+            recorder.enter(CHECKPOINT)
 
-    def after_save(self, keywords: object) -> None:
-        self._leave()
+    def after_save(self, call: Call, has_raised: bool) -> None:
+        if self._saving is call:
+            if self._recorder.phase == CHECKPOINT:
+                self._recorder.leave(CHECKPOINT, has_raised)
+            self._saving = None
+
+    def interrupted(self) -> None:
+        """Ctrl-C came in the middle of one of these methods. The open step is dropped, whatever its state."""
+        if self._recorder.is_training_thread() and self._owns_step:
+            self._abandon(Note.ABANDONED)
 
     def finish(self) -> None:
+        if self._step and self._step.may_have_ended and get_ident() != self._recorder.thread:
+            self._take_over()
         if self._step and self._step.has_backward and self._is_ours():
             self._end_earlier()
         if not self.steps and (self.passes or self.updates) and self._recorder.last_step_at is None:
             self._explain_no_steps()
-        self._stop_keeping_keys()
 
     def why_no_steps(self) -> str:
         if not self.passes:
@@ -189,13 +241,35 @@ class StepFinder:
     def _is_ours(self) -> bool:
         """False in another thread, and inside a step or phase that the user has opened."""
         recorder = self._recorder
-        if get_ident() != recorder.thread:
+        if not recorder.is_training_thread():
             return False
         if self._step and not (recorder.in_step and recorder.steps_begun == self._step.number):
-            self._step = None  # a step of the user's has taken its place
+            self._step, self._owns_step = None, False  # a step of the user's has taken its place
         if recorder.in_step:
             return self._step is not None and recorder.phase in IN_STEP
         return self._evaluating if recorder.phase in (EVAL, AFTER_EVAL) else recorder.phase == OTHER
+
+    def _follow_thread(self, watched: Watched, trains: bool) -> None:
+        """A pass in another thread. Training has moved there if it is between steps here."""
+        recorder = self._recorder
+        is_alive = recorder.thread in sys._current_frames()
+        if is_alive and self.steps and not trains:  # evaluation, or an actor, beside the loop
+            self._passed_over = None if self._evaluates(watched, trains) else get_ident()
+        elif is_alive and recorder.in_step and not (self._step and self._step.may_have_ended):
+            if trains:
+                recorder.estimator.appraiser.doubt(_TWO_THREADS)
+        elif not is_alive or recorder.in_step or recorder.phase in (OTHER, AFTER_EVAL):
+            if self._passed_over == get_ident():
+                recorder.estimator.unsure.add(MISSED_PASS)
+            self._take_over()
+
+    def _take_over(self) -> None:
+        self._recorder.thread, self._passed_over = get_ident(), None
+        if self._step and self._step.may_have_ended:
+            self._recorder.estimator.path = self._step.path_at_backward
+            self._end_earlier()
+        elif self._step:
+            self._abandon(Note.ABANDONED)
 
     def _in_eval_mode(self) -> bool:
         return not any(each.in_train_mode for each in self.watched if each.is_trained)
@@ -228,27 +302,37 @@ class StepFinder:
             return False
         if not trains:
             self._no_grad_is_eval = self._habits.lead_is_evaluation(step.passes)
-        return self._evaluates(watched, trains) or (trains and self._habits.lead_was_evaluation(step.passes))
+        return self._evaluates(watched, trains) or (trains and self._lead_was_evaluation(step.passes))
+
+    def _lead_was_evaluation(self, passes: int) -> bool:
+        """One that was taken for evaluation and then comes before the next step too was a teacher's."""
+        if self._evaluated_lead == (self.steps - 1, passes):
+            self._recorder.estimator.unsure.add(MISSED_PASS)
+        if was_evaluation := self._habits.lead_was_evaluation(passes):
+            self._evaluated_lead = self.steps, passes
+        return was_evaluation
 
     def _begin(self, watched: Watched, batch: Any) -> None:
         recorder = self._recorder
         self._set_evaluating(None)
-        if recorder.begin_step(batch):
-            if recorder.estimator.counter and self._release_keys is None:
-                self._release_keys = mode_keys.kept_in_step.use(self)
+        self._owns_step = True
+        self._owns_step = recorder.begin_step(batch)
+        if self._owns_step:
             in_eval_mode = watched.is_trained and not watched.in_train_mode
             self._step = _OpenStep(recorder.steps_begun, watched, in_eval_mode, recorder.now())
 
     def _continue(self, step: _OpenStep, batch: Any, compiled: bool) -> None:
         step.passes += 1
         if step.may_have_ended:
-            step.may_have_ended = False
+            step.may_have_ended = not torch.is_grad_enabled()  # a teacher may come last
             self._recorder.switch(FORWARD)
         if step.has_new_batch:  # one backward pass over several batches
             step.has_new_batch = False
             self._recorder.add_batch(batch)
         elif step.passes <= _MOST_SHAPED_PASSES:
             self._recorder.estimator.extend(batch)
+        elif not compiled:
+            detours.nodes += hash(signature_of(batch))
         most = _MOST_RUNS_OF_GRAPHS if compiled and not self.steps else _MOST_PASSES
         if step.passes > most and not step.has_backward:
             self._give_up()
@@ -281,30 +365,34 @@ class StepFinder:
         self.steps += 1
         if step and step.has_grad:
             self._habits.trained(in_eval_mode=step.in_eval_mode)
-        if self._recorder.estimator.counter is None:  # so the call in which the last one stopped is over
-            self._stop_keeping_keys()
         self._recorder.end_step()
-
-    def _stop_keeping_keys(self) -> None:
-        release, self._release_keys = self._release_keys, None
-        if release:
-            release()
+        self._owns_step = False
 
     def _abandon(self, note: Note) -> None:
         self._step = None
         self._recorder.abandon_step(note)
+        self._owns_step = False
 
     def _set_evaluating(self, phase: str | None) -> None:
         if phase is not None or self._evaluating:
             self._evaluating = phase is not None
             self._recorder.switch(phase or OTHER)
 
-    def _leave(self) -> None:
-        if get_ident() == self._recorder.thread and self._entered and (phase := self._entered.pop()):
-            self._recorder.leave(phase)
+    def _trained_weights(self) -> list[list[nn.Parameter]]:
+        """Of each trained model."""
+        updated = self._updated_ids()
+        models = [model for each in self.watched if each.is_trained and (model := each.model()) is not None]
+        return [
+            [weight for weight in model.parameters() if id(weight) in updated and weight.requires_grad]
+            or [weight for weight in model.parameters() if weight.requires_grad]
+            for model in models
+        ]
+
+    def _updated_ids(self) -> set[int]:
+        return {id(p) for each in self.optimizers for group in each.param_groups for p in group["params"]}
 
     def _find_trained(self) -> None:
-        updated = {id(p) for each in self._optimizers for group in each.param_groups for p in group["params"]}
+        updated = self._updated_ids()
         weights = [
             list(model.parameters()) if (model := each.model()) is not None else [] for each in self.watched
         ]
@@ -313,3 +401,4 @@ class StepFinder:
             trained = [any(weight.requires_grad for weight in own) for own in weights]
         for watched, is_trained in zip(self.watched, trained, strict=True):
             watched.is_trained = is_trained or not any(trained)
+        self._main = next((watched for watched in self.watched if watched.is_trained), None)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
 
 from mfu_meter import internals
-from mfu_meter.patches import Shared, Undo, patch
+from mfu_meter.cleanup import Cleanup
+from mfu_meter.flops.paths import new_mark
+from mfu_meter.internals import is_compiling
+from mfu_meter.patches import Shared, patch
 
 # The attributes under which DDP, FSDP, Fabric and `torch.compile` keep the model that they wrap.
 _WRAPPED = ("module", "_forward_module", "_orig_mod")
@@ -24,32 +25,35 @@ class Watched:
     def __init__(self, model: nn.Module) -> None:
         self.model = weakref.ref(model)
         self.is_trained = False
-        self.caller: nn.Module | None = None  # the outermost layer whose call is under way
+        self.marks = new_mark(), new_mark()  # on a step's path, for a pass without a gradient and with one
+        # The id of the outermost layer whose call is under way. A call that raised must not keep it alive.
+        self.caller: int | None = None
         self.last_pass_raised = False
         # Evaluation often calls the bare model, past its wrappers.
         self._layers = [weakref.ref(model)]
         while len(children := dict(model.named_children())) == 1 and next(iter(children)) in _WRAPPED:
             (model,) = children.values()
             self._layers.append(weakref.ref(model))
-        self._hooks = ExitStack()
+        self._hooks = Cleanup()
         self._put_on: Callable[[], None] = lambda: None
 
     @property
     def in_train_mode(self) -> bool:
         return bool(getattr(self._layers[-1](), "training", False))
 
-    def hook(self, before: Callable[[Any], None], after: Callable[[], None]) -> Undo:
+    def hook(self, until: Cleanup, before: Callable[[Any], None], after: Callable[[], None]) -> None:
         """`before` is given the batch."""
 
         def entered(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if self.caller is None or self.caller is module:
-                self.last_pass_raised, self.caller = self.caller is module, module
+            # A checkpoint runs the model again in backward, and cuts that call short by an exception.
+            if self.caller in (None, id(module)) and not internals.in_backward():
+                self.last_pass_raised, self.caller = self.caller is not None, id(module)
                 before(
                     ((*args, kwargs) if args else kwargs) if kwargs else args[0] if len(args) == 1 else args
                 )
 
         def left(module: nn.Module, args: object, output: object) -> None:
-            if self.caller is module:
+            if self.caller == id(module):
                 self.caller = None
                 after()
 
@@ -59,15 +63,15 @@ class Watched:
                     first = module.register_forward_pre_hook(
                         _Hook(layer, entered), prepend=True, with_kwargs=True
                     )
-                    self._hooks.callback(first.remove)
-                    self._hooks.callback(module.register_forward_hook(_Hook(layer, left)).remove)
+                    self._hooks.add(first.remove)
+                    self._hooks.add(module.register_forward_hook(_Hook(layer, left)).remove)
 
         self._put_on = put_on
-        with ExitStack() as undo:
-            undo.callback(_kept_out_of_exports.use(self))
-            undo.callback(self._hooks.close)
-            put_on()
-            return undo.pop_all().close
+        until.add(self._hooks.run)
+        put_on()
+
+    def keep_out_of_exports(self, until: Cleanup) -> None:
+        _kept_out_of_exports.use(until, self)
 
 
 class _Hook:
@@ -100,7 +104,7 @@ def _with_hooks_lifted(original: Callable[..., Any]) -> Callable[..., Any]:
         depth += 1
         try:
             for watched in models:
-                watched._hooks.close()
+                watched._hooks.run()
             return original(*args, **kwargs)
         finally:
             depth -= 1
@@ -110,14 +114,12 @@ def _with_hooks_lifted(original: Callable[..., Any]) -> Callable[..., Any]:
     return lifted
 
 
-def _keep_out_of_exports() -> Undo:
+def _keep_out_of_exports(until: Cleanup) -> None:
     """Copies and pickles leave the hooks behind. TorchScript and CUDA graphs refuse a model that has them."""
-    with ExitStack() as undo:
-        undo.callback(patch(nn.Module, "__getstate__", _leaving_hooks_out))
-        undo.callback(patch(*internals.scripting_entry(), _with_hooks_lifted))
-        for owner in (torch.cuda, torch.cuda.graphs):
-            undo.callback(patch(owner, "make_graphed_callables", _with_hooks_lifted))
-        return undo.pop_all().close
+    patch(until, nn.Module, "__getstate__", _leaving_hooks_out)
+    for owner in (torch.cuda, torch.cuda.graphs):
+        patch(until, owner, "make_graphed_callables", _with_hooks_lifted)
+    patch(until, *internals.scripting_entry(), _with_hooks_lifted)
 
 
 _kept_out_of_exports = Shared(_keep_out_of_exports)

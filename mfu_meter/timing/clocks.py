@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -17,11 +18,14 @@ _POOL = 256
 _RESERVE = 64  # more events, for the rare marks that a merged interval must not cross
 _ROUTINE = phases.IN_STEP | {OTHER, DATA_WAIT}
 _INSTANT_SECONDS = 20e-6  # too short for the host to have launched work of any weight
+_FRESH_SECONDS = 0.02  # events are read at any mark that comes this long after they last were
+_POLL_SECONDS = 0.001
 
 
 class Time(NamedTuple):
     monotonic: Callable[[], float]
     wall: Callable[[], float]  # seconds since the epoch
+    sleep: Callable[[float], None] = time.sleep
 
 
 def system_time() -> Time:
@@ -38,20 +42,29 @@ class HostClock:
         self._marks.append((now := self._now(), phase, note))
         return now
 
-    def catch_up(self, *, wait: bool) -> None:
-        """Pass on the marks that the device has reached. For the training thread only."""
+    def catch_up(self, patience_seconds: float = 0) -> bool:
+        """Pass on the marks that the device has reached, and say whether that was all of them.
 
-    def ahead(self) -> tuple[float, str] | None:
-        """The host's latest mark, if it has not been passed on. For any thread."""
-        return None
+        It waits until the device has made no progress for `patience_seconds`. For the training thread only.
+        """
+        return True
+
+    def ahead(self) -> list[tuple[float, str]]:
+        """The host's marks that have not been passed on. For any thread."""
+        return []
+
+    def release(self) -> int:
+        """Let go of the device. Returns the number of steps that it was not seen to finish."""
+        return 0
 
 
 class Events(Protocol):
-    """A device's timing events: each has `query`, `synchronize` and `elapsed_time`."""
+    """A device's timing events: each has `query` and `elapsed_time`. No call here waits."""
 
     def new(self) -> Any: ...
     def record(self, event: Any) -> None: ...
     def is_capturing(self) -> bool: ...
+    def is_idle(self) -> bool: ...
     def follow_stream(self) -> None:
         """Record on the current stream from now on. A prefetcher's side stream is in no order with it."""
 
@@ -67,12 +80,14 @@ class DeviceClock(HostClock):
 
     def __init__(
         self,
-        now: Callable[[], float],
+        clock: Time,
         marks: deque[Mark],
         events: Events,
         failed: Callable[[Exception], None],
     ) -> None:
-        super().__init__(now, marks)
+        super().__init__(clock.monotonic, marks)
+        self._sleep = clock.sleep
+        self._collected_at = -math.inf
         self._events: Events | None = events
         self._failed = failed
         self._is_busy = self._step_has_begun = False
@@ -95,41 +110,75 @@ class DeviceClock(HostClock):
         self._use_events(self._stamp, routine, note is not None)
         return mark.host_time
 
-    def catch_up(self, *, wait: bool) -> None:
-        self._use_events(self._catch_up, wait)
+    def catch_up(self, patience_seconds: float = 0) -> bool:
+        self._use_events(self._catch_up, patience_seconds)
+        return not (self._flying or self._eventless)
 
-    def ahead(self) -> tuple[float, str] | None:
-        latest = self._latest
-        return latest[:2] if latest and (self._flying or self._eventless) else None
+    def ahead(self) -> list[tuple[float, str]]:
+        return [mark[:2] for mark in self._pending()]
+
+    def release(self) -> int:
+        """Events must be gone before a worker is forked, since CUDA aborts a child that frees one."""
+        return self._fall_back(credits_steps=False)
+
+    def _pending(self) -> list[_Pending]:
+        return [mark for _, marks in tuple(self._flying) for mark in marks] + self._eventless
 
     def _use_events(self, action: Callable[..., None], *args: Any) -> None:
         if self._events is None or self._is_busy:  # a signal handler may call in the middle of a call
             return
-        self._is_busy = True
         try:
+            self._is_busy = True
             if not self._events.is_capturing():
                 action(self._events, *args)
-        except Exception as error:
-            self._give_up(error)
-        finally:
             self._is_busy = False
+        except BaseException as error:
+            self._is_busy = False
+            if not isinstance(error, Exception):
+                raise
+            if self._events is not None:
+                self._fall_back(credits_steps=True)
+                self._failed(error)
+        if self._events is None:  # that handler may have closed the meter
+            self.release()
 
-    def _stamp(self, events: Events, routine: bool, collects: bool) -> None:
+    def _stamp(self, events: Events, routine: bool, has_note: bool) -> None:
         if self._step_has_begun and self._latest and self._latest.phase != DATA_WAIT:
             self._step_has_begun = False
             events.follow_stream()
+        is_due = self._eventless[-1].host_time - self._collected_at > _FRESH_SECONDS
+        if (is_due or not routine) and self._stamp_if_idle(events):
+            return
         self._record(events, _POOL if routine else _POOL + _RESERVE)
-        if collects or not routine or len(self._flying) >= _POOL:
+        if has_note or is_due or not routine or len(self._flying) >= _POOL:
             self._collect()
 
-    def _catch_up(self, events: Events, wait: bool) -> None:
-        if wait and self._eventless and self._latest:
+    def _stamp_if_idle(self, events: Events) -> bool:
+        """An idle device is at the mark already, though its event would say so only after the host had left."""
+        if self._reached is None or not events.is_idle():
+            return False
+        self._collect()
+        if self._flying:  # on another stream
+            return False
+        (earlier, first, start), marks = self._reached, self._eventless
+        events.record(earlier)
+        at = self._pass_on(first, marks, start, max(marks[-1].host_time - start, 0))
+        self._reached, self._eventless = (earlier, marks[-1], at), []
+        return True
+
+    def _catch_up(self, events: Events, patience_seconds: float) -> None:
+        if patience_seconds and self._eventless and self._latest:
             self._latest = _Pending(self._now(), self._latest.phase, None)
             self._eventless.append(self._latest)
             self._record(events, len(self._flying) + 1)
-        if wait and self._flying:
-            self._flying[-1][0].synchronize()
         self._collect()
+        # Polled, because `synchronize` has no timeout and keeps signal handlers from running.
+        polls = 0
+        while self._flying and polls < patience_seconds / _POLL_SECONDS:
+            before = len(self._flying)
+            self._sleep(_POLL_SECONDS)
+            self._collect()
+            polls = polls + 1 if len(self._flying) == before else 0
 
     def _record(self, events: Events, most: int) -> None:
         if len(self._flying) < most:
@@ -139,6 +188,7 @@ class DeviceClock(HostClock):
             self._eventless = []
 
     def _collect(self) -> None:
+        self._collected_at = self._now()
         while self._flying and self._flying[0][0].query():
             event, marks = self._flying[0]
             if self._reached is None:
@@ -170,13 +220,16 @@ class DeviceClock(HostClock):
             self._marks.append((at, end.phase, end.note))
         return at
 
-    def _give_up(self, error: Exception) -> None:
-        at = self._reached[2] if self._reached else -float("inf")
-        for mark in [mark for _, marks in self._flying for mark in marks] + self._eventless:
-            self._marks.append((max(at, mark.host_time), mark.phase, mark.note))
-        self._events, self._eventless = None, []
+    def _fall_back(self, *, credits_steps: bool) -> int:
+        """Pass on what is pending at the host's times, and drop every event. Returns the pending steps."""
+        self._events, pending = None, self._pending()
+        at = self._reached[2] if self._reached else -math.inf
+        for host_time, phase, note in pending:
+            is_dropped = isinstance(note, Step) and not credits_steps
+            self._marks.append((max(at, host_time), phase, Note.ABANDONED if is_dropped else note))
+        self._eventless, self._free, self._reached = [], [], None
         self._flying.clear()
-        self._failed(error)
+        return sum(isinstance(mark.note, Step) for mark in pending)
 
 
 def _is_instant(begin: _Pending, end: _Pending) -> bool:

@@ -22,6 +22,9 @@ class _TorchEvents:
     def record(self, event: Any) -> None:
         event.record(self._stream)
 
+    def is_idle(self) -> bool:
+        return bool(self._stream.query())
+
     def is_capturing(self) -> bool:
         check = getattr(self._backend, "is_current_stream_capturing", None)
         return bool(check and check())

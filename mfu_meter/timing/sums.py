@@ -6,6 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+# This share of a run's steps or FLOPs may be estimated or unknown without making its count inexact.
+NEGLIGIBLE_SHARE = 0.001
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Step:
@@ -37,6 +40,7 @@ class Sums:
     estimated_flops: float = 0
     ideal_seconds: float = 0  # what the FLOPs would have taken at peak
     peakless_flops: float = 0
+    unknown_steps: int = 0  # whose FLOPs are not known
     # Timed steps.
     timed_steps: int = 0
     timed_seconds: float = 0
@@ -74,6 +78,7 @@ class Sums:
             self.tokens = (self.tokens or 0) + times * step.tokens
             self.timed_tokens += timed * step.tokens
         if step.flops is None:
+            self.unknown_steps += times
             return
         self.model_flops = (self.model_flops or 0) + times * step.flops
         self.recomputed_flops += times * step.recomputed_flops

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -112,15 +113,17 @@ class Timeline:
         """The recent sums, step seconds and wall seconds, at a fraction of the cost of `read`."""
         return self._history.recent(self._sums, self._at_update), self._seconds[STEP], now - self._started
 
-    def read(self, now: float, ahead: tuple[float, str] | None = None) -> Reading:
-        """`ahead` is the host's latest mark, if the device has not been seen to reach it."""
-        since, phase = (max(ahead[0], self._at), ahead[1]) if ahead else (self._at, self._phase)
-        seconds = dict(self._seconds)
-        unsettled = self._inside + since - self._at
-        if phase in phases.IN_STEP or phase in (OTHER, DATA_WAIT, ASIDE, AFTER_EVAL):
-            unsettled += max(now - since, 0)
-        else:
-            seconds[phase] = seconds.get(phase, 0) + max(now - since, 0)
+    def read(self, now: float, ahead: Iterable[tuple[float, str]] = ()) -> Reading:
+        """`ahead` is the host's marks that the device has not been seen to reach. They count by its clock."""
+        seconds, unsettled = dict(self._seconds), self._inside
+        since, phase = self._at, self._phase
+        for at, following in (*ahead, (now, OTHER)):
+            elapsed = max(min(at, now) - since, 0)
+            if phase in phases.IN_STEP or phase in (OTHER, DATA_WAIT, ASIDE, AFTER_EVAL):
+                unsettled += elapsed
+            else:
+                seconds[phase] = seconds.get(phase, 0) + elapsed
+            since, phase = since + elapsed, following
         seconds[STARTUP if self._in_startup else OTHER] += unsettled
         sums = self._sums.copy()
         return Reading(

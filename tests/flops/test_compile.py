@@ -200,6 +200,17 @@ def test_a_compiled_muon_update_is_left_out(whole_step):
     assert (figures.model_flops, figures.optimizer_steps, figures.flops_exact) == (3 * lin.LIN, 3, True)
 
 
+def test_a_backend_that_runs_its_graphs_as_modules_recomputes_nothing():
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    model = torch.compile(
+        lin.layer(), backend=aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph))
+    )
+    figures = count(lambda: model(lin.rows()).sum().backward())
+    assert (figures.model_flops, figures.recomputed_flops) == (lin.LIN, 0)
+
+
 def test_an_output_that_gets_no_gradient_costs_no_backward():
     used, unused, x = lin.layer(), lin.layer(), lin.rows()
     both = compiled(lambda: (used(x), unused(x)))

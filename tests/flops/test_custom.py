@@ -196,20 +196,47 @@ def test_profiler_marks_and_plain_functions_are_not_suspects():
     assert train(product).flops_exact
 
 
-def test_triton_kernels_that_call_dot_are_named(monkeypatch):
+@pytest.fixture
+def kernel_class(monkeypatch):
+    """A stand-in for Triton's, since a launch needs a GPU."""
+
     class JITFunction:
         def __init__(self, name, src):
             self.__name__, self.src = name, src
 
-        def run(self):
-            return "launched"
+        def run(self, *args, **kwargs):
+            return kwargs
 
     monkeypatch.setitem(sys.modules, "triton.runtime.jit", SimpleNamespace(JITFunction=JITFunction))
-    kernels = JITFunction("gemm", "acc += tl.dot(a, b)"), JITFunction("norm", "y = tl.sum(x * x)")
-    original, launches = JITFunction.run, []
-    figures = train(lambda x, weight: (launches.extend(kernel.run() for kernel in kernels), x)[1])
+    return JITFunction
+
+
+def test_triton_kernels_that_call_dot_are_named(kernel_class):
+    kernels = kernel_class("gemm", "acc += tl.dot(a, b)"), kernel_class("norm", "y = tl.sum(x * x)")
+    original, launches = kernel_class.run, []
+    figures = train(lambda x, weight: (launches.extend(each.run(kernel=3) for each in kernels), x)[1])
     assert figures.uncounted_ops == ("gemm (Triton)",)
-    assert launches == ["launched"] * 2 and JITFunction.run is original
+    assert launches == [{"kernel": 3}] * 2 and kernel_class.run is original
+
+
+def test_a_triton_kernel_inside_a_registered_op_is_that_ops(kernel_class):
+    @torch.library.custom_op("custom_test::launching", mutates_args=())
+    def launching(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        kernel_class("gemm", "tl.dot(a, b)").run()
+        return raw(x, weight)
+
+    register_op(launching, formula)
+    figures = count(lambda: launching(torch.ones(8, 64), torch.ones(64, 64)))
+    assert (figures.model_flops, figures.flops_exact) == (lin.FORWARD, True)
+
+
+def test_a_triton_kernel_that_cannot_be_read_is_launched_all_the_same(kernel_class, warnings):
+    class Unreadable(kernel_class):
+        src = property(lambda self: 1 / 0, lambda self, value: None)
+
+    launches = []
+    figures = train(lambda x, weight: (launches.append(Unreadable("k", "").run(n=1)), x)[1], strict=False)
+    assert (launches, figures.flops_exact, figures.errors) == ([{"n": 1}], False, 1)
 
 
 def test_a_registered_op_without_gradients_has_no_backward():

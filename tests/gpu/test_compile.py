@@ -98,11 +98,9 @@ def test_checkpointing_with_a_compiled_part(device, compare, kind):
 def test_a_backward_that_compiles_on_first_use_is_compile_time(device, record_property):
     def slowly(graph, inputs):
         time.sleep(0.3)
-        return make_boxed_func(graph.forward)
+        return make_boxed_func(graph)
 
-    backend = aot_autograd(
-        fw_compiler=lambda graph, inputs: make_boxed_func(graph.forward), bw_compiler=slowly
-    )
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: make_boxed_func(graph), bw_compiler=slowly)
     model, batch = torch.compile(mlp().to(device), backend=backend), rows().to(device)
     with Meter(model) as meter, meter.step(batch):
         loss = model(batch).sum()

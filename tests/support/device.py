@@ -1,5 +1,7 @@
 """A simulated asynchronous device: work is queued at once, and runs in order on a fake clock."""
 
+import weakref
+
 import numpy
 import torch
 
@@ -13,7 +15,9 @@ class SimulatedDevice:
         self.clock = clock
         self.busy_until = 0.0
         self.rate = 1.0  # of its own clock against the host's
-        self.waits = self.events_made = self.calls = 0
+        self.latency = 10e-6  # an event completes this long after it is recorded, at the earliest
+        self.events = weakref.WeakSet()
+        self.events_made = self.calls = 0
         self.capturing = self.broken = self.on_side_stream = self.records_on_side_stream = False
 
     def launch(self, device_seconds, host_seconds):
@@ -26,14 +30,19 @@ class SimulatedDevice:
 
     def new(self):
         self.events_made += 1
-        return _Event(self)
+        self.events.add(event := _Event(self))
+        return event
 
     def follow_stream(self):
         self.records_on_side_stream = self.on_side_stream
 
     def record(self, event):
         self.touch()
-        event.at = self.clock.now if self.records_on_side_stream else max(self.busy_until, self.clock.now)
+        event.at = max(0 if self.records_on_side_stream else self.busy_until, self.clock.now + self.latency)
+
+    def is_idle(self):
+        self.touch()
+        return self.records_on_side_stream or self.busy_until <= self.clock.now
 
     def is_capturing(self):
         return self.capturing
@@ -52,10 +61,6 @@ class _Event:
     def query(self):
         self.device.touch()
         return self.at <= self.device.clock.now
-
-    def synchronize(self):
-        self.device.waits += 1
-        self.device.clock.now = max(self.device.clock.now, self.at)
 
     def elapsed_time(self, later):
         assert self.query() and later.query(), "an event was read before it completed"

@@ -12,7 +12,7 @@ class FakeTime:
         self.now += seconds
 
     def as_time(self):
-        return Time(lambda: self.now, lambda: self.epoch + self.now)
+        return Time(lambda: self.now, lambda: self.epoch + self.now, self.sleep)
 
 
 def eventually(check, seconds=60):

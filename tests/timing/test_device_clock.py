@@ -1,6 +1,10 @@
-"""The device clock, against a simulated device. tests/test_gpu.py has the same against a real one."""
+"""The device clock, against a simulated device. tests/gpu/ has the same against a real one."""
 
+import gc
+import os
+import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pytest import approx
@@ -8,6 +12,7 @@ from pytest import approx
 from mfu_meter import Meter
 from mfu_meter.goodput.formats import State
 from tests.support.device import SimulatedDevice, pretend_card
+from tests.support.jobs import ledger_in
 from tests.support.lin import LIN, layer, rows
 
 
@@ -41,7 +46,7 @@ def test_steps_take_the_devices_time_and_nothing_waits_for_it(device):
     with Meter() as meter:
         train(meter, device, 100)
         assert meter.snapshot().steps < 10  # the host is 9.5 s ahead
-        assert device.waits == 0
+        assert device.busy_until - device.clock.now == approx(9.4, abs=0.2)
     assert meter.snapshot().steps == 100
     assert seconds_a_step(meter.snapshot()) == approx(0.1)
     assert meter.snapshot().seconds["step"] == approx(99 * 0.1)
@@ -63,7 +68,8 @@ def test_a_full_pool_merges_intervals_and_loses_no_time(device):
         train(meter, device, 3000, launch=0.001, fetch=0.001)
         with meter.phase("eval"):
             device.launch(7, 0.001)
-        assert device.waits == 0
+        assert device.busy_until - device.clock.now > 300  # nothing has waited for it
+        device.drain()
     assert device.events_made < 400
     seconds = meter.snapshot().seconds
     assert (seconds["step"], seconds["eval"], seconds["stall"]) == approx((2999 * 0.1, 7, 0), abs=0.01)
@@ -147,3 +153,102 @@ def test_a_signal_handler_may_save_state_in_the_middle_of_a_mark(device, monkeyp
         monkeypatch.setattr(device, "record", lambda event: (record(event), meter.state_dict()))
         train(meter, device, 20)
     assert (meter.snapshot().steps, meter.snapshot().seconds["step"]) == (20, approx(1.9))
+
+
+def scraped(meter):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(meter.snapshot).result()
+
+
+def test_a_scrape_has_every_step_once_the_device_is_idle(device, clock):
+    with Meter() as meter:
+        for steps in range(1, 6):
+            train(meter, device, 1, item=True)
+            clock.sleep(1)
+            assert scraped(meter).steps == steps
+
+
+def test_a_scrape_has_the_steps_that_ended_before_the_next_one_began(device, clock):
+    with Meter() as meter:
+        train(meter, device, 5)
+        device.drain()  # as logging the loss does
+        with meter.step(rows()):
+            assert scraped(meter).steps == 5
+
+
+@pytest.mark.parametrize("queued_seconds", [0, 500])
+def test_a_finished_checkpoint_stays_a_checkpoint(device, clock, queued_seconds):
+    with Meter() as meter:
+        train(meter, device, 3, item=True)
+        with meter.phase("checkpoint"):
+            clock.sleep(60)
+            device.launch(queued_seconds, 0)
+        clock.sleep(1)
+        assert scraped(meter).seconds["checkpoint"] == approx(60, abs=0.001)
+        assert scraped(meter).wall_seconds == approx(61.3, abs=0.001)
+        device.drain()
+
+
+def hang(meter, device):
+    train(meter, device, 5)
+    with meter.step(rows()):
+        device.launch(1800, 0)  # in a collective, whose peer has gone
+    return device.clock.now
+
+
+def test_close_gives_up_on_a_hung_device_and_still_flushes(device, clock, tmp_path, warnings):
+    meter = Meter(run_dir=tmp_path)
+    began = hang(meter, device)
+    meter.close(failed=True)
+    assert clock.now - began < 5 and meter.snapshot().steps == 5
+    assert ledger_in(tmp_path)["totals"]["kept"]["flops"] == 5 * LIN
+    assert ["the last 1 of the steps" in warning for warning in warnings()] == [True]
+
+
+def test_state_dict_in_a_signal_handler_gives_up_on_a_hung_device(device, clock):
+    states = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: states.append(meter.state_dict()))
+    try:
+        began = hang(meter := Meter(), device)
+        signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert clock.now - began < 5 and State.from_dict(states[0]).totals.kept.flops == 5 * LIN
+
+
+def test_an_ordinary_state_dict_waits_for_a_slow_step(device):
+    with Meter() as meter:
+        train(meter, device, 2)
+        with meter.step(batch := rows()):
+            layer()(batch).sum().backward()
+            device.launch(30, 0)
+        assert State.from_dict(meter.state_dict()).totals.kept.flops == 3 * LIN
+
+
+def test_closing_after_the_training_thread_has_ended_still_reads_its_last_steps(device):
+    with Meter() as meter, ThreadPoolExecutor(1) as pool:
+        pool.submit(train, meter, device, 10).result()
+    assert (meter.snapshot().steps, meter.snapshot().errors) == (10, 0)
+
+
+@pytest.mark.parametrize("ending", ["clean", "hung", "broken"])
+def test_no_event_outlives_close(device, ending):
+    gc.disable()
+    try:
+        with Meter(strict=False) as meter:
+            hang(meter, device) if ending == "hung" else train(meter, device, 20)
+            device.broken = ending == "broken"
+            assert device.events
+        assert not device.events
+    finally:
+        gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_frees_none_of_an_open_meters_events(device):
+    train(Meter(), device, 20)
+    alive = len(device.events)
+    if not (child := os.fork()):
+        gc.collect()
+        os._exit(len(device.events) != alive)
+    assert alive and os.waitpid(child, 0)[1] == 0
