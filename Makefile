@@ -4,14 +4,20 @@ VENV ?= .venv
 # A requirement such as torch==2.13.0, for a VENV of its own.
 TORCH ?= torch
 ARGS ?=
+ON_DEVICE_THREAD = tests/flops tests/test_attach.py tests/safety/test_blocks.py tests/safety/test_random_loops.py \
+	--ignore tests/flops/test_trace.py --ignore tests/flops/test_distributed.py
 
-.PHONY: demo test lint benchmark gpu-check
+.PHONY: demo test test-device-thread lint benchmark gpu-check
 
 demo: $(VENV)/.base
 	$(VENV)/bin/mfu-meter demo $(ARGS)
 
 test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# The tests of counting and of `attach` again, with backward on a thread of its own, as on a GPU.
+test-device-thread: $(VENV)/.dev
+	$(MAKE) test ARGS="--device-thread $(ON_DEVICE_THREAD) $(ARGS)"
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

@@ -6,10 +6,23 @@ import torch
 
 from mfu_meter import core
 from mfu_meter.timing import clocks
+from tests.support import device_thread
 from tests.support.time import FakeTime
 
 # Two test workers share the machine, and a run's bits must not depend on its threads.
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device-thread", action="store_true", help="run backward on a device's thread, as a GPU does"
+    )
+    parser.addoption("--loops", type=int, default=100, help="how many random loops to try")
+
+
+def pytest_configure(config):
+    if config.getoption("--device-thread"):
+        device_thread.install()
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,133 @@
+"""Ctrl-C at each line of the meter in turn: the user's modes stay as they were, and nothing is left behind.
+
+Each test tries three lines for each of `--loops`, drawn from a seed. With `--loops 2000` that is every line.
+"""
+
+import random
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import mfu_meter
+from mfu_meter import Meter, attach, internals
+from tests.safety.random_loops import Rounding
+from tests.support.installed import differences_from, dispatcher, hooks_on, installed
+from tests.support.lin import FORWARD, LIN, layer, rows
+
+PACKAGE = str(Path(mfu_meter.__file__).parent)
+
+
+def is_entering_a_guard(frame):
+    """No function can catch an interrupt before its `try`. There it is as at the top of torch's own `__exit__`."""
+    return frame.f_code.co_name == "enter_or_exit" and frame.f_lineno <= frame.f_code.co_firstlineno + 2
+
+
+class Interrupt:
+    """Raises KeyboardInterrupt at one line of the package. With none given, it lists the lines that run."""
+
+    def __init__(self, target=None):
+        self.target, self.lines = target, {}
+
+    def __call__(self, frame, event, argument):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        if event in ("call", "line") and not is_entering_a_guard(frame):
+            line = Path(frame.f_code.co_filename).name, frame.f_lineno
+            self.lines[line] = self.lines.get(line, 0) + 1
+            if (line, self.lines[line]) == self.target:
+                raise KeyboardInterrupt
+        return self
+
+    def during(self, action):
+        sys.settrace(self)
+        try:
+            action()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+
+
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+
+class Loop:
+    """Under `attach`, a step begins and ends inside the user's own mode and `inference_mode`."""
+
+    def __init__(self, way):
+        self.student, self.teacher, self.way = layer(), layer().requires_grad_(False), way
+        self.optimizer = torch.optim.SGD(self.student.parameters(), lr=0)
+        models, options = [self.student, self.teacher], {"peak_flops": 1e12}
+        self.meter = Meter(models, **options) if way == "Meter" else attach(models, self.optimizer, **options)
+
+    def steps(self, count=2):
+        for index, x in enumerate(DataLoader([rows() for _ in range(count)], None), 1):
+            with self.meter.step(x) if self.way == "Meter" else nullcontext():
+                with Rounding(), torch.inference_mode():
+                    self.teacher(x)
+                Double.apply(self.student(x)).sum().backward()
+                if index % 2 == 0:
+                    self.optimizer.step()
+
+
+def targets_in(action):
+    """The first and the last time that each line runs."""
+    (listing := Interrupt()).during(action)
+    return sorted({(line, time) for line, times in listing.lines.items() for time in (1, times)})
+
+
+@pytest.fixture
+def some(request):
+    most = 3 * request.config.getoption("--loops")
+    return lambda targets: random.Random(0).sample(targets, min(most, len(targets)))
+
+
+def is_rounded():
+    with Rounding():
+        return (torch.full((1, 1), 0.001) @ torch.ones(1, 1)).item() == 0
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("way", ["Meter", "attach"])
+def test_in_a_counted_step(way, some):
+    with (first := Loop(way)).meter:
+        first.steps()  # fills the caches
+    with (second := Loop(way)).meter:
+        targets = targets_in(second.steps)
+    assert len(targets) > 500
+    before = installed()
+    for target in some(targets):
+        loop = Loop(way)
+        Interrupt(target).during(loop.steps)
+        assert is_rounded() and not any(isinstance(mode, Rounding) for mode in internals.modes()), target
+        loop.steps()
+        earlier = loop.meter.snapshot()
+        loop.steps()
+        figures = loop.meter.snapshot()
+        assert figures.steps - earlier.steps == 2, target
+        assert figures.model_flops - earlier.model_flops == 2 * (LIN + FORWARD) or not figures.flops_exact, (
+            target
+        )
+        loop.meter.close()
+        assert differences_from(before) == [], target
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_while_closing_in_the_middle_of_a_counted_step(some):
+    def open_loop():
+        (loop := Loop("attach")).steps(1)
+        assert dispatcher()["modes"]
+        return loop
+
+    before = installed()
+    for target in some(targets_in(open_loop().meter.close)):
+        loop = open_loop()
+        Interrupt(target).during(loop.meter.close)
+        loop.meter.close()  # as at exit
+        assert (differences_from(before), hooks_on(loop.student, loop.teacher)) == ([], []), target

@@ -1,0 +1,52 @@
+"""Everything in the process that a meter changes while it is open, to compare before and after."""
+
+import sys
+
+import torch
+from torch.optim import optimizer
+from torch.utils import _python_dispatch
+
+from mfu_meter import internals
+
+
+def key_guard_places():
+    return [(guard.owner, name) for guard in internals.key_guards() for name in (*guard.entries, guard.exit)]
+
+
+def installed():
+    places = [
+        *key_guard_places(),
+        *(internals.BACKWARD, internals.FETCH, internals.COMPILE_START, internals.MODE_ENTRY),
+        *(internals.compiled_call_edge(), internals.compiler_entry(), internals.scripting_entry()),
+        *((internals.FUNCTION_NODE, name) for name in ("__init__", "apply")),
+        *((torch, "save"), (sys, "exit"), (torch.nn.Module, "__getstate__")),
+        (torch.utils.data.DataLoader, "__iter__"),
+    ]
+    return {
+        **{f"{owner!r}.{name}": vars(owner).get(name) for owner, name in places},
+        **dispatcher(),
+        "optimizer hooks": len(
+            optimizer._global_optimizer_pre_hooks | optimizer._global_optimizer_post_hooks
+        ),
+    }
+
+
+def dispatcher():
+    return {
+        "modes": internals.modes(),
+        "function modes": torch._C._len_torch_function_stack(),
+        "torch functions": torch._C._is_torch_function_enabled(),
+        "included keys": str(torch._C._dispatch_tls_local_include_set()),
+        "excluded keys": str(torch._C._dispatch_tls_local_exclude_set()),
+        "in a mode": _python_dispatch.is_in_torch_dispatch_mode(),
+        "compile is off": _python_dispatch.is_in_any_mode_without_ignore_compile_internals(),
+        "grad": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+    }
+
+
+def hooks_on(*models):
+    return [hook for model in models for hook in (*model._forward_pre_hooks, *model._forward_hooks)]
+
+
+def differences_from(before):
+    return [name for name, now in installed().items() if now != before[name]]
