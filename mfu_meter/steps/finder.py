@@ -7,6 +7,7 @@ pass: that is known only once the next pass or fetch begins, and the end is then
 from __future__ import annotations
 
 import sys
+import threading
 import weakref
 from dataclasses import dataclass, field
 from threading import get_ident
@@ -45,6 +46,8 @@ _MOST_FETCHES = 64
 _TWO_THREADS = "two threads train at once, and only one of them is counted at a time."
 _USE_METER = "Use Meter, and put `with meter.step(batch):` around each step, outside any compiled function."
 
+_this_thread = threading.local()  # tells threads apart, though a new one may get the id of one that has ended
+
 
 @dataclass
 class _OpenStep:
@@ -59,6 +62,7 @@ class _OpenStep:
     has_backward: bool = False
     may_have_ended: bool = False  # no pass with a gradient has followed its last backward
     path_at_backward: int = 0
+    thread_state: object = field(default_factory=lambda: vars(_this_thread))
     updated: set[int] = field(default_factory=set)
     is_complete: bool = False  # its updates ran in gradient hooks, so it ends with the backward pass
 
@@ -266,7 +270,6 @@ class StepFinder:
     def _take_over(self) -> None:
         self._recorder.thread, self._passed_over = get_ident(), None
         if self._step and self._step.may_have_ended:
-            self._recorder.estimator.path = self._step.path_at_backward
             self._end_earlier()
         elif self._step:
             self._abandon(Note.ABANDONED)
@@ -357,6 +360,8 @@ class StepFinder:
             self._explain_no_steps()
 
     def _end_earlier(self) -> None:
+        if self._step and self._step.thread_state is not vars(_this_thread):  # each numbers its nodes apart
+            self._recorder.estimator.path = self._step.path_at_backward
         self._recorder.switch(STEP, Note.ENDED_EARLIER)
         self._end()
 

@@ -121,7 +121,7 @@ def test_in_a_counted_step(way, some):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_while_closing_in_the_middle_of_a_counted_step(some):
     def open_loop():
-        (loop := Loop("attach")).steps(1)
+        (loop := Loop("attach")).student(rows()).sum().backward()
         assert dispatcher()["modes"]
         return loop
 
