@@ -33,7 +33,11 @@ class Ending(NamedTuple):
 def is_failure(error: BaseException | None) -> bool:
     if error is None or isinstance(error, _NOT_FAILURES):
         return False
-    return not (type(error) is SystemExit and error.code in (None, 0))
+    if type(error) is SystemExit:
+        return error.code not in (None, 0)
+    return (
+        getattr(error, "exit_code", None) != 0
+    )  # Click and Typer end a command that went well by one of these
 
 
 def in_signal_handler() -> bool:

@@ -47,7 +47,7 @@ def attach(
         for each in optimizers:
             hooks.finder.expect(each)
         core.is_left_over = partial(
-            _is_left_over, core.models, hooks.finder.optimizers if optimizers else None
+            _is_left_over, core.models, hooks.finder.trained.optimizers if optimizers else None
         )
         for module in models:
             hooks.watch(module)
@@ -95,8 +95,8 @@ class Hooks:
             events.updates.use(until, safely(finder.after_update))
 
     def watch(self, model: nn.Module) -> None:
-        watched = self.finder.watch(model)
-        for dead in self._unhook.keys() - set(self.finder.watched):
+        watched = self.finder.trained.watch(model)
+        for dead in self._unhook.keys() - set(self.finder.trained.watched):
             self._unhook.pop(dead).run()
         self._core.models.add(model)
         self._graphs.clear()
@@ -115,7 +115,7 @@ class Hooks:
         if graph not in self._graphs:
             self._graphs[graph] = self._owner_and_inputs(args)
         found = self._graphs[graph]
-        if found is None or any(watched.caller is not None for watched in self.finder.watched):
+        if found is None or any(watched.is_being_called for watched in self.finder.trained.watched):
             return None
         self.finder.before_pass(found[0], tuple(args[index] for index in found[1]), compiled=True)
         return self._safely(self.finder.after_pass)
@@ -123,7 +123,7 @@ class Hooks:
     def _owner_and_inputs(self, args: Sequence[Any]) -> tuple[Watched, list[int]] | None:
         owners = {
             id(tensor): watched
-            for watched in sorted(self.finder.watched, key=lambda watched: watched.is_trained)
+            for watched in sorted(self.finder.trained.watched, key=lambda watched: watched.is_trained)
             if (model := watched.model()) is not None
             for tensor in (*model.parameters(), *model.buffers())
         }

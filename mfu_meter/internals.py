@@ -60,8 +60,9 @@ FETCH = (_find_or_empty("torch.utils.data.dataloader:_BaseDataLoaderIter"), "__n
 COMPILE_START = (_compile_callbacks, "run_start_callbacks")
 COMPILE_END = (_compile_callbacks, "run_end_callbacks")
 MODE_ENTRY = (TorchDispatchMode, "__enter__")
-# An `autograd.Function`'s node is made just before its forward runs, and `apply` runs its backward.
+# An `autograd.Function`'s node is made just before its forward runs, and one of these runs its backward.
 FUNCTION_NODE = _find_or_empty("torch.autograd.function:BackwardCFunction")
+FUNCTION_BACKWARDS = ["apply", *(["apply_boxed"] if hasattr(FUNCTION_NODE, "apply_boxed") else [])]
 
 # A step is counted only if all of these are there, since a failure inside an op could not be contained.
 NEEDED_TO_COUNT = (
@@ -77,7 +78,7 @@ NEEDED_TO_COUNT = (
             "_len_torch_dispatch_stack _get_dispatch_stack_at",
             "_push_on_torch_dispatch_stack _pop_torch_dispatch_stack",
             "_current_autograd_node _current_graph_task_id _is_fwd_grad_enabled",
-            "_autograd._get_sequence_nr _autograd._get_current_graph_task_keep_graph",
+            "_autograd._get_sequence_nr",
         )
         for name in names.split()
     ),
@@ -143,8 +144,8 @@ def in_backward() -> bool:
     return backward_number() != -1
 
 
-def backward_keeps_graph() -> bool:
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+def autograd_is_compiled() -> bool:
+    return bool(_find("torch._dynamo.compiled_autograd:compiled_autograd_enabled"))
 
 
 def running_node() -> Any:

@@ -94,6 +94,11 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
+@never_compiled
+def _ignore(*told: object) -> None:
+    pass
+
+
 class Tap(Shared):
     """Tells listeners when a function is entered, and when it is left, with whether it raised.
 
@@ -104,7 +109,10 @@ class Tap(Shared):
         super().__init__(lambda until: patch(until, owner, name, self._wrap))
 
     def listen(
-        self, until: Cleanup, entered: Callable[[Call], object], left: Callable[[Call, bool], object]
+        self,
+        until: Cleanup,
+        entered: Callable[[Call], object] = _ignore,
+        left: Callable[[Call, bool], object] = _ignore,
     ) -> None:
         self.use(until, (entered, left))
 

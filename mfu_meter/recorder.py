@@ -125,7 +125,11 @@ class Recorder:
 
     def is_free(self) -> bool:
         """Whether another thread may take over: no step is open, or its thread has ended."""
-        return not self.in_step or self.thread not in sys._current_frames()
+        return not self.in_step or self.has_lost_its_thread
+
+    @property
+    def has_lost_its_thread(self) -> bool:
+        return self.thread not in (None, get_ident()) and self.thread not in sys._current_frames()
 
     def is_training_thread(self) -> bool:
         """Or the device's thread, while the training thread waits for it."""
@@ -211,7 +215,9 @@ class Recorder:
     def enter(self, phase: str) -> bool:
         """Whether the phase was opened. If so, `leave` must follow."""
         if get_ident() != self.thread and not (phase == COMPILE and self.is_training_thread()):
-            return False
+            if self.in_step or not self.has_lost_its_thread:
+                return False
+            self.thread = get_ident()
         if phase == DATA_WAIT and self.phase in (EVAL, CHECKPOINT):
             return False
         self._outer.append(self.phase)

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
@@ -423,6 +424,23 @@ def test_evaluation_in_a_thread_beside_the_loop_takes_nothing_over(model):
             optimizer.step()
             in_a_thread(torch.no_grad()(lambda: model(rows())))
     assert counts(meter) == (5, 5, 40, 5 * LIN) and meter.snapshot().flops_exact
+
+
+@pytest.mark.parametrize("called", [0, 1])
+def test_a_pass_in_a_thread_that_lives_on_does_not_keep_the_meter_from_the_loop(model, called):
+    models = [model, layer().requires_grad_(False)]
+    with attach(models, optimizer := sgd(model)) as meter, ThreadPoolExecutor(1) as pool:
+        pool.submit(torch.no_grad()(models[called]), rows()).result()
+        train(model, optimizer, some(3))
+        assert pool.submit(torch._C._len_torch_dispatch_stack).result() == 0
+    assert counts(meter) == (3, 3, 24, 3 * LIN)
+
+
+def test_a_save_after_the_training_thread_has_ended_is_a_checkpoint(model):
+    with attach(model, optimizer := sgd(model)) as meter:
+        in_a_thread(lambda: train(model, optimizer, some(3), every=2))
+        torch.save(model.state_dict(), io.BytesIO())
+    assert (meter._core.details().totals.checkpoints, counts(meter)) == (1, (3, 1, 24, 3 * LIN))
 
 
 def test_two_threads_that_train_at_once_are_owned_up_to(model, warnings):

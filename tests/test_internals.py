@@ -88,7 +88,10 @@ def compile_once():
         (lambda: internals.COMPILE_END, compile_once),
         (lambda: internals.MODE_ENTRY, lambda: Spy().__enter__().__exit__(None, None, None)),
         (lambda: (internals.FUNCTION_NODE, "__init__"), lambda: Double.apply(leaf())),
-        (lambda: (internals.FUNCTION_NODE, "apply"), lambda: Double.apply(leaf()).sum().backward()),
+        (
+            lambda: (internals.FUNCTION_NODE, internals.FUNCTION_BACKWARDS[0]),
+            lambda: Double.apply(leaf()).sum().backward(),
+        ),
         (internals.compiler_entry, compile_once),
         (internals.compiled_call_edge, compile_once),
         (internals.scripting_entry, lambda: torch.jit.script(nn.Tanh())),
@@ -192,13 +195,19 @@ def test_the_state_of_a_backward_pass():
 
     def look(gradients):
         assert internals.in_backward() and internals.running_node() is y.grad_fn
-        seen.append((internals.backward_keeps_graph(), internals.backward_number()))
+        seen.append(internals.backward_number())
 
     y.grad_fn.register_prehook(look)
     y.backward(retain_graph=True)
     y.backward()
-    assert [keeps for keeps, _ in seen] == [True, False] and seen[0][1] != seen[1][1]
+    assert len(set(seen)) == 2
     assert not internals.in_backward() and internals.running_node() is None
+
+
+def test_it_is_known_when_autograd_is_compiled():
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+        assert internals.autograd_is_compiled()
+    assert not internals.autograd_is_compiled()
 
 
 def test_what_is_read_off_ops():

@@ -35,7 +35,7 @@ class Loop:
             return
         hooks = self._hooks = self._hooks or self._open()
         hooks.finder.expect(optimizer)
-        watched = [model for each in hooks.finder.watched if (model := each.model()) is not None]
+        watched = [model for each in hooks.finder.trained.watched if (model := each.model()) is not None]
         weights = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         weights -= {id(weight) for model in watched for weight in model.parameters()}
         began = time.time()
@@ -65,7 +65,11 @@ class Loop:
         finder.finish()
         if not finder.steps and not self._has_stood_down:
             core.options = replace(core.options, summary=False)
-            reason = finder.why_no_steps() if finder.watched else "no module holds the optimizer's parameters"
+            reason = (
+                finder.why_no_steps()
+                if finder.trained.watched
+                else "no module holds the optimizer's parameters"
+            )
             core.problems.warn(f"no step was found: {reason}. Put Meter into the script.", key="no steps")
 
     def _open(self) -> Hooks:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import threading
 from enum import Enum, auto
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -35,6 +36,15 @@ class _Frame(Enum):
     SHARDING = internals.SHARDING_FRAME
     REPLAY = ("flops/replay.py", "replay")
     GRAPH = None
+
+
+class _BackwardCall(threading.local):
+    """Of the `autograd.Function` whose backward is running."""
+
+    began_recording = False  # as under `create_graph`
+
+
+backward_call = _BackwardCall()
 
 
 def find_caller() -> Caller:
@@ -79,8 +89,8 @@ def find_caller() -> Caller:
 
 
 def _role_in_backward() -> Role | None:
-    """A Function that turns gradients on in a first-order backward is a checkpoint written by hand."""
-    recording = torch.is_grad_enabled() and not internals.backward_keeps_graph()
+    """A Function that turns gradients on in its backward is a checkpoint written by hand."""
+    recording = torch.is_grad_enabled() and not backward_call.began_recording
     return Role.RECOMPUTED if recording and internals.function_of(internals.running_node()) else None
 
 

@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from mfu_meter.flops.blind_spots import sounds_like_matmul
-from mfu_meter.flops.dataflow import GRADIENT, PRODUCT, UNWRITTEN, Op, Origins, can_follow, tensors_of
+from mfu_meter.flops.dataflow import (
+    GRADIENT,
+    NEW_IN_BACKWARD,
+    PRODUCT,
+    RAW,
+    Op,
+    Origins,
+    can_follow,
+    storages_of,
+    tensors_of,
+)
 from mfu_meter.internals import view_base
 
 _LONGEST_CAST = 3  # nodes between a weight and what a Function is given: a cast, a transpose and a copy
@@ -33,15 +43,18 @@ class FunctionCall:
     def __init__(self, function: type) -> None:
         self.name = function.__qualname__
         self.has_begun = False
-        self.has_formula = False  # for its forward, as part of a registered module
+        self.has_formula = False  # for its forward: its own, or that of a module around it
         self._is_judged = not function.__module__.startswith("torch.")
         self._is_suspect = sounds_like_matmul(function.__name__)
         self._origins = Origins()
         self._matrices: dict[int, _Input] = {}  # by position among the arguments
-        self._products: set[tuple[Hashable, tuple[int, ...]]] = set()  # forward's
+        self._products: dict[tuple[Hashable, tuple[int, ...]], int] = {}  # forward's, each with its own bit
+        self._product_bits = 0
         self._forward_flops = self._backward_flops = 0.0
         self._computed_with = 0  # the origins of all that forward visibly computed with
-        self._allocates = self._hides_in_backward = False
+        self._multiplied = 0  # ... and of its products' operands
+        self._allocated: set[int] = set()  # the storages of forward's new matrices that no op overwrote
+        self._hides_in_backward = False
 
     def begin(self, args: Sequence[Any]) -> None:
         self.has_begun = True
@@ -55,7 +68,7 @@ class FunctionCall:
         self._is_judged &= all(map(can_follow, matrices.values()))
 
     def priced_by_formula(self, flops: float) -> None:
-        self._forward_flops = flops
+        self.has_formula, self._forward_flops = True, flops
         self._is_judged &= flops > 0
 
     def leave_unjudged(self) -> None:
@@ -64,13 +77,20 @@ class FunctionCall:
 
     def in_forward(self, op: Op, product: Product | None) -> None:
         self._origins.name_inputs(op.reads)
-        self._allocates |= op.allocates and any(tensor.dim() > 1 for tensor in op.writes)
+        if op.allocates:
+            self._allocated.update(map(id, storages_of(*[each for each in op.writes if each.dim() > 1])))
+        elif op.overwrites and op.in_place:
+            self._allocated.difference_update(map(id, storages_of(*op.writes)))
         self._computed_with |= self._origins.of(*op.reads) if op.computes else 0
+        bit = 0
         if product is not None:
-            self._products.add((product.kind, tuple(map(self._origins.of, product.operands))))
+            key = product.kind, tuple(map(self._origins.of, product.operands))
+            bit = self._products[key] = self._products.get(key) or self._origins.new_bit()
+            self._product_bits |= bit
+            self._multiplied |= self._origins.of(*product.operands)
             self._forward_flops += product.flops or 0
             self._is_judged &= product.flops is not None
-        self._origins.follow(op, 0 if product is None else PRODUCT)
+        self._origins.follow(op, bit and bit | PRODUCT)
 
     def begin_backward(self, gradients: object) -> None:
         self._backward_flops = 0
@@ -80,60 +100,66 @@ class FunctionCall:
                 self._is_judged = False
                 self._products.clear()
 
-    def repeats_forward(self, product: Product) -> bool:
-        """Whether it is made of nothing but what one of forward's products was made of.
-
-        Nothing more is asked, because a checkpoint or an offload hands back saved tensors of no known origin.
-        """
-        operands = [self._origins.of(operand) for operand in product.operands]
-        return any(
-            kind == product.kind and any(_within(order, earlier) for order in (operands, operands[::-1]))
-            for kind, earlier in self._products
-        )
-
-    def in_backward(self, op: Op, product: Product | None, *, is_repeat: bool) -> None:
-        if product is not None and not is_repeat:
+    def in_backward(self, op: Op, product: Product | None) -> bool:
+        """Whether `product` is one of forward's, computed again."""
+        repeated = self._repeated(product) if product else 0
+        if product is not None and not repeated:
             self._backward_flops += product.flops or 0
             self._is_judged &= product.flops is not None
-        self._origins.follow(op, UNWRITTEN if op.allocates else 0 if product is None else PRODUCT)
+        made = 0 if product is None else PRODUCT | (repeated or GRADIENT)
+        self._origins.follow(op, NEW_IN_BACKWARD if op.allocates else made)
+        return bool(repeated)
 
     def end_backward(self, returned: object) -> None:
-        """A gradient that comes from neither the incoming one nor a matmul was written out of sight."""
         gradients = dict(enumerate(returned if isinstance(returned, tuple) else (returned,)))
         trained = {index: each for index, each in self._matrices.items() if each.needs_gradient}
         forward, backward = self._forward_flops, self._backward_flops
-        # With all the matmuls in sight, a raw kernel that touches a gradient can only be elementwise.
+        # With all the matmuls in sight, a raw kernel that touches an input's gradient can only be elementwise.
         is_balanced = forward > 0 and backward >= (1 - _SLACK) * min(len(trained), 2) * forward
-        for index, each in trained.items():
-            gradient = gradients.get(index)
-            if not isinstance(gradient, Tensor):  # a fused kernel may add it to a buffer of its own
-                is_hidden = each.is_weight and not is_balanced and (forward > 0 or self._allocates)
-            else:
-                is_seen = not can_follow(gradient) or self._origins.of(gradient) & (GRADIENT | PRODUCT)
-                is_hidden = not is_seen and (each.is_weight or not is_balanced)
+        seen = {index for index in trained if self._was_computed_in_sight(gradients.get(index))}
+        passes_straight_through = bool(seen) and not backward
+        for index in trained.keys() - seen:
+            if isinstance(gradients.get(index), Tensor):
+                is_hidden = trained[index].is_weight or not is_balanced
+            else:  # a fused kernel may have added it to a buffer of its own
+                is_hidden = trained[index].is_weight and not (is_balanced or passes_straight_through)
             self._hides_in_backward |= is_hidden and (self._is_suspect or forward > 0 or backward > 0)
         # Gradients cost twice the forward. Any more, and part of the forward was not seen.
         is_excessive = not self.has_formula and backward > (2 + _SLACK) * forward
-        self._hides_in_backward |= is_excessive and (self._is_suspect or forward > 0 or self._allocates)
+        self._hides_in_backward |= is_excessive and (forward > 0 or bool(self._allocated))
 
     @property
     def hides_matmuls(self) -> bool:
-        return self._is_judged and (
-            self._hides_in_backward or (not self.has_formula and self._hides_in_forward())
-        )
+        return self._is_judged and (self._hides_in_backward or self._hides_in_forward())
 
     def _hides_in_forward(self) -> bool:
-        """It made a matrix, and never visibly computed with its weights."""
-        matrices = self._matrices.values()
-        needed = [each for each in matrices if each.is_weight] or matrices
-        is_unused = bool(needed) and not any(each.origins & self._computed_with for each in needed)
-        return self._is_suspect and self._allocates and is_unused and not self._forward_flops
+        """It made a matrix out of sight, and there is a weight that it never visibly computed with."""
+        if self.has_formula or not self._is_suspect or not self._allocated:
+            return False
+        unused = [each for each in self._matrices.values() if not each.origins & self._computed_with]
+        if any(each.is_weight for each in unused):
+            return not self._multiplied & RAW  # or a raw kernel only dequantized the weight for a matmul
+        return bool(unused) and len(unused) == len(self._matrices)
 
+    def _was_computed_in_sight(self, gradient: object) -> bool:
+        if not isinstance(gradient, Tensor):
+            return False
+        origins = self._origins.of(gradient)
+        return not can_follow(gradient) or bool(origins & PRODUCT) or origins & (GRADIENT | RAW) == GRADIENT
 
-def _within(operands: Sequence[int], earlier: Sequence[int]) -> bool:
-    return len(operands) == len(earlier) and not any(
-        new & ~old for new, old in zip(operands, earlier, strict=True)
-    )
+    def _repeated(self, product: Product) -> int:
+        """The bit of the product in forward that had the same operands, or 0."""
+        operands = list(map(self._origins.of, product.operands))
+        for (kind, earlier), bit in self._products.items():
+            if kind == product.kind and len(earlier) == len(operands):
+                for order in (operands, operands[::-1]):
+                    if all(map(self._may_be_same, order, earlier)):
+                        return bit
+        return 0
+
+    def _may_be_same(self, now: int, earlier: int) -> bool:
+        """Inputs may be missing, because a checkpoint or an offload hands back tensors of no known origin."""
+        return not now or not (now & ~earlier or earlier & ~now & self._product_bits)
 
 
 def _is_weight(tensor: Tensor) -> bool:

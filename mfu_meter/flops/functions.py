@@ -14,8 +14,8 @@ import torch
 
 from mfu_meter import internals
 from mfu_meter.cleanup import Cleanup
-from mfu_meter.flops.callers import Role, find_caller
-from mfu_meter.flops.dataflow import Op
+from mfu_meter.flops.callers import Role, backward_call, find_caller
+from mfu_meter.flops.dataflow import ByIdentity, Op
 from mfu_meter.flops.function_call import FunctionCall, Product
 from mfu_meter.patches import Shared, patch
 
@@ -47,7 +47,7 @@ class Functions:
         self._counter = counter
         self._failed = failed
         self._calls: list[FunctionCall] = []
-        self._by_node: weakref.WeakKeyDictionary[Any, FunctionCall] = weakref.WeakKeyDictionary()
+        self._by_node: ByIdentity[FunctionCall] = ByIdentity()
         self._open = _Open()
         self._formula_covers_backward: bool | None = None  # None outside a class that has a formula
 
@@ -75,13 +75,12 @@ class Functions:
         # A checkpoint's second forward runs inside whichever backward first asks for a saved tensor.
         if not self._open.backwards or find_caller().role is Role.RECOMPUTED:
             return False
-        node, innermost = self._open.backwards[-1]
-        is_own = internals.running_node() is node
-        is_repeat = is_own and product is not None and innermost.repeats_forward(product)
+        is_repeat = False
         for node, call in self._open.backwards:
-            call.in_backward(op, product, is_repeat=is_repeat)
-            if internals.running_node() is not node:
+            is_repeat = call.in_backward(op, product)
+            if internals.running_node() is not node:  # a backward pass that this one has started
                 call.leave_unjudged()
+                is_repeat = False
         return is_repeat
 
     @contextmanager
@@ -121,7 +120,7 @@ class Functions:
             call.has_formula = self._formula_covers_backward is not None
             if self._formula_covers_backward:
                 call.leave_unjudged()
-            self._by_node[node] = call
+            self._by_node.set(node, call)
         site = id(caller), caller.f_lasti
         others = [each for each in self._open.forwards if each.caller != site and each.node()]
         self._open.forwards = [*others, _Forward(weakref.ref(node), call, site)]
@@ -172,12 +171,14 @@ def _telling_of_nodes(original: Callable[..., None]) -> Callable[..., None]:
 
 def _telling_of_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def apply(node: Any, *gradients: Any) -> Any:
-        listeners, returned = _watched.users, []
+        listeners, returned, outer = _watched.users, [], backward_call.began_recording
         try:
+            backward_call.began_recording = torch.is_grad_enabled()
             for functions in listeners:
                 functions._backward_begins(node, gradients)
             returned.append(original(node, *gradients))
         finally:
+            backward_call.began_recording = outer
             for functions in listeners:
                 functions._backward_ended(node, returned)
         return returned.pop()
@@ -187,7 +188,8 @@ def _telling_of_backward(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _watch(until: Cleanup) -> None:
     patch(until, internals.FUNCTION_NODE, "__init__", _telling_of_nodes)
-    patch(until, internals.FUNCTION_NODE, "apply", _telling_of_backward)
+    for name in internals.FUNCTION_BACKWARDS:
+        patch(until, internals.FUNCTION_NODE, name, _telling_of_backward)
 
 
 _watched = Shared(_watch)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mfu_meter import internals
+from mfu_meter import events, internals
 from mfu_meter.cleanup import Cleanup
 from mfu_meter.flops import blind_spots, custom, mode_stack
 from mfu_meter.flops.callers import Role, find_caller
@@ -27,6 +27,7 @@ _MISSED_OPS = (
     "a block in the loop turned torch's dispatch modes off, so the count may be low. Put `with "
     "meter.step(batch):` around the whole step, or pass flops_per_step."
 )
+_COMPILED_AUTOGRAD = "under compiled autograd, every output of a graph is taken to get a gradient."
 _SECONDS_PER_OP = 60e-6  # a generous figure for what watching one op costs
 
 
@@ -37,6 +38,7 @@ class _GraphRun:
     recomputed: bool
     watched: Count = field(default_factory=Count)
     claim: Claim | None = None
+    hooked_outputs: set[int] = field(default_factory=set)
     used_outputs: dict[int, set[int]] = field(default_factory=dict)  # in each backward pass
 
 
@@ -45,12 +47,15 @@ class StepCounter(Counter):
         super().__init__(halve_causal)
         self.cost_seconds = 0.0
         self._runs: list[_GraphRun] = []
-        self._cleanup = Cleanup()
+        self._cleanup, self._output_hooks = Cleanup(), Cleanup()
 
     def start(self) -> None:
         """If this raises, `stop` still undoes the part that was done."""
         blind_spots.watch_triton(self._cleanup, self._launched)
         self.functions.watch(self._cleanup)
+        self._cleanup.add(self._output_hooks.run)
+        with suppress(AttributeError):  # the meter has warned of it already
+            events.backward.listen(self._cleanup, entered=self._before_backward)
         custom.watching.use(self._cleanup, self)
         mode_stack.install(self._cleanup, self)
         if internals.GUARDS_SEE_MODES:
@@ -108,6 +113,16 @@ class StepCounter(Counter):
         except Exception as error:
             self._failed("a Triton kernel", error)
 
+    @internals.never_compiled
+    def _before_backward(self, call: object) -> None:
+        """Compiled autograd would trace the hooks and compile again, so every output is taken to be used."""
+        if internals.autograd_is_compiled():
+            self._output_hooks.run()
+            for run in self._runs:
+                if run.hooked_outputs and not run.used_outputs:
+                    run.used_outputs[internals.backward_number()] = run.hooked_outputs
+                    self.count.doubts.add(_COMPILED_AUTOGRAD)
+
     def _claim_backward(self, run: _GraphRun, new_nodes: NewNodes, results: list[Any]) -> None:
         nodes = new_nodes.behind(results)
         # Some backends leave autograd as it is, and their backward is watched like any other.
@@ -116,7 +131,8 @@ class StepCounter(Counter):
             self.claims.add(run.claim, nodes)
             for index, output in enumerate(results):
                 if isinstance(output, Tensor) and output.grad_fn in nodes:
-                    self._cleanup.add(
+                    run.hooked_outputs.add(index)
+                    self._output_hooks.add(
                         output.register_hook(partial(_note_use, run.used_outputs, index)).remove
                     )
 

@@ -6,7 +6,6 @@ pass: that is known only once the next pass or fetch begins, and the end is then
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -14,7 +13,6 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from mfu_meter.batches import signature_of
@@ -25,6 +23,7 @@ from mfu_meter.internals import in_backward
 from mfu_meter.patches import Call
 from mfu_meter.steps.habits import Habits
 from mfu_meter.steps.saves import holds_weights
+from mfu_meter.steps.trained import Trained
 from mfu_meter.steps.watched import Watched
 from mfu_meter.timing.phases import (
     AFTER_BACKWARD,
@@ -69,41 +68,26 @@ class _OpenStep:
 
 class StepFinder:
     def __init__(self, core: Core) -> None:
-        self.watched: list[Watched] = []
+        self.trained = Trained()
         self.steps = self.passes = self.updates = 0
         self.explains_no_steps = True
         self._recorder = core.recorder
         self._recorder.always_split = True
         self._problems = core.problems
-        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._awaited: set[int] = set()  # the optimizers whose updates complete a step
         self._step: _OpenStep | None = None
-        self._main: Watched | None = None  # the first trained model
         self._habits = Habits()
         self._evaluated_lead: tuple[int, int] | None = None  # after which step, and of how many passes
         self._evaluating = self._no_grad_is_eval = self._in_update = self._awaits_backward = False
         self._stray_backward = False
         self._saving: Call | None = None
         self._owns_step = False  # also while it begins or ends, when `_step` does not say so
-        self._passed_over: int | None = None  # another thread, whose last pass might have begun a step
-
-    def watch(self, model: nn.Module) -> Watched:
-        self.watched = [
-            *(each for each in self.watched if each.model() is not None),
-            watched := Watched(model),
-        ]
-        self._find_trained()
-        return watched
+        self._passed_over: int | None = None  # another thread, whose last pass was a teacher's
 
     def expect(self, optimizer: Any) -> None:
-        # Fabric and Accelerate wrap it.
-        while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
-            optimizer = optimizer.optimizer
-        if isinstance(optimizer, Optimizer) and optimizer not in self.optimizers:
-            self.optimizers.add(optimizer)
-            self._awaited.add(id(optimizer))
-            weakref.finalize(optimizer, self._awaited.discard, id(optimizer))
-            self._find_trained()
+        if new := self.trained.add_optimizer(optimizer):
+            self._awaited.add(id(new))
+            weakref.finalize(new, self._awaited.discard, id(new))
 
     def before_pass(self, watched: Watched, batch: Any, *, compiled: bool = False) -> None:
         if in_backward():
@@ -129,7 +113,7 @@ class StepFinder:
         if self._step and trains:
             self._step.has_grad, self._no_grad_is_eval = True, False
         # Node numbers show neither a pass without a gradient, nor which of two like models ran.
-        if self._step and not (trains and watched is self._main):
+        if self._step and not (trains and watched is self.trained.main):
             detours.nodes += watched.marks[torch.is_grad_enabled()]
 
     def after_pass(self) -> None:
@@ -159,13 +143,15 @@ class StepFinder:
     def after_update(self, optimizer: Optimizer | None) -> None:
         """None stands for a part of a compiled update, of which more may follow."""
         self._in_update = False
-        is_known = optimizer is not None and (optimizer in self.optimizers or not self.optimizers)
+        is_known = optimizer is not None and (
+            optimizer in self.trained.optimizers or not self.trained.optimizers
+        )
         if not is_known or not self._is_ours():
             return
         self.updates += 1
         step, key = self._step, id(optimizer)
         if step is None:
-            self._awaited |= {key} if self.optimizers else set()
+            self._awaited |= {key} if self.trained.optimizers else set()
             if self._stray_backward and self._evaluating:
                 self._habits.trains_in_eval_mode = True
             if self.updates == 3 and not self.steps and not self._evaluating:
@@ -187,7 +173,7 @@ class StepFinder:
             self._end_before_fetch()
             self._habits.fetched(source)
             is_eval = self._no_grad_is_eval or (
-                self._habits.trains_in_eval_mode is False and self._in_eval_mode()
+                self._habits.trains_in_eval_mode is False and self.trained.in_eval_mode
             )
             is_eval = is_eval and self._step is None and not self._habits.feeds_training(source)
             self._set_evaluating(EVAL if is_eval else None)
@@ -200,11 +186,13 @@ class StepFinder:
 
     def before_save(self, call: Call) -> None:
         recorder = self._recorder
+        if recorder.has_lost_its_thread:
+            self._take_over()
         if get_ident() != recorder.thread or self._saving is not None or recorder.phase == CHECKPOINT:
             return
         saved = call.args[0] if call.args else call.kwargs.get("obj")
         holds_state = recorder.checkpoints.awaits_save(recorder.steps_begun)
-        if not holds_state and not holds_weights(saved, self._trained_weights()):
+        if not holds_state and not holds_weights(saved, self.trained.weights()):
             return
         if self._step and self._step.may_have_ended and self._is_ours():
             self._end_earlier()
@@ -254,15 +242,17 @@ class StepFinder:
         return self._evaluating if recorder.phase in (EVAL, AFTER_EVAL) else recorder.phase == OTHER
 
     def _follow_thread(self, watched: Watched, trains: bool) -> None:
-        """A pass in another thread. Training has moved there if it is between steps here."""
-        recorder = self._recorder
-        is_alive = recorder.thread in sys._current_frames()
-        if is_alive and self.steps and not trains:  # evaluation, or an actor, beside the loop
-            self._passed_over = None if self._evaluates(watched, trains) else get_ident()
-        elif is_alive and recorder.in_step and not (self._step and self._step.may_have_ended):
-            if trains:
-                recorder.estimator.appraiser.doubt(_TWO_THREADS)
-        elif not is_alive or recorder.in_step or recorder.phase in (OTHER, AFTER_EVAL):
+        """A pass in another thread. Evaluation and actors run beside a loop, so most do not move it."""
+        recorder, step = self._recorder, self._step
+        if self._evaluates(watched, trains):
+            return
+        if recorder.has_lost_its_thread:
+            self._take_over()
+        elif not trains:
+            self._passed_over = None if watched.is_trained else get_ident()
+        elif recorder.in_step and (step is None or (step.has_grad and not step.may_have_ended)):
+            recorder.estimator.appraiser.doubt(_TWO_THREADS)
+        elif recorder.in_step or recorder.phase in (OTHER, AFTER_EVAL):
             if self._passed_over == get_ident():
                 recorder.estimator.unsure.add(MISSED_PASS)
             self._take_over()
@@ -274,14 +264,11 @@ class StepFinder:
         elif self._step:
             self._abandon(Note.ABANDONED)
 
-    def _in_eval_mode(self) -> bool:
-        return not any(each.in_train_mode for each in self.watched if each.is_trained)
-
     def _evaluates(self, watched: Watched, trains: bool) -> bool:
         habit = self._habits.trains_in_eval_mode
         if not trains and (self._no_grad_is_eval or watched.is_trained):
             return self._no_grad_is_eval or not watched.in_train_mode
-        return not habit and (habit is False or not trains) and self._in_eval_mode()
+        return not habit and (habit is False or not trains) and self.trained.in_eval_mode
 
     def _close_if_over(self, step: _OpenStep, watched: Watched, trains: bool) -> None:
         """A pass is about to begin. It may belong to the next step, or show that this one was none."""
@@ -382,28 +369,3 @@ class StepFinder:
         if phase is not None or self._evaluating:
             self._evaluating = phase is not None
             self._recorder.switch(phase or OTHER)
-
-    def _trained_weights(self) -> list[list[nn.Parameter]]:
-        """Of each trained model."""
-        updated = self._updated_ids()
-        models = [model for each in self.watched if each.is_trained and (model := each.model()) is not None]
-        return [
-            [weight for weight in model.parameters() if id(weight) in updated and weight.requires_grad]
-            or [weight for weight in model.parameters() if weight.requires_grad]
-            for model in models
-        ]
-
-    def _updated_ids(self) -> set[int]:
-        return {id(p) for each in self.optimizers for group in each.param_groups for p in group["params"]}
-
-    def _find_trained(self) -> None:
-        updated = self._updated_ids()
-        weights = [
-            list(model.parameters()) if (model := each.model()) is not None else [] for each in self.watched
-        ]
-        trained = [any(id(weight) in updated for weight in own) for own in weights]
-        if not any(trained):  # no optimizer was given, or it holds copies of the weights
-            trained = [any(weight.requires_grad for weight in own) for own in weights]
-        for watched, is_trained in zip(self.watched, trained, strict=True):
-            watched.is_trained = is_trained or not any(trained)
-        self._main = next((watched for watched in self.watched if watched.is_trained), None)

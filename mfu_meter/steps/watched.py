@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -21,14 +22,19 @@ from mfu_meter.patches import Shared, patch
 _WRAPPED = ("module", "_forward_module", "_orig_mod")
 
 
+class _Call(threading.local):
+    layer: int | None = (
+        None  # the id of the outermost one whose call is under way, which it must not keep alive
+    )
+    last_raised = False
+
+
 class Watched:
     def __init__(self, model: nn.Module) -> None:
         self.model = weakref.ref(model)
         self.is_trained = False
         self.marks = new_mark(), new_mark()  # on a step's path, for a pass without a gradient and with one
-        # The id of the outermost layer whose call is under way. A call that raised must not keep it alive.
-        self.caller: int | None = None
-        self.last_pass_raised = False
+        self._call = _Call()
         # Evaluation often calls the bare model, past its wrappers.
         self._layers = [weakref.ref(model)]
         while len(children := dict(model.named_children())) == 1 and next(iter(children)) in _WRAPPED:
@@ -41,20 +47,28 @@ class Watched:
     def in_train_mode(self) -> bool:
         return bool(getattr(self._layers[-1](), "training", False))
 
+    @property
+    def is_being_called(self) -> bool:
+        return self._call.layer is not None
+
+    @property
+    def last_pass_raised(self) -> bool:
+        return self._call.last_raised
+
     def hook(self, until: Cleanup, before: Callable[[Any], None], after: Callable[[], None]) -> None:
         """`before` is given the batch."""
 
         def entered(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             # A checkpoint runs the model again in backward, and cuts that call short by an exception.
-            if self.caller in (None, id(module)) and not internals.in_backward():
-                self.last_pass_raised, self.caller = self.caller is not None, id(module)
+            if self._call.layer in (None, id(module)) and not internals.in_backward():
+                self._call.last_raised, self._call.layer = self.is_being_called, id(module)
                 before(
                     ((*args, kwargs) if args else kwargs) if kwargs else args[0] if len(args) == 1 else args
                 )
 
         def left(module: nn.Module, args: object, output: object) -> None:
-            if self.caller == id(module):
-                self.caller = None
+            if self._call.layer == id(module):
+                self._call.layer = None
                 after()
 
         def put_on() -> None:

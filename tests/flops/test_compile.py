@@ -310,6 +310,18 @@ def test_compiled_autograd_is_not_counted_twice():
     assert figures.model_flops == 3 * lin.LIN
 
 
+def test_compiled_autograd_compiles_no_more_than_without_the_meter():
+    def graphs(enabled):
+        torch.compiler.reset()
+        layer, backend = lin.layer(), Backend()
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            step = torch.compile(lambda: layer(lin.rows()).sum().backward(), backend=backend)
+            count(lambda: (step(), layer.zero_grad()), steps=3, enabled=enabled)
+        return backend.graphs
+
+    assert graphs(True) == graphs(False)
+
+
 def test_attach_says_so_when_the_backward_pass_is_compiled_too(warnings):
     def run(way):
         torch.compiler.reset()

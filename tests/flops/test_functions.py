@@ -221,7 +221,30 @@ class Gate(Function):
     backward = staticmethod(lambda ctx, gradient: (raw_copy(gradient), raw_copy(gradient)))
 
 
+class Quantize(Function):
+    """A vector quantizer, whose gradient passes straight through and leaves the codebook out."""
+
+    forward = staticmethod(lambda ctx, x, codebook: codebook[(x @ codebook.T).argmax(1)])
+    backward = staticmethod(lambda ctx, gradient: (gradient, None))
+
+
+class MoEDispatch(Function):
+    forward = staticmethod(lambda ctx, x: torch.empty_like(x).copy_(x))
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+class DropConnect(Function):
+    forward = staticmethod(lambda ctx, x, weight: x + weight * torch.empty_like(weight).bernoulli_())
+    backward = staticmethod(
+        lambda ctx, gradient: (gradient, gradient * torch.empty_like(gradient).bernoulli_())
+    )
+
+
 IN_SIGHT = {
+    "a quantizer": (Quantize.apply, 1),
+    "a copy that is named like a matmul": (lambda x, weight: MoEDispatch.apply(x), 0),
+    "a random mask": (DropConnect.apply, 0),
+    "a weight that a raw kernel dequantizes": (product(lambda x, w: x @ raw_copy(w), mm, mm), 3),
     "plain": (product(mm, mm, mm), 3),
     "a raw activation's gradient": (product(mm, mm, mm, before=raw_copy), 3),
     "a raw norm": (product(lambda x, w: raw_copy(x) @ w, mm, mm, after=raw_copy), 3),
@@ -258,3 +281,62 @@ def test_a_function_with_a_separate_context_and_a_decorator():
             return gradient @ weight.T, x.T @ gradient
 
     assert count(lambda: Fused.apply(*inputs()).sum().backward()).uncounted_ops == (Fused.__qualname__,)
+
+
+class RawBaseWithAdapter(Function):
+    @staticmethod
+    def forward(ctx, x, adapter, base):
+        ctx.save_for_backward(x, adapter, base)
+        return raw(x, base).addmm_(x, adapter)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, adapter, base = ctx.saved_tensors
+        return raw(gradient, base.T).addmm_(gradient, adapter.T), x.T @ gradient, None
+
+
+class RawGradientsInForward(Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        logits = raw(x, weight / weight.abs().max())
+        ctx.save_for_backward(raw(logits, weight.T), raw(x.T, logits))
+        return logits.sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return tuple(each * gradient for each in ctx.saved_tensors)
+
+
+class BoxedGradients(Function):
+    boxed_grads_call = True
+    forward = staticmethod(lambda ctx, x, weight: x @ weight)
+    backward = staticmethod(lambda ctx, gradients: (torch.empty(ROWS, WIDTH), torch.empty(WIDTH, WIDTH)))
+
+
+@pytest.mark.parametrize("function", [RawBaseWithAdapter, RawGradientsInForward, BoxedGradients])
+def test_hidden_matmuls_beside_visible_work_are_named(function):
+    frozen = inputs(False)[1:] if function is RawBaseWithAdapter else ()
+    figures = count(lambda: function.apply(*inputs(), *frozen).sum().backward())
+    assert figures.uncounted_ops == (function.__name__,)
+
+
+def test_a_product_of_a_saved_result_is_no_repeat():
+    class Square(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(result := (x @ x) @ (x @ x))
+            return result
+
+        @staticmethod
+        def backward(ctx, gradient):
+            (result,) = ctx.saved_tensors
+            return gradient @ (result @ result)
+
+    figures = count(lambda: Square.apply(inputs()[0]).sum().backward())
+    assert (figures.model_flops, figures.recomputed_flops) == (5 * FORWARD, 0)
+
+
+def test_a_backward_that_is_itself_differentiated_is_no_checkpoint():
+    x, weight = inputs(False)
+    figures = count(lambda: torch.autograd.grad(IN_SIGHT["plain"][0](x, weight).sum(), x, None, False, True))
+    assert (figures.model_flops, figures.recomputed_flops) == (2 * FORWARD, 0)

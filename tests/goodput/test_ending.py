@@ -106,6 +106,7 @@ def test_run_sees_the_status_itself(tmp_path, status, has_finished):
         (StopIteration, None, True, False),
         (KeyboardInterrupt, None, False, True),
         (KeyError, None, False, True),
+        (type("Exit", (RuntimeError,), {"exit_code": 0}), None, True, False),  # as Click's
         (KeyError, False, True, False),
         (StopIteration, True, False, False),
     ],

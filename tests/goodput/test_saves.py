@@ -36,10 +36,12 @@ SAVES = {
     "weights, nested": (lambda job: {"state": {"net": job.model.state_dict()}, "step": 3}, True),
     "the whole module": (lambda job: job.model, True),
     "the optimizer": (lambda job: job.optimizer.state_dict(), True),
+    "weights as one vector": (lambda job: torch.nn.utils.parameters_to_vector(job.model.parameters()), True),
+    "most layers": (lambda job: job.model[:2].state_dict(), True),
     "a loss curve": (lambda job: {"losses": [0.5] * 100_000}, False),
     "the generator's state": (lambda job: torch.get_rng_state(), False),
     "a batch": (lambda job: (rows(), rows()), False),
-    "many predictions": (lambda job: rows(1000), False),
+    "many predictions": (lambda job: [rows(1000)] * 5, False),
 }
 
 

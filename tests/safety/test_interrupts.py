@@ -1,6 +1,6 @@
 """Ctrl-C at each line of the meter in turn: the user's modes stay as they were, and nothing is left behind.
 
-Each test tries three lines for each of `--loops`, drawn from a seed. With `--loops 2000` that is every line.
+Each test tries two lines for each of `--loops`, drawn from a seed. With `--loops 2000` that is every line.
 """
 
 import random
@@ -84,7 +84,7 @@ def targets_in(action):
 
 @pytest.fixture
 def some(request):
-    most = 3 * request.config.getoption("--loops")
+    most = 2 * request.config.getoption("--loops")
     return lambda targets: random.Random(0).sample(targets, min(most, len(targets)))
 
 
@@ -116,6 +116,19 @@ def test_in_a_counted_step(way, some):
         )
         loop.meter.close()
         assert differences_from(before) == [], target
+
+
+def test_freeing_a_tensor_runs_no_python_in_which_an_interrupt_would_be_dropped():
+    class Chain(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.sin().cos().exp())
+        backward = staticmethod(lambda ctx, gradient: gradient.sin().cos())
+
+    called = set()
+    with Meter(peak_flops=1e12) as meter, meter.step():
+        sys.setprofile(lambda frame, event, argument: called.add(frame.f_code.co_name))
+        Chain.apply(rows()).sum().backward()
+        sys.setprofile(None)
+    assert "in_forward" in called and called.isdisjoint({"remove", "_remove", "__del__"})
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -18,7 +18,7 @@ def installed():
         *key_guard_places(),
         *(internals.BACKWARD, internals.FETCH, internals.COMPILE_START, internals.MODE_ENTRY),
         *(internals.compiled_call_edge(), internals.compiler_entry(), internals.scripting_entry()),
-        *((internals.FUNCTION_NODE, name) for name in ("__init__", "apply")),
+        *((internals.FUNCTION_NODE, name) for name in ("__init__", *internals.FUNCTION_BACKWARDS)),
         *((torch, "save"), (sys, "exit"), (torch.nn.Module, "__getstate__")),
         (torch.utils.data.DataLoader, "__iter__"),
     ]
