@@ -17,6 +17,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from benchmarks.machine import describe_machine
 from mfu_meter import Meter
+from mfu_meter.cleanup import Cleanup
 from mfu_meter.lightning import MFUCallback
 from mfu_meter.patches import patch
 
@@ -89,15 +90,15 @@ class TimedMFUCallback(MFUCallback):
 
     def setup(self, trainer, module, stage):
         loop, inner = type(trainer.fit_loop.epoch_loop.automatic_optimization), []
-        self.undo = [patch(loop, "run", partial(timing, inner))]
+        self.timers = Cleanup()
+        patch(self.timers, loop, "run", partial(timing, inner))
         super().setup(trainer, module, stage)
-        self.undo.append(patch(loop, "run", partial(timing, outer := [])))
+        patch(self.timers, loop, "run", partial(timing, outer := []))
         self.in_wrapper = lambda: [whole - step for whole, step in zip(outer, inner, strict=True)]
 
     def teardown(self, trainer, module, stage):
-        self.undo.pop()()
         super().teardown(trainer, module, stage)
-        self.undo.pop()()
+        self.timers.run()
 
 
 def microseconds_a_step(ours, ours_first):

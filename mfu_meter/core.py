@@ -88,7 +88,7 @@ class Core:
         self.outlets: Outlets | None = None
         self.recorder = Recorder(self.models, options, self.problems, self._time, started)
         self.recorder.before_first_step = self._settle
-        self.recorder.after_checkpoint = self._checkpoint_saved
+        self.recorder.checkpoints.when_saved = self._checkpoint_saved
         self.run = Run(options, self.problems, started + self._epoch)
         open_cores.append(self)
         # Registered anew, so that it runs before the exit handlers of whatever was set up earlier.

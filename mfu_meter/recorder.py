@@ -22,6 +22,7 @@ from mfu_meter.cleanup import Cleanup, locked
 from mfu_meter.flops import custom, graphs, mode_stack
 from mfu_meter.flops.estimator import NOTHING_GIVEN, Estimator, Given
 from mfu_meter.flops.models import Models
+from mfu_meter.flops.paths import detours_here
 from mfu_meter.internals import in_backward, never_compiled, next_node_number
 from mfu_meter.options import Options
 from mfu_meter.patches import Call
@@ -58,6 +59,8 @@ _UNKNOWN = (Step(), Step(updated=True))
 
 
 class Recorder:
+    # Python reads the attributes of an object with 30 or more slowly, which adds a tenth to a steady step.
+
     def __init__(
         self, models: Models, options: Options, problems: Problems, time: Time, started: float
     ) -> None:
@@ -69,7 +72,6 @@ class Recorder:
         self.last_step_at: float | None = None
         self.checkpoints = CheckpointTimes()
         self.before_first_step: Callable[[], None] | None = None
-        self.after_checkpoint: Callable[[], None] = lambda: None
         self.thread: int | None = get_ident()  # None once stopped
         self._problems = problems
         self.now = now
@@ -131,6 +133,10 @@ class Recorder:
     def has_lost_its_thread(self) -> bool:
         return self.thread not in (None, get_ident()) and self.thread not in sys._current_frames()
 
+    def move_here(self) -> None:
+        """The calling thread is the training thread from now on."""
+        self.thread, self.estimator.detours = get_ident(), detours_here()
+
     def is_training_thread(self) -> bool:
         """Or the device's thread, while the training thread waits for it."""
         return get_ident() == self.thread or bool(self._awaits_backward and self.thread and in_backward())
@@ -143,7 +149,9 @@ class Recorder:
         if self.in_step or self.thread is None or self.phase == EVAL:
             return False
         try:
-            self.thread, self.in_step, self._updated = get_ident(), True, False
+            if get_ident() != self.thread:
+                self.move_here()
+            self.in_step, self._updated = True, False
             if self.before_first_step is not None:
                 self.before_first_step()
                 self.before_first_step = None
@@ -217,7 +225,7 @@ class Recorder:
         if get_ident() != self.thread and not (phase == COMPILE and self.is_training_thread()):
             if self.in_step or not self.has_lost_its_thread:
                 return False
-            self.thread = get_ident()
+            self.move_here()
         if phase == DATA_WAIT and self.phase in (EVAL, CHECKPOINT):
             return False
         self._outer.append(self.phase)
@@ -245,7 +253,6 @@ class Recorder:
                 self._doubt_if_users(phase)
         if saved:
             self.checkpoints.saved(self.now())
-            self.after_checkpoint()
         elif ends_checkpoint:
             self.checkpoints.failed(self.steps_begun)
         if len(self._marks) > 2 * _FOLD_AT_MARKS:

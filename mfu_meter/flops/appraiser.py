@@ -25,6 +25,7 @@ class Appraiser:
         self.doubts: tuple[str, ...] = ()
         self.batch_replicas = options.batch_replicas or 1
         self.is_blind = False
+        self.has_given = self.has_inferred = False  # where the FLOPs of any step came from
         self._models = models
         self._options = options
         self._problems = problems

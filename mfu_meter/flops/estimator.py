@@ -16,7 +16,7 @@ from mfu_meter.flops import custom, mode_stack
 from mfu_meter.flops.appraiser import Appraiser
 from mfu_meter.flops.memory import Memory
 from mfu_meter.flops.models import Models
-from mfu_meter.flops.paths import Sighting, Strangers, detours
+from mfu_meter.flops.paths import Sighting, Strangers, detours_here
 from mfu_meter.flops.schedule import Schedule
 from mfu_meter.flops.step_counter import StepCounter
 from mfu_meter.flops.unsure import UnsureSteps
@@ -34,7 +34,6 @@ NOTHING_GIVEN: Given = (None, None, None)
 _MOST_RECORDS = 4096
 _MOST_MEMORIES = 4
 _MOST_SIGHTINGS = 8
-_MOST_FIRST_CALLS = 8
 _CHECKUP_STEPS = 50
 _CHECKUP_SECONDS = 1.0
 _EARLY_AUDITS = 3
@@ -63,7 +62,6 @@ class Estimator:
         self.counted_steps = 0
         self.step_seconds = math.inf  # roughly, and on the host
         self.unsure = UnsureSteps()
-        self._has_given = self._has_inferred = False
         self._models = models
         self._halve_causal = options.attention == "causal"
         self._problems = problems
@@ -83,16 +81,15 @@ class Estimator:
         self._shape = _Shape(None, None)
         self._given = NOTHING_GIVEN
         self._first_node = 0
+        self.detours = detours_here()  # the training thread's
         self._batch_place: torch.device | None = None
-        self._counted_first_calls: set[Signature] = set()
-        self._can_count = True
         if name := internals.moved(internals.NEEDED_TO_COUNT):
             self._stop_counting(f"this torch has no {name}")
 
     @property
     def flops_are_given(self) -> bool:
         """For every step."""
-        return self._has_given and not self._has_inferred
+        return self.appraiser.has_given and not self.appraiser.has_inferred
 
     @property
     def doubts(self) -> tuple[str, ...]:
@@ -101,11 +98,11 @@ class Estimator:
     @property
     def path(self) -> int:
         """The open step's, so far. Setting it carries the step over to another thread's node numbers."""
-        return next_node_number() + detours.nodes - self._first_node
+        return next_node_number() + self.detours.nodes - self._first_node
 
     @path.setter
     def path(self, path: int) -> None:
-        self._first_node = next_node_number() + detours.nodes - path
+        self._first_node = next_node_number() + self.detours.nodes - path
 
     def begin(self, batch: Any, given: Given) -> None:
         if self.counter is not None:  # an interrupt came as the last step ended
@@ -118,7 +115,7 @@ class Estimator:
             self._look_closer(batch, shape)
         else:
             self._shape = shape
-        self._first_node = next_node_number() + detours.nodes
+        self._first_node = next_node_number() + self.detours.nodes
 
     def extend(self, batch: Any) -> None:
         """The step calls a model again, and its cost depends on these shapes too."""
@@ -128,7 +125,7 @@ class Estimator:
         self._shape = known or self._remember(_Shape(self._shape.samples, self._shape.tokens))
 
     def end(self, updated: bool) -> Step:
-        path = next_node_number() + detours.nodes - self._first_node
+        path = next_node_number() + self.detours.nodes - self._first_node
         if self.counter is not None:
             return self._finish_count(self.counter, path, updated)
         key = path if self._given is NOTHING_GIVEN else (path, self._given)
@@ -146,12 +143,14 @@ class Estimator:
             self._check_up(batch)
         self._shape = shape or self._remember(_Shape(*samples_and_tokens(batch)))
         self._next_look = min(self._next_checkup, self._schedule.next_count)
-        if self._can_count and self._should_count(is_new=shape is None):
+        if self._schedule.can_count and self._should_count(is_new=shape is None):
             self._batch_place = place_of(batch)
             self._start_count()
-        elif self._given[2] is not None or not self._can_count:
+        elif self._given[2] is not None or not self._schedule.can_count:
             self._next_look = self._next_checkup
-        if not self._can_count and self.appraiser.peaks.device is None:  # for given FLOPs, and for the clock
+        if (
+            not self._schedule.can_count and self.appraiser.peaks.device is None
+        ):  # for given FLOPs, and for the clock
             self.appraiser.take_in(Count(), place_of(batch), flops_are_given=True)
 
     def _start_count(self) -> None:
@@ -160,8 +159,7 @@ class Estimator:
                 self._count_next, self._next_look = True, 0
                 return
             self._count_next = False
-            if len(self._counted_first_calls) < _MOST_FIRST_CALLS:
-                self._counted_first_calls.add(self._signature)
+            self._schedule.note_first_call(self._signature)
             self.counter = StepCounter(self._halve_causal)
             self.counter.start()
         except Exception as error:
@@ -169,7 +167,7 @@ class Estimator:
             self._stop_counting(f"watching a step failed ({describe(error)})")
 
     def _stop_counting(self, cause: str) -> None:
-        self._can_count = False
+        self._schedule.can_count = False
         self._problems.count(f"{cause}, so FLOPs are not counted. Pass flops_per_step.", key="counting")
 
     def _should_count(self, *, is_new: bool) -> bool:
@@ -181,8 +179,7 @@ class Estimator:
         if self._number >= self._schedule.next_audit or self._schedule.is_hunting(self._number, seconds):
             return True
         if self._has_more_calls:  # the rest of the signature is still to come
-            known = self._counted_first_calls
-            unknown = self._signature not in known and len(known) < _MOST_FIRST_CALLS
+            unknown = self._schedule.wants_first_call(self._signature)
         else:
             unknown = is_new and self._memory.wants_count(self._signature)
         return (unknown or self._count_next) and self._schedule.afford(seconds)
@@ -260,7 +257,9 @@ class Estimator:
         step = self._record(work, exact=exact and not (sighting and sighting.is_recurring))
         records = step, replace(step, updated=True)
         if sighting is not None and step.exact:
-            self.unsure.add_path(path, self._number if detours.last_compile >= self._first_node else None)
+            self.unsure.add_path(
+                path, self._number if self.detours.last_compile >= self._first_node else None
+            )
         if sighting is None or sighting.times > _MOST_SIGHTINGS:
             self._shape.records[key] = records
             self._make_room()
@@ -287,14 +286,18 @@ class Estimator:
         samples = self._shape.samples if samples is None else samples
         tokens = self._shape.tokens if tokens is None else tokens
         if flops is not None:
-            self._has_given = True
+            self.appraiser.has_given = True
             return replace(
                 self.appraiser.record(self.appraiser.given(flops), True, samples, tokens), flops=flops
             )
-        self._has_inferred = True
+        self.appraiser.has_inferred = True
         if self._memory and not self.appraiser.is_blind:
             return self.appraiser.record(work, exact, samples, tokens)
-        if self._can_count and not self.appraiser.uncounted and not self.appraiser.peaks.several_devices:
+        if (
+            self._schedule.can_count
+            and not self.appraiser.uncounted
+            and not self.appraiser.peaks.several_devices
+        ):
             self._problems.warn(
                 "no matmul, convolution or attention was seen in a step, so there is no MFU. Run forward and "
                 "backward inside the step and on its thread, or pass flops_per_step."

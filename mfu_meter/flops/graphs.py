@@ -58,7 +58,7 @@ class Graph:
                 afterwards: list[Callable[[], None] | None] = [_announce_update]
             else:
                 afterwards = [listener(self, args) for listener in runs.users]
-                paths.detours.nodes += self._mark
+                paths.detours_here().nodes += self._mark
             try:
                 if custom.watching.users and not kwargs and (counter := custom.counter_here()):
                     return counter.run_graph(self, compiled, args)

@@ -10,7 +10,7 @@ from typing import Any
 
 from mfu_meter import events, internals
 from mfu_meter.cleanup import Cleanup
-from mfu_meter.flops.paths import detours
+from mfu_meter.flops.paths import detours_here
 from mfu_meter.patches import patch
 
 UNSEEN_BETWEEN_GRAPHS = (
@@ -65,7 +65,7 @@ class Cloak:
             return
         internals.set_mode_keys(not hidden)
         if not internals.in_backward():
-            path = internals.next_node_number() + detours.nodes
+            path = internals.next_node_number() + detours_here().nodes
             if self._hidden_at not in (None, path):
                 self._doubts.add(UNSEEN_BETWEEN_GRAPHS)
             self._hidden_at = path if hidden else None

@@ -6,6 +6,7 @@ It is the number of autograd nodes that the step made, plus a mark for each comp
 import itertools
 import random
 import threading
+from collections import defaultdict
 from dataclasses import dataclass
 
 from mfu_meter.internals import next_node_number
@@ -15,16 +16,22 @@ _MOST_STRANGERS = 64
 _EVIDENCE = 3
 
 
-class _Detours(threading.local):
+@dataclass(slots=True)
+class Detours:
     """What is added to autograd's own number, which is kept for each thread too."""
 
-    nodes = 0
+    nodes: int = 0
     compiling_since: int | None = None
-    last_compile = -1  # where it ended, with `nodes` added
+    last_compile: int = -1  # where it ended, with `nodes` added
 
 
-detours = _Detours()
+# By thread. A steady step reads its own through a reference, which is quicker than a `threading.local`.
+_detours: defaultdict[int, Detours] = defaultdict(Detours)
 _marks = itertools.count()
+
+
+def detours_here() -> Detours:
+    return _detours[threading.get_ident()]
 
 
 def new_mark(of: str | None = None) -> int:
@@ -34,6 +41,7 @@ def new_mark(of: str | None = None) -> int:
 
 def note_compile(has_begun: bool) -> None:
     """Tracing makes nodes too, and they are no part of the path."""
+    detours = detours_here()
     if not has_begun and detours.compiling_since is not None:
         detours.nodes -= next_node_number() - detours.compiling_since
         detours.last_compile = next_node_number() + detours.nodes

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Hashable
 
 _ALLOWANCE = 30  # counts that may be spent at once on new shapes and paths
 _SHARE_OF_TIME = 0.002  # for refilling the allowance, and as much again for audits
@@ -9,11 +10,14 @@ _FIRST_AUDITS = 32
 _SAMPLING_GAP = 4
 _LONGEST_HUNT = 5
 _MOST_HUNTS = 8
+_MOST_FIRST_CALLS = 8  # enough for a short last batch; a fit takes over where shapes vary freely
 
 
 class Schedule:
     def __init__(self) -> None:
+        self.can_count = True
         self.next_audit = 0
+        self._first_calls: set[Hashable] = set()
         self._allowance = float(_ALLOWANCE)
         self._refilled_at = 0.0
         self._cost_seconds = math.inf
@@ -28,6 +32,14 @@ class Schedule:
             return False
         self._allowance -= 1
         return True
+
+    def wants_first_call(self, signature: Hashable) -> bool:
+        """A step that calls several models must be judged by its first call's shapes."""
+        return signature not in self._first_calls and len(self._first_calls) < _MOST_FIRST_CALLS
+
+    def note_first_call(self, signature: Hashable) -> None:
+        if self.wants_first_call(signature):
+            self._first_calls.add(signature)
 
     def start_over(self) -> None:
         """The model has changed, and every shape must be learnt again."""

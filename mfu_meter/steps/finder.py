@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from mfu_meter.batches import signature_of
 from mfu_meter.core import Core
-from mfu_meter.flops.paths import detours
+from mfu_meter.flops.paths import detours_here
 from mfu_meter.flops.unsure import MISSED_PASS
 from mfu_meter.internals import in_backward
 from mfu_meter.patches import Call
@@ -114,7 +114,7 @@ class StepFinder:
             self._step.has_grad, self._no_grad_is_eval = True, False
         # Node numbers show neither a pass without a gradient, nor which of two like models ran.
         if self._step and not (trains and watched is self.trained.main):
-            detours.nodes += watched.marks[torch.is_grad_enabled()]
+            detours_here().nodes += watched.marks[torch.is_grad_enabled()]
 
     def after_pass(self) -> None:
         if self._step:
@@ -258,7 +258,8 @@ class StepFinder:
             self._take_over()
 
     def _take_over(self) -> None:
-        self._recorder.thread, self._passed_over = get_ident(), None
+        self._recorder.move_here()
+        self._passed_over = None
         if self._step and self._step.may_have_ended:
             self._end_earlier()
         elif self._step:
@@ -322,7 +323,7 @@ class StepFinder:
         elif step.passes <= _MOST_SHAPED_PASSES:
             self._recorder.estimator.extend(batch)
         elif not compiled:
-            detours.nodes += hash(signature_of(batch))
+            detours_here().nodes += hash(signature_of(batch))
         most = _MOST_RUNS_OF_GRAPHS if compiled and not self.steps else _MOST_PASSES
         if step.passes > most and not step.has_backward:
             self._give_up()

@@ -1,11 +1,14 @@
 """When this process last saved a checkpoint."""
 
+from collections.abc import Callable
+
 
 class CheckpointTimes:
     """Asking for the meter's state counts as a save, since many loops show no other sign, until one fails."""
 
     def __init__(self) -> None:
         self.last_at: float | None = None
+        self.when_saved: Callable[[], None] = lambda: None
         self._before_state: float | None = None
         self._state_step: int | None = None  # after which the state was taken, while no save has followed
 
@@ -19,6 +22,7 @@ class CheckpointTimes:
 
     def saved(self, now: float) -> None:
         self.last_at, self._state_step = now, None
+        self.when_saved()
 
     def failed(self, step: int) -> None:
         if self.awaits_save(step):
