@@ -156,7 +156,7 @@ def test_other_backends(inner):
     (_, plain), (meter, state) = run(None), run("Meter")
     figures = meter.snapshot()
     assert differences(plain, state) == [] and state["graphs and runs"] == (1, 2)
-    again = 0 if inner == "eager" and torch.__version__ < "2.10" else lin.FORWARD  # which drops checkpoints
+    again = 0 if inner == "eager" and torch.__version__ < "2.12" else lin.FORWARD  # which drops checkpoints
     assert (figures.model_flops, figures.recomputed_flops) == (2 * 2 * lin.LIN, 2 * 2 * again)
     assert figures.flops_exact
 
