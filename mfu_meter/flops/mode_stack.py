@@ -120,15 +120,21 @@ def _callers(frame: FrameType | None = None) -> Iterator[CodeType]:
 
 def _only_counters() -> bool:
     modes = internals.modes()
-    return bool(modes) and all(mode in _entries for mode in modes)
+    return bool(modes) and len(_entries_among(modes)) == len(modes)
+
+
+def _entries_among(modes: list[Any]) -> list[_Entry]:
+    """By id, since a user's mode may be unhashable, as a dataclass is."""
+    ids = list(map(id, modes))
+    return [entry for counter, entry in tuple(_entries.items()) if id(counter) in ids]
 
 
 def _restore_keys() -> None:
     """After a block that is unknown here. Torch 2.9 has them off on purpose: see guards.py."""
-    if not internals.mode_keys_are_on() and (counters := _entries.keys() & internals.modes()):
+    if not internals.mode_keys_are_on() and (entries := _entries_among(internals.modes())):
         internals.set_mode_keys(True)
-        for counter in counters:
-            _entries[counter].has_missed_ops |= not internals.GUARDS_SEE_MODES
+        for entry in entries:
+            entry.has_missed_ops |= not internals.GUARDS_SEE_MODES
 
 
 def _with_keys_hidden(action: Callable[[], object], done: list[bool]) -> None:

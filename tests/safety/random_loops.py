@@ -25,6 +25,8 @@ MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.at
 class Rounding(TorchDispatchMode):
     """Fake quantisation. If it missed an op, or outstayed its block, the weights would show it."""
 
+    __hash__ = None  # as for a dataclass
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         return result.mul(64).round().div(64) if func in MATMULS else result
