@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from mfu_meter import internals
+from mfu_meter.flops.dataflow import tensors_of
 from mfu_meter.flops.work import Count
 
 
@@ -25,12 +26,12 @@ class NewNodes:
     """Made before a call, to find afterwards the nodes that the call made."""
 
     def __init__(self, inputs: object) -> None:
-        self._older = set(_nodes_of(internals.tree_leaves(inputs)))
+        self._older = set(_nodes_of(inputs))
         self._first = internals.next_node_number()
 
     def behind(self, outputs: object) -> set[Any]:
         numbers = range(self._first, internals.next_node_number())
-        found, pending = set(), _nodes_of(internals.tree_leaves(outputs))
+        found, pending = set(), _nodes_of(outputs)
         while pending:
             node = pending.pop()
             if node not in found and node not in self._older and internals.node_number(node) in numbers:
@@ -60,7 +61,7 @@ class Claims:
 
     def note_result(self, result: object) -> None:
         for _, results in self._waiting:
-            results += [leaf for leaf in internals.tree_leaves(result) if isinstance(leaf, Tensor)]
+            results += tensors_of(result)
 
     def settle(self) -> None:
         """Before each op."""
@@ -88,5 +89,5 @@ class Claims:
         return total
 
 
-def _nodes_of(values: Iterable[object]) -> list[Any]:
-    return [value.grad_fn for value in values if isinstance(value, Tensor) and value.grad_fn is not None]
+def _nodes_of(value: object) -> list[Any]:
+    return [tensor.grad_fn for tensor in tensors_of(value) if tensor.grad_fn is not None]
