@@ -4,8 +4,8 @@ VENV ?= .venv
 # A requirement such as torch==2.13.0, for a VENV of its own.
 TORCH ?= torch
 ARGS ?=
-ON_DEVICE_THREAD = tests/flops tests/test_attach.py tests/safety/test_blocks.py tests/safety/test_random_loops.py \
-	--ignore tests/flops/test_trace.py --ignore tests/flops/test_distributed.py
+ON_DEVICE_THREAD = tests/flops tests/adapters/hooks/test_attach.py tests/safety/test_blocks.py tests/safety/test_random_loops.py \
+	--ignore tests/flops/tracing --ignore tests/flops/counting/test_distributed.py
 
 .PHONY: demo test test-device-thread lint benchmark gpu-check
 
@@ -23,6 +23,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 benchmark: $(VENV)/.dev
 	for script in hooks whole_run memory scrape accuracy; do $(VENV)/bin/python -m benchmarks.$$script || exit 1; done

@@ -14,7 +14,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from mfu_meter import Meter
-from mfu_meter.batches import tensors_in
+from mfu_meter.flops.batches import tensors_in
 from tests.support import zoo
 
 RIGHT_WITHIN = 0.002

@@ -17,9 +17,9 @@ from lightning.pytorch.loggers import CSVLogger
 
 from benchmarks.machine import describe_machine
 from mfu_meter import Meter
-from mfu_meter.cleanup import Cleanup
+from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.lightning import MFUCallback
-from mfu_meter.patches import patch
+from mfu_meter.torch_glue.patches import patch
 
 STEPS, WARM_UP, ROUNDS = 10_000, 100, 3
 

@@ -21,7 +21,7 @@ import torch
 
 from benchmarks.machine import describe_machine
 from mfu_meter import Meter
-from mfu_meter.demo.gpt import GPT
+from mfu_meter.cli.demo.gpt import GPT
 
 # Layers, width, length and rows.
 CPU_MODELS = {"small": (2, 64, 32, 4), "the demo's": (4, 192, 128, 8)}

@@ -7,10 +7,10 @@ __version__ = "0.1.0"
 __all__ = ["Meter", "Snapshot", "attach", "lookup_peak", "register_op", "trace_flops"]
 
 if TYPE_CHECKING:
-    from mfu_meter.flops.custom import register_op
-    from mfu_meter.flops.trace import trace_flops
+    from mfu_meter.adapters.hooks.attach import attach
+    from mfu_meter.flops.formulas.custom import register_op
+    from mfu_meter.flops.tracing.trace import trace_flops
     from mfu_meter.hardware.table import lookup_peak
-    from mfu_meter.hooks import attach
     from mfu_meter.meter import Meter
     from mfu_meter.snapshot import Snapshot
 
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "Meter": "meter",
     "Snapshot": "snapshot",
-    "attach": "hooks",
+    "attach": "adapters.hooks.attach",
     "lookup_peak": "hardware.table",
-    "register_op": "flops.custom",
-    "trace_flops": "flops.trace",
+    "register_op": "flops.formulas.custom",
+    "trace_flops": "flops.tracing.trace",
 }
 
 

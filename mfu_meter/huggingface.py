@@ -7,14 +7,14 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from mfu_meter.adapters import Birth, in_phase, logged_figures, run_folder_in
-from mfu_meter.core import Core
-from mfu_meter.ending import is_failure
+from mfu_meter.adapters.trainers import Birth, in_phase, logged_figures, run_folder_in
+from mfu_meter.core.exit_status import is_failure
+from mfu_meter.core.live import Core
+from mfu_meter.core.support import is_on
 from mfu_meter.meter import Meter
 from mfu_meter.options import Keywords, read_options
-from mfu_meter.patches import Wrap, patch
-from mfu_meter.support import is_on
 from mfu_meter.timing.phases import CHECKPOINT, DATA_WAIT, EVAL
+from mfu_meter.torch_glue.patches import Wrap, patch
 
 try:
     from transformers import Trainer, TrainerCallback

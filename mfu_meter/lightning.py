@@ -11,16 +11,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mfu_meter.adapters import Birth, logged_figures, run_folder_in
-from mfu_meter.core import Core
-from mfu_meter.ending import is_failure
-from mfu_meter.files import replace_file
-from mfu_meter.lightning_loops import wrap_loops
+from mfu_meter.adapters.lightning_loops import wrap_loops
+from mfu_meter.adapters.trainers import Birth, logged_figures, run_folder_in
+from mfu_meter.base.files import replace_file
+from mfu_meter.core.exit_status import is_failure
+from mfu_meter.core.live import Core
+from mfu_meter.core.support import is_on
 from mfu_meter.meter import Meter
 from mfu_meter.options import Keywords, read_options
-from mfu_meter.records import decoded, encoded
 from mfu_meter.snapshot import Details
-from mfu_meter.support import is_on
+from mfu_meter.stored.formats import decode, encode
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -66,7 +66,7 @@ class MFUCallback(Callback):
         if self._core is None and os.getpid() == self._birth.pid:
             with suppress(OSError, ValueError):
                 handed = json.loads(self._handover.read_bytes())
-                self._meter = Meter._of(None, decoded(Details, handed["details"]), handed["state"])
+                self._meter = Meter._of(None, decode(Details, handed["details"]), handed["state"])
                 self._birth.take()
                 self._handover.unlink()
         return self._meter
@@ -163,9 +163,9 @@ class MFUCallback(Callback):
         if core is None:
             return
         core.close(failed=failed)
-        if core.run.seat.rank == 0 and os.getpid() != self._birth.pid == os.getppid():
+        if core.run.rank_info.rank == 0 and os.getpid() != self._birth.pid == os.getppid():
             with core.problems.guard("handing the last figures to the parent process"):
-                handed = {"details": encoded(core.details()).decode(), "state": core.state_dict()}
+                handed = {"details": encode(core.details()).decode(), "state": core.state_dict()}
                 replace_file(self._handover, json.dumps(handed).encode())
 
 

@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
-from mfu_meter import ending
-from mfu_meter.core import Core
-from mfu_meter.flops.estimator import NOTHING_GIVEN
-from mfu_meter.flops.models import as_models
-from mfu_meter.internals import is_dynamo_compiling, never_compiled
-from mfu_meter.options import Keywords, as_text, read_options
+from mfu_meter.base.text import as_text
+from mfu_meter.core import exit_status as ending
+from mfu_meter.core.live import Core
+from mfu_meter.core.scopes import PhaseScope, StepScope, timed_batches
+from mfu_meter.core.support import is_on
+from mfu_meter.flops.estimating.estimator import NOTHING_GIVEN
+from mfu_meter.flops.estimating.models import as_models
+from mfu_meter.options import Keywords, read_options
 from mfu_meter.report.text import report_text
-from mfu_meter.scopes import PhaseScope, StepScope, timed_batches
 from mfu_meter.snapshot import Details, Snapshot, snapshot_of
-from mfu_meter.support import is_on
 from mfu_meter.timing import phases
+from mfu_meter.torch_glue.private import is_dynamo_compiling, never_compiled
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 from urllib.parse import urlsplit
 
+from mfu_meter.base.problems import log
+from mfu_meter.base.quantities import parse_amount, parse_price
+from mfu_meter.base.text import as_text
+from mfu_meter.base.typed_text import check_free_text, split_pairs, unquoted
 from mfu_meter.hardware.table import parse_precision
-from mfu_meter.problems import log
-from mfu_meter.quantities import parse_amount, parse_price
-from mfu_meter.typed_text import check_free_text, split_pairs, unquoted
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -166,11 +167,6 @@ def _host(value: object) -> str:
         if not re.fullmatch(r"[\w-]+(\.[\w-]+)*\.?", host) or re.fullmatch(r"[\d.]+", host):
             raise ValueError("is not an address; write one such as 127.0.0.1, without a port") from None
     return host
-
-
-def as_text(value: object) -> str:
-    """Text that UTF-8 can carry: undecodable bytes from the environment become escapes."""
-    return str(value).encode("utf-8", "backslashreplace").decode()
 
 
 def _run(value: object) -> str:

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import ClassVar
 
-from mfu_meter.goodput.ledger import Totals
+from mfu_meter.goodput.totals import Totals
 from mfu_meter.timing.history import Block
+from mfu_meter.timing.reading import Reading
 from mfu_meter.timing.sums import NEGLIGIBLE_SHARE
-from mfu_meter.timing.timeline import Reading
 
 
 @dataclass(frozen=True)
 class Details:
     """All that a rank knows. Exporters and reports read it, and run folders store it. It is not public."""
-
-    FORMAT: ClassVar[str] = "mfu_meter.rank"
-    VERSION: ClassVar[int] = 1
 
     run: str
     launch: str = ""

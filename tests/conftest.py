@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from mfu_meter import core
+from mfu_meter.core import live as core
 from mfu_meter.timing import clocks
 from tests.support import device_thread
 from tests.support.time import FakeTime

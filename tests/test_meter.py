@@ -12,7 +12,7 @@ import torch
 from pytest import approx
 
 from mfu_meter import Meter
-from mfu_meter.flops import estimator
+from mfu_meter.flops.estimating import estimator
 from tests.support.lin import LIN, Loop, layer, rows
 from tests.support.programs import free_port, run_python
 

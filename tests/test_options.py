@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from mfu_meter import Meter, attach
+from mfu_meter.base.quantities import parse_amount, parse_fraction, parse_price
 from mfu_meter.huggingface import MFUTrainerCallback
 from mfu_meter.lightning import MFUCallback
 from mfu_meter.options import Keywords, Options, read_options
-from mfu_meter.quantities import parse_amount, parse_fraction, parse_price
 from tests.support.lin import layer
 from tests.support.programs import ROOT
 

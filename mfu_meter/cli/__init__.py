@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from mfu_meter import __version__
+from mfu_meter.base.text import printable
 from mfu_meter.cli import calibrate, compare, demo, peaks, plan, report, run
 from mfu_meter.cli.arguments import BadInput, Parser
-from mfu_meter.report.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from mfu_meter.goodput.folder import Folder
+from mfu_meter.base.text import printable
+from mfu_meter.base.typed_text import unquoted
+from mfu_meter.base.versioned_json import Unreadable
 from mfu_meter.hardware.table import Card, cards, search_cards
 from mfu_meter.options import read_options
-from mfu_meter.records import Unreadable
 from mfu_meter.report.job import Job
-from mfu_meter.report.text import printable
+from mfu_meter.run_dir.folder import Folder
 from mfu_meter.snapshot import Details
-from mfu_meter.typed_text import unquoted
 
 Value = TypeVar("Value")
 

@@ -2,11 +2,11 @@
 
 import argparse
 
+from mfu_meter.base.problems import describe
+from mfu_meter.base.quantities import format_percent, format_si, parse_amount
 from mfu_meter.cli.arguments import BadInput, typed
 from mfu_meter.cli.tables import print_table
 from mfu_meter.hardware.table import find_card
-from mfu_meter.problems import describe
-from mfu_meter.quantities import format_percent, format_si, parse_amount
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,28 +21,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     import torch
 
-    from mfu_meter.hardware.devices import default_place, describe_device
+    from mfu_meter.hardware.devices import default_device, describe_device
     from mfu_meter.hardware.measure import best_copy_rate, best_matmul_rate
     from mfu_meter.hardware.precision import DTYPES
 
     try:
-        place = torch.zeros(1, device=arguments.device or default_place()).add_(1).device
-        torch.ones(1, device=place).item()
+        device = torch.zeros(1, device=arguments.device or default_device()).add_(1).device
+        torch.ones(1, device=device).item()
     except Exception as error:
         raise BadInput(
             f"--device {arguments.device} cannot be used ({describe(error)}); try cpu or cuda:0"
         ) from None
-    device = describe_device(place)
-    card = find_card(device.name, device.sm_count)
-    rows, rates = [[device.name, "measured", "datasheet", "share"]], {}
+    info = describe_device(device)
+    card = find_card(info.name, info.sm_count)
+    rows, rates = [[info.name, "measured", "datasheet", "share"]], {}
     for precision in DTYPES:
-        if place.type == "cpu" and precision in ("fp8", "int8"):  # emulated, and nothing trains in them
+        if device.type == "cpu" and precision in ("fp8", "int8"):  # emulated, and nothing trains in them
             continue
         torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
-        if rate := best_matmul_rate(place, precision, arguments.seconds):
+        if rate := best_matmul_rate(device, precision, arguments.seconds):
             rates[precision] = rate
             rows.append(_row(precision, rate, card.peaks.get(precision) if card else None, "FLOP/s"))
-    bandwidth = best_copy_rate(place, arguments.seconds)
+    bandwidth = best_copy_rate(device, arguments.seconds)
     rows.append(_row("memory", bandwidth, card.memory_bytes_per_second if card else None, "B/s"))
     print_table(rows)
     if card:

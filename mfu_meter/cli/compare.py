@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Callable
 
+from mfu_meter.base.quantities import format_money, format_percent, format_seconds, format_si, parse_fraction
 from mfu_meter.cli.arguments import BadInput, read_job, typed
 from mfu_meter.cli.tables import print_table
-from mfu_meter.quantities import format_money, format_percent, format_seconds, format_si, parse_fraction
 from mfu_meter.report.compare import Incomparable, change_between
 from mfu_meter.report.job import Job
 from mfu_meter.timing.sums import ratio

@@ -21,13 +21,13 @@ def main(arguments: argparse.Namespace) -> int:
     elif arguments.all:
         _print_cards(cards())
     else:
-        from mfu_meter.hardware.devices import default_place, describe_device
+        from mfu_meter.hardware.devices import default_device, describe_device
 
-        device = describe_device(default_place())
-        card = find_card(device.name, device.sm_count)
+        info = describe_device(default_device())
+        card = find_card(info.name, info.sm_count)
         _print_cards([card] if card else cards())
         hint = "" if card else ", which is not in the table. `mfu-meter calibrate` measures it"
-        print(f"\nThis machine trains on {device.name}{hint}.")
+        print(f"\nThis machine trains on {info.name}{hint}.")
     return 0
 
 

@@ -5,10 +5,10 @@ import math
 from functools import partial
 from typing import Any
 
+from mfu_meter.base.quantities import format_money, format_si, parse_amount, parse_fraction, parse_price
 from mfu_meter.cli.arguments import BadInput, one_card, read_job, typed
 from mfu_meter.cli.tables import print_table
 from mfu_meter.hardware.table import parse_precision
-from mfu_meter.quantities import format_money, format_si, parse_amount, parse_fraction, parse_price
 from mfu_meter.report.job import Job
 
 _USUAL = {"count": 1, "precision": "bf16", "mfu": 0.4, "goodput": 1.0}

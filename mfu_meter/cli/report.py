@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from mfu_meter.cli.arguments import BadInput, read_job
-from mfu_meter.report.data import report_data
+from mfu_meter.report.as_json import report_data
 from mfu_meter.report.html import report_html
 from mfu_meter.report.text import job_text, print_report
 

@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from mfu_meter.auto.watcher import Watcher
 from mfu_meter.cli.arguments import BadInput, add_meter_flags, meter_flags
 from mfu_meter.options import ENV_PREFIX, parse_option, read_options
+from mfu_meter.script.instrument import Instrumenter
 
 _replaced: list[ModuleType] = []  # kept alive, since its code is still running
 
@@ -45,7 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
     # `runpy` would take the script's module away again, before exit handlers that pickle its classes have run.
     _replaced.append(sys.modules["__main__"])
     module = sys.modules["__main__"] = ModuleType("__main__")
-    with Watcher(options):
+    with Instrumenter(options):
         if arguments.is_module:
             runpy._run_module_as_main(script)  # type: ignore[attr-defined]
         else:

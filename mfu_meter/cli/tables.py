@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from mfu_meter.report.text import printable
+from mfu_meter.base.text import printable
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

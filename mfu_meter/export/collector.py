@@ -14,14 +14,14 @@ from prometheus_client.utils import floatToGoString
 from mfu_meter import __version__
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import phases
-from mfu_meter.timing.timeline import BUCKET_SECONDS
+from mfu_meter.timing.reading import BUCKET_SECONDS
 
 _MOST_USER_PHASES = 4
 
 Values = float | Mapping[str, float] | None  # a mapping is by the series' one extra label
 
 
-class Moment(Collector):
+class Scrape(Collector):
     """One reading's series, beside the figures that they were made from."""
 
     def __init__(self, details: Details, families: list[Metric]) -> None:
@@ -48,10 +48,10 @@ class MeterCollector(Collector):
     def collect(self) -> Iterable[Metric]:
         return self.moment().collect()
 
-    def moment(self) -> Moment:
+    def moment(self) -> Scrape:
         with self._lock:
             details = self.details()
-            return Moment(details, self._families(details))
+            return Scrape(details, self._families(details))
 
     def _families(self, details: Details) -> list[Metric]:
         labels = {**self._labels, "run": details.run, "rank": str(details.rank)}
@@ -100,10 +100,8 @@ class MeterCollector(Collector):
                 )
             yield "timed_seconds_total", sums.rated_seconds, "Their train time."
             yield "timed_step_seconds_total", sums.rated_step_seconds, "Their time inside steps."
-        parts = {"forward": sums.forward_seconds, "backward": sums.backward_seconds}
-        parts["optimizer"] = sums.optimizer_seconds
         yield "split_steps_total", sums.split_steps, "Timed steps that were split into parts."
-        yield "step_part_seconds_total by part", parts, "Time in each part of the split steps."
+        yield "step_part_seconds_total by part", sums.part_seconds, "Time in each part of the split steps."
         yield "phase_seconds_total by phase", self._settled_seconds(details), "This process's time by phase."
         yield "errors_total", details.errors, "Failures inside the meter, or of its disk or gateway."
 
@@ -143,8 +141,8 @@ class MeterCollector(Collector):
 
     def _settled_seconds(self, details: Details) -> dict[str, float]:
         seconds = dict(details.reading.seconds)
-        seconds[phases.OTHER] = seconds.get(phases.OTHER, 0) - details.reading.unsettled_seconds
-        seconds[phases.COMPILE] = details.reading.settled_compile_seconds
+        seconds[phases.OTHER] = seconds.get(phases.OTHER, 0) - details.reading.pending_seconds
+        seconds[phases.COMPILE] = details.reading.finished_compile_seconds
         # An open phase is read off the host's clock, and the device's may later make it a little shorter.
         for phase, taken in self._bounded(seconds).items():
             self._highest[phase] = max(self._highest.get(phase, 0), taken)

@@ -5,8 +5,8 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
+from mfu_meter.base.files import file_name, replace_file
 from mfu_meter.export.server import address_of
-from mfu_meter.files import file_name, replace_file
 from mfu_meter.snapshot import Details
 
 

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from mfu_meter.export.collector import MeterCollector
 
 
-class _Together(Collector):
+class _MergedCollector(Collector):
     def __init__(self) -> None:
         self.members: list[MeterCollector] = []
 
@@ -28,7 +28,7 @@ class _Together(Collector):
         return merged.values()
 
 
-_joined: WeakKeyDictionary[CollectorRegistry, _Together] = WeakKeyDictionary()
+_joined: WeakKeyDictionary[CollectorRegistry, _MergedCollector] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -36,7 +36,7 @@ def join(registry: CollectorRegistry, collector: MeterCollector) -> None:
     """A closed meter's last figures stay until the next meter joins."""
     with _lock:
         if registry not in _joined:
-            registry.register(together := _Together())
+            registry.register(together := _MergedCollector())
             _joined[registry] = together
         together = _joined[registry]
         together.members = [

@@ -14,9 +14,9 @@ from functools import partial
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import MetricsHandler
 
+from mfu_meter.base.problems import Problems, log
 from mfu_meter.export import connections
 from mfu_meter.export.connections import Connections, Response, sockets_lock
-from mfu_meter.problems import Problems, log
 
 _LONGEST_LINGER_SECONDS = 20
 _LONGEST_WAIT_SECONDS = 1  # for a scrape that is due later, `close` returns and the process's exit waits

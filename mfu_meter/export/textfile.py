@@ -4,8 +4,8 @@ from pathlib import Path
 
 from prometheus_client import generate_latest
 
+from mfu_meter.base.files import file_name, replace_file
 from mfu_meter.export.collector import MeterCollector
-from mfu_meter.files import file_name, replace_file
 
 
 class Textfile:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from mfu_meter.goodput.formats import Ledger, State
-from mfu_meter.goodput.ledger import Progress, Totals
+from mfu_meter.goodput.state import Ledger, State
+from mfu_meter.goodput.totals import Progress, Totals
 from mfu_meter.timing.history import Block, thinned
 
 

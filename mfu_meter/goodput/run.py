@@ -5,22 +5,22 @@ from __future__ import annotations
 import threading
 from dataclasses import replace
 
-from mfu_meter.goodput.formats import Ledger, State
-from mfu_meter.goodput.ledger import Progress, Totals
+from mfu_meter.base.problems import Problems
 from mfu_meter.goodput.resume import Past, past_of
+from mfu_meter.goodput.state import Ledger, State
+from mfu_meter.goodput.totals import Progress, Totals
+from mfu_meter.hardware.ranks import RankInfo, detect_rank
 from mfu_meter.options import Options
-from mfu_meter.problems import Problems
-from mfu_meter.ranks import Seat, find_seat
 from mfu_meter.timing.history import Block
+from mfu_meter.timing.reading import Reading
 from mfu_meter.timing.sums import ratio
-from mfu_meter.timing.timeline import Reading
 
 
 class Run:
     """The ledger arrives from a background thread and the checkpoint from the user, in either order."""
 
     def __init__(self, options: Options, problems: Problems, started_at: float) -> None:
-        self.seat: Seat = find_seat()
+        self.rank_info: RankInfo = detect_rank()
         self.past = Past()
         self.is_settled = False  # a checkpoint was loaded, or a step has begun without one
         self.awaits_ledger = False
@@ -38,11 +38,11 @@ class Run:
 
     @property
     def name(self) -> str:
-        return self._options.run or self.past.run or self.seat.default_run
+        return self._options.run or self.past.run or self.rank_info.default_run
 
     @property
     def run_id(self) -> str:
-        return self.past.run_id or self.seat.launch
+        return self.past.run_id or self.rank_info.launch
 
     @property
     def follows_leader(self) -> bool:
@@ -51,7 +51,7 @@ class Run:
     def found(self, ledger: Ledger | None) -> None:
         with self._lock:
             self.awaits_ledger = False
-            if ledger is None or self.seat.rank == 0 or not self._is_of_this_launch(ledger):
+            if ledger is None or self.rank_info.rank == 0 or not self._is_of_this_launch(ledger):
                 self._ledger = ledger
             elif ledger.before_launch is not None:
                 self._leader = ledger
@@ -59,7 +59,7 @@ class Run:
 
     def settle(self) -> None:
         with self._lock:
-            self.seat, self.is_settled = find_seat(self.seat), True
+            self.rank_info, self.is_settled = detect_rank(self.rank_info), True
             self._work_out_past()
 
     def load(self, state: State, reading: Reading) -> None:
@@ -94,7 +94,7 @@ class Run:
 
     def state(self, reading: Reading, now: float) -> State:
         self._saves_state = True
-        return State(self.name, self.run_id, self.seat.launch, now, self.totals(reading))
+        return State(self.name, self.run_id, self.rank_info.launch, now, self.totals(reading))
 
     def checkpoint_saved(self, reading: Reading) -> None:
         self._at_last_checkpoint = self.totals(reading).kept
@@ -103,7 +103,7 @@ class Run:
         with self._lock:
             past, at_last_checkpoint = self.past, self._at_last_checkpoint or self.past.at_last_checkpoint
             return Ledger(
-                *(self.name, self.run_id, self.seat.launch, now, self.totals(reading)),
+                *(self.name, self.run_id, self.rank_info.launch, now, self.totals(reading)),
                 finished=finished and self.is_settled,
                 before_launch=past.totals if self.is_settled else None,
                 at_last_checkpoint=None if self._saves_state else at_last_checkpoint,
@@ -112,13 +112,13 @@ class Run:
 
     def _is_of_this_launch(self, record: State) -> bool:
         # Without a process group, a launch is named from variables that a restart may leave as they were.
-        is_unique = self.seat.is_final or self.seat.world_size == 1
-        return record.launch == self.seat.launch and (is_unique or record.saved_at >= self._started_at)
+        is_unique = self.rank_info.is_final or self.rank_info.world_size == 1
+        return record.launch == self.rank_info.launch and (is_unique or record.saved_at >= self._started_at)
 
     def _own(self, reading: Reading) -> Totals:
         price = self._options.price_per_hour
         price = self.past.totals.price_per_hour if price is None else price
-        return Totals.of_process(reading, self.seat.world_size, price)
+        return Totals.of_process(reading, self.rank_info.world_size, price)
 
     def _work_out_past(self) -> None:
         if self._leader is not None and self._leader.before_launch is not None:
@@ -126,5 +126,5 @@ class Run:
             return
         options = self._options
         self.past = past_of(self._ledger, self._state, self._started_at, options.run, options.price_per_hour)
-        if self.past.assumed and self.is_settled and not self.awaits_ledger and self.seat.rank == 0:
+        if self.past.assumed and self.is_settled and not self.awaits_ledger and self.rank_info.rank == 0:
             self._problems.warn("; ".join(self.past.assumed) + ".")

@@ -10,27 +10,27 @@ import torch
 
 
 @dataclass(frozen=True)
-class Device:
-    place: torch.device
+class DeviceInfo:
+    device: torch.device
     name: str
     sm_count: int | None = None
     uuid: str = ""
 
 
-def describe_device(place: torch.device) -> Device:
-    if place.type == "cuda":  # ROCm too
-        properties = torch.cuda.get_device_properties(place)
+def describe_device(device: torch.device) -> DeviceInfo:
+    if device.type == "cuda":  # ROCm too
+        properties = torch.cuda.get_device_properties(device)
         uuid = str(getattr(properties, "uuid", ""))
         if uuid and not torch.version.hip and not uuid.startswith(("GPU-", "MIG-")):
             uuid = f"{'MIG' if ' MIG ' in properties.name else 'GPU'}-{uuid}"  # as DCGM writes it
-        return Device(place, properties.name, properties.multi_processor_count, uuid)
-    if place.type == "xpu":
-        xpu = torch.xpu.get_device_properties(place)
-        return Device(place, xpu.name, xpu.gpu_eu_count, str(getattr(xpu, "uuid", "")))
-    return Device(place, _cpu_name() if place.type == "cpu" else place.type)
+        return DeviceInfo(device, properties.name, properties.multi_processor_count, uuid)
+    if device.type == "xpu":
+        xpu = torch.xpu.get_device_properties(device)
+        return DeviceInfo(device, xpu.name, xpu.gpu_eu_count, str(getattr(xpu, "uuid", "")))
+    return DeviceInfo(device, _cpu_name() if device.type == "cpu" else device.type)
 
 
-def default_place() -> torch.device:
+def default_device() -> torch.device:
     """The accelerator that this machine would train on, or else its CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:

@@ -11,55 +11,55 @@ from mfu_meter.hardware.precision import DTYPES, Kernel, precision_of
 _QUICK_SECONDS = 0.3
 
 
-def measured_peak(place: torch.device, precision: str) -> float | None:
+def measured_peak(device: torch.device, precision: str) -> float | None:
     """A quick measurement, made once per process for each device, precision and thread count."""
-    can_run = _kernel_for(place, precision) is not None  # not cached: a program may allow TF32 later
-    return _measure_once(place, precision, torch.get_num_threads()) if can_run else None
+    can_run = _kernel_for(device, precision) is not None  # not cached: a program may allow TF32 later
+    return _measure_once(device, precision, torch.get_num_threads()) if can_run else None
 
 
 @cache
-def _measure_once(place: torch.device, precision: str, threads: int) -> float | None:
-    return best_matmul_rate(place, precision, _QUICK_SECONDS)
+def _measure_once(device: torch.device, precision: str, threads: int) -> float | None:
+    return best_matmul_rate(device, precision, _QUICK_SECONDS)
 
 
-def best_matmul_rate(place: torch.device, precision: str, seconds: float) -> float | None:
+def best_matmul_rate(device: torch.device, precision: str, seconds: float) -> float | None:
     """The best FLOP/s of square matmuls within about `seconds`, or None where the precision cannot run."""
-    if (kernel := _kernel_for(place, precision)) is None:
+    if (kernel := _kernel_for(device, precision)) is None:
         return None
     make = _matmul if kernel == "matmul" else partial(_convolution, allow_tf32=precision == "tf32")
-    largest = 1024 * (1 + (torch.get_num_threads() > 4)) if place.type == "cpu" else 8192
+    largest = 1024 * (1 + (torch.get_num_threads() > 4)) if device.type == "cpu" else 8192
     size, best = 128, 0.0
     deadline = time.perf_counter() + seconds
     try:
-        with torch.no_grad(), torch.autocast(place.type, enabled=False):
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
             # On a busy host a small matmul only measures the wait for its threads, so grow until one is long.
             while size <= largest:
-                multiply = make(size, DTYPES[precision], place)
-                taken = _seconds_of(multiply, place)
+                multiply = make(size, DTYPES[precision], device)
+                taken = _seconds_of(multiply, device)
                 if taken < seconds or size == 128:  # the first call also loads kernels and touches pages
-                    taken = min(taken, _seconds_of(multiply, place))
+                    taken = min(taken, _seconds_of(multiply, device))
                 if 2 * size**3 / taken > best:
                     best, best_size, fastest = 2 * size**3 / taken, size, multiply
                 size = 2 * size if taken < seconds / 8 else largest + 1
             while time.perf_counter() < deadline:
-                best = max(best, 2 * best_size**3 / _seconds_of(fastest, place))
+                best = max(best, 2 * best_size**3 / _seconds_of(fastest, device))
     except (RuntimeError, TypeError, ValueError):  # no such kernel, or no memory for a larger one
         pass
     return best or None
 
 
-def best_copy_rate(place: torch.device, seconds: float) -> float:
+def best_copy_rate(device: torch.device, seconds: float) -> float:
     """Bytes read plus bytes written per second, by a copy too large for any cache."""
-    source = torch.ones(2**26, dtype=torch.float32, device=place)
+    source = torch.ones(2**26, dtype=torch.float32, device=device)
     copy = partial(torch.zeros_like(source).copy_, source)
     deadline = time.perf_counter() + seconds
-    fastest = _seconds_of(copy, place)
+    fastest = _seconds_of(copy, device)
     while time.perf_counter() < deadline:
-        fastest = min(fastest, _seconds_of(copy, place))
+        fastest = min(fastest, _seconds_of(copy, device))
     return 2 * source.nbytes / fastest
 
 
-def _kernel_for(place: torch.device, precision: str) -> Kernel | None:
+def _kernel_for(device: torch.device, precision: str) -> Kernel | None:
     """One that runs in this precision with torch's settings as they are.
 
     fp32 and tf32 share a dtype, and a global setting picks one of them for matmuls. That setting must stay
@@ -68,25 +68,25 @@ def _kernel_for(place: torch.device, precision: str) -> Kernel | None:
     """
     if (dtype := DTYPES.get(precision)) is None:
         return None
-    if precision_of(dtype, place, "matmul") == precision:
+    if precision_of(dtype, device, "matmul") == precision:
         return "matmul"
-    if precision_of(dtype, place, "conv") == precision:
+    if precision_of(dtype, device, "conv") == precision:
         return "conv"
-    if place.type == "xpu":  # oneDNN follows the global setting alone
+    if device.type == "xpu":  # oneDNN follows the global setting alone
         return None
-    return "conv" if precision in ("fp32", precision_of(dtype, place, "rnn")) else None
+    return "conv" if precision in ("fp32", precision_of(dtype, device, "rnn")) else None
 
 
-def _values(size: int, place: torch.device) -> torch.Tensor:
+def _values(size: int, device: torch.device) -> torch.Tensor:
     # Varied values, because a GPU draws less power and clocks higher on constants.
-    return torch.arange(size * size, dtype=torch.float32, device=place).sin_().view(size, size)
+    return torch.arange(size * size, dtype=torch.float32, device=device).sin_().view(size, size)
 
 
 def _convolution(
-    size: int, dtype: torch.dtype, place: torch.device, *, allow_tf32: bool
+    size: int, dtype: torch.dtype, device: torch.device, *, allow_tf32: bool
 ) -> Callable[[], object]:
     """A square matmul as a 1x1 convolution: `size` pixels, with `size` channels in and out."""
-    values = _values(size, place).to(dtype)
+    values = _values(size, device).to(dtype)
     image = values.view(1, 8, size // 8, size).permute(0, 3, 1, 2)  # channels last, as tensor cores want
     return partial(
         torch.ops.aten._convolution,
@@ -106,27 +106,27 @@ def _convolution(
     )
 
 
-def _matmul(size: int, dtype: torch.dtype, place: torch.device) -> Callable[[], object]:
-    values = _values(size, place)
+def _matmul(size: int, dtype: torch.dtype, device: torch.device) -> Callable[[], object]:
+    values = _values(size, device)
     left = (values * 100 if dtype == torch.int8 else values).to(dtype)
     right = left.clone()
     if dtype == torch.int8:
         return partial(torch.ops.aten._int_mm, left, right.t())
     if dtype == torch.float8_e4m3fn:
-        one = torch.ones((), dtype=torch.float32, device=place)
+        one = torch.ones((), dtype=torch.float32, device=device)
         return partial(torch.ops.aten._scaled_mm, left, right.t(), one, one, out_dtype=torch.bfloat16)
     return partial(torch.mm, left, right, out=torch.empty_like(left))
 
 
-def _seconds_of(work: Callable[[], object], place: torch.device) -> float:
-    if place.type == "cpu":
+def _seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    if device.type == "cpu":
         started = time.perf_counter()
         work()
         return time.perf_counter() - started
     repeats = 4  # hides the launch and the wait behind the kernels
-    torch.accelerator.synchronize(place)
+    torch.accelerator.synchronize(device)
     started = time.perf_counter()
     for _ in range(repeats):
         work()
-    torch.accelerator.synchronize(place)
+    torch.accelerator.synchronize(device)
     return (time.perf_counter() - started) / repeats

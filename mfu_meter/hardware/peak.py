@@ -4,23 +4,24 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from mfu_meter.hardware.devices import Device, describe_device
+from mfu_meter.base.problems import Problems
+from mfu_meter.hardware.devices import DeviceInfo, describe_device
 from mfu_meter.hardware.measure import measured_peak
 from mfu_meter.hardware.table import Card, find_card
-from mfu_meter.options import Options
-from mfu_meter.problems import Problems
 
 _NEGLIGIBLE_SHARE = 0.01
 _FIX = "Pass peak_flops=<FLOP/s>, or peak_flops='measure'."
 
 
 class Peaks:
-    def __init__(self, options: Options, problems: Problems) -> None:
-        self._given = options.peak_flops
-        self._pinned = options.precision
+    def __init__(
+        self, peak_flops: float | str | Mapping[str, float] | None, precision: str | None, problems: Problems
+    ) -> None:
+        self._given = peak_flops
+        self._pinned = precision
         self._problems = problems
         self._card: Card | None = None
-        self.device: Device | None = None
+        self.device_info: DeviceInfo | None = None
         self.source: str | None = None
         self.several_devices = False
 
@@ -32,36 +33,36 @@ class Peaks:
             **(self._given if isinstance(self._given, Mapping) else {}),
         }
 
-    def use(self, places: Collection[torch.device]) -> None:
+    def use(self, devices: Collection[torch.device]) -> None:
         """Take note of where the work runs."""
-        self.several_devices = len(places) > 1
-        place = min(places, key=str)
-        if self.device is None or self.device.place != place:
-            self.device = describe_device(place)
-            self._card = find_card(self.device.name, self.device.sm_count)
+        self.several_devices = len(devices) > 1
+        device = min(devices, key=str)
+        if self.device_info is None or self.device_info.device != device:
+            self.device_info = describe_device(device)
+            self._card = find_card(self.device_info.name, self.device_info.sm_count)
         if self.several_devices:
             self.source = None
             self._problems.warn(
-                f"this process trains on {len(places)} devices (DataParallel or a device_map), so it "
+                f"this process trains on {len(devices)} devices (DataParallel or a device_map), so it "
                 "reports no MFU. Run one process per device, with torchrun for example.",
                 key="several devices",
             )
         elif self._given is not None and self._given != "measure":
             self.source = "user"
-        elif place.type == "meta":
+        elif device.type == "meta":
             self.source = None
-        elif self._given == "measure" or place.type == "cpu":
+        elif self._given == "measure" or device.type == "cpu":
             self.source = "measured"
         elif self._card:
             self.source = "datasheet"
         else:
             self.source = None
-            self._problems.warn(f"no peak is known for {self.device.name!r}, so there is no MFU. {_FIX}")
+            self._problems.warn(f"no peak is known for {self.device_info.name!r}, so there is no MFU. {_FIX}")
 
     def of_mix(self, flops_by_precision: Mapping[str, float]) -> float | None:
         """Total FLOPs over the seconds they would take with each precision at its own peak."""
         total = sum(flops_by_precision.values())
-        if self.source is None or self.device is None or not total:
+        if self.source is None or self.device_info is None or not total:
             return None
         flops = seconds = 0.0
         for precision, amount in ({self._pinned: total} if self._pinned else flops_by_precision).items():
@@ -72,7 +73,7 @@ class Peaks:
                 seconds += amount / peak
             elif not negligible:
                 self._problems.warn(
-                    f"no {precision} peak is known for {self.device.name!r}, so there is no MFU. Use a "
+                    f"no {precision} peak is known for {self.device_info.name!r}, so there is no MFU. Use a "
                     f"precision that it supports, or add {precision} to peak_flops={{...}}."
                 )
                 return None
@@ -94,8 +95,8 @@ class Peaks:
             return self._given
         if isinstance(self._given, Mapping):
             return self._given.get(precision)
-        if self.source == "measured" and self.device:
-            return measured_peak(self.device.place, precision)
+        if self.source == "measured" and self.device_info:
+            return measured_peak(self.device_info.device, precision)
         return self._card.peaks.get(precision) if self._card else None
 
 

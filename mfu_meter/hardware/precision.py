@@ -20,10 +20,10 @@ DTYPES = {
 }
 
 
-def precision_of(dtype: torch.dtype, place: torch.device, kernel: Kernel) -> str:
+def precision_of(dtype: torch.dtype, device: torch.device, kernel: Kernel) -> str:
     if dtype.is_complex:
         dtype = dtype.to_real()
-    if dtype == torch.float32 and _uses_tf32(place, kernel):
+    if dtype == torch.float32 and _uses_tf32(device, kernel):
         return "tf32"
     try:
         return parse_precision(dtype)
@@ -31,15 +31,15 @@ def precision_of(dtype: torch.dtype, place: torch.device, kernel: Kernel) -> str
         return str(dtype).removeprefix("torch.")
 
 
-def _uses_tf32(place: torch.device, kernel: Kernel) -> bool:
+def _uses_tf32(device: torch.device, kernel: Kernel) -> bool:
     # Only `fp32_precision` is safe to read: the older getters raise once a program has set it.
     if kernel == "attention":  # fused kernels keep full accuracy, whatever the settings
         return False
-    if place.type == "xpu":
+    if device.type == "xpu":
         return bool(getattr(torch.backends.mkldnn, kernel).fp32_precision == "tf32")
-    if place.type != "cuda":
+    if device.type != "cuda":
         return False
-    properties = torch.cuda.get_device_properties(place)
+    properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:  # ROCm's capability numbers do not mean what NVIDIA's do
         capable = kernel == "matmul" and properties.gcnArchName.startswith("gfx942")
     else:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 
-from mfu_meter.quantities import format_percent as percent
-from mfu_meter.quantities import format_seconds, format_si
+from mfu_meter.base.quantities import format_percent as percent
+from mfu_meter.base.quantities import format_seconds, format_si
 from mfu_meter.report.job import Job
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import phases
@@ -246,7 +246,8 @@ def _between_seconds(rank: Details) -> float:
 
 
 def _forward_seconds(rank: Details) -> float:
-    return ratio(rank.reading.sums.forward_seconds, rank.reading.sums.split_steps) or 0
+    sums = rank.reading.sums
+    return ratio(sums.part_seconds[phases.FORWARD_PART], sums.split_steps) or 0
 
 
 def _own_seconds(rank: Details) -> float:

@@ -5,7 +5,7 @@ from html import escape
 from importlib import resources
 from string import Template
 
-from mfu_meter.quantities import format_percent, format_seconds, format_si
+from mfu_meter.base.quantities import format_percent, format_seconds, format_si
 from mfu_meter.report import sentences
 from mfu_meter.report.findings import findings_of
 from mfu_meter.report.job import Job

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
-from mfu_meter.goodput.ledger import Spend, Totals
-from mfu_meter.goodput.rank_files import LeftOut, stopped_early
+from mfu_meter.goodput.totals import Spend, Totals
+from mfu_meter.run_dir.rank_files import LeftOut, stopped_early
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import phases
 from mfu_meter.timing.sums import Sums, ratio
@@ -146,4 +146,4 @@ class Job:
 
     @property
     def _optimizer_share(self) -> float:
-        return ratio(self.sums.optimizer_seconds, self.sums.split_seconds) or 0
+        return ratio(self.sums.part_seconds[phases.OPTIMIZER_PART], self.sums.split_seconds) or 0

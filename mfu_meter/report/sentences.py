@@ -1,7 +1,7 @@
 """The wording that the text and HTML reports share."""
 
-from mfu_meter.goodput.ledger import Spend
-from mfu_meter.quantities import format_money, format_percent, format_seconds, format_si
+from mfu_meter.base.quantities import format_money, format_percent, format_seconds, format_si
+from mfu_meter.goodput.totals import Spend
 from mfu_meter.report.findings import Finding
 from mfu_meter.report.job import Job
 from mfu_meter.timing.phases import DOWNTIME

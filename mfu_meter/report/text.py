@@ -7,11 +7,12 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from mfu_meter.goodput.rank_files import LeftOut
-from mfu_meter.quantities import format_percent, format_seconds
+from mfu_meter.base.quantities import format_percent, format_seconds
+from mfu_meter.base.text import printable
 from mfu_meter.report import sentences
 from mfu_meter.report.findings import findings_of
 from mfu_meter.report.job import Job
+from mfu_meter.run_dir.rank_files import LeftOut
 from mfu_meter.snapshot import Details
 
 WIDTH = 80
@@ -59,11 +60,6 @@ def print_report(report: str) -> None:
     with console.capture() as captured:  # left to write by itself, rich exits the program on a broken pipe
         console.print(text, soft_wrap=True)
     print(captured.get(), end="", flush=True)
-
-
-def printable(text: str) -> str:
-    """Users' text must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def wrapped(lead: str, text: str) -> list[str]:

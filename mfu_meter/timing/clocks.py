@@ -10,9 +10,9 @@ from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 from mfu_meter.timing import phases
+from mfu_meter.timing.marks import Mark, Note
 from mfu_meter.timing.phases import ASIDE, DATA_WAIT, FORWARD, OTHER, STEP
-from mfu_meter.timing.sums import Step
-from mfu_meter.timing.timeline import Mark, Note
+from mfu_meter.timing.step import Step
 
 _POOL = 256
 _RESERVE = 64  # more events, for the rare marks that a merged interval must not cross

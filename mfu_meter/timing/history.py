@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from mfu_meter.timing.sums import Sums
 
-SHORTEST_BLOCK_SECONDS = 0.05
-_WINDOW_SECONDS = 10.0
-_MOST_BLOCKS = 120
+_SHORTEST_BLOCK_SECONDS = 0.05  # a cut copies the sums, so quick steps share one
+_WINDOW_SECONDS = 10.0  # about one scrape interval, so that each scrape shows new steps
+_MOST_BLOCKS = 120  # as many as the report's chart can show, in about 12 kB of a ledger
 
 
 @dataclass(frozen=True)
@@ -48,33 +48,52 @@ def thinned(blocks: Sequence[Block]) -> list[Block]:
 
 
 class History:
-    def __init__(self) -> None:
+    """It keeps a copy of the running sums at each cut. A window or a block is the difference of two.
+
+    Under accumulation, the step with the update is slower than the rest. Cutting only after updates keeps
+    that from showing as a ripple.
+    """
+
+    def __init__(self, started: float) -> None:
         self.blocks: list[Block] = []
+        self._started = self._next_cut = started
         self._cuts: deque[Sums] = deque()
         self._block_start: tuple[float, Sums] | None = None
-        self._block_seconds = SHORTEST_BLOCK_SECONDS
+        self._block_seconds = _SHORTEST_BLOCK_SECONDS
+        self._has_updates = False
+        self._is_at_update = False  # the running sums hold whole updates
+
+    def step_ended(self, at: float, updated: bool) -> bool:
+        """Whether `cut` is due."""
+        if updated and not self._has_updates:
+            self._has_updates, self._next_cut = True, at
+            self._cuts.clear()
+        # A loop with no optimizer in sight is cut after any step.
+        self._is_at_update = updated or not self._has_updates
+        return self._is_at_update and at >= self._next_cut
 
     def cut(self, at: float, sums: Sums) -> None:
-        """An update ended `at` seconds into the process, with these running sums."""
+        """`sums` are the running sums at that time, and are kept."""
+        self._next_cut = at + _SHORTEST_BLOCK_SECONDS
         self._cuts.append(sums)
         while len(self._cuts) > 2 and sums.timed_seconds - self._cuts[1].timed_seconds >= _WINDOW_SECONDS:
             self._cuts.popleft()
-        start, before = self._block_start = self._block_start or (at, sums)
-        if at - start >= self._block_seconds and sums.known_seconds > before.known_seconds:
-            seconds, flops = sums.known_seconds - before.known_seconds, sums.known_flops - before.known_flops
-            ideal_seconds = sums.rated_ideal_seconds - before.rated_ideal_seconds
-            self.blocks.append(Block(start, at, seconds, flops, ideal_seconds))
-            self._block_start = at, sums
-            if len(self.blocks) > _MOST_BLOCKS:
-                self.blocks = thinned(self.blocks)
-                self._block_seconds = max(2 * self._block_seconds, at / _MOST_BLOCKS)
+        self._end_block(at - self._started, sums)
 
-    def forget_window(self) -> None:
-        self._cuts.clear()
-
-    def recent(self, sums: Sums, at_update: bool) -> Sums:
+    def recent(self, sums: Sums) -> Sums:
         """About the last ten seconds of whole updates, or all that there is while none is complete."""
         if not self._cuts:
             return sums.copy()
-        window = (sums if at_update else self._cuts[-1]).plus(self._cuts[0], -1)
+        window = (sums if self._is_at_update else self._cuts[-1]).plus(self._cuts[0], -1)
         return window if window.timed_steps else sums.copy()
+
+    def _end_block(self, end: float, sums: Sums) -> None:
+        start, before = self._block_start = self._block_start or (end, sums)
+        if end - start >= self._block_seconds and sums.known_seconds > before.known_seconds:
+            seconds, flops = sums.known_seconds - before.known_seconds, sums.known_flops - before.known_flops
+            ideal_seconds = sums.rated_ideal_seconds - before.rated_ideal_seconds
+            self.blocks.append(Block(start, end, seconds, flops, ideal_seconds))
+            self._block_start = end, sums
+            if len(self.blocks) > _MOST_BLOCKS:
+                self.blocks = thinned(self.blocks)
+                self._block_seconds = max(2 * self._block_seconds, end / _MOST_BLOCKS)

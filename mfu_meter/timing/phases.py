@@ -15,7 +15,13 @@ OF_A_PROCESS = (STARTUP, COMPILE, STEP, DATA_WAIT, EVAL, CHECKPOINT, STALL, OTHE
 OF_A_RUN = (*OF_A_PROCESS, LOST, DOWNTIME)
 OVERFLOW = "other_phases"  # users' names, once there are too many
 
-# Parts of a step. What follows a backward pass is known only by how it ends: in an update it was the
+# The parts that a step's time is split into.
+FORWARD_PART = "forward"
+BACKWARD_PART = "backward"
+OPTIMIZER_PART = "optimizer"
+STEP_PARTS = (FORWARD_PART, BACKWARD_PART, OPTIMIZER_PART)
+
+# The marks inside a step. What follows a backward pass is known only by how it ends: in an update it was the
 # optimizer's, and in another backward pass it was forward.
 FORWARD = "step/forward"
 BACKWARD = "step/backward"

@@ -1,34 +1,22 @@
-"""What one step did, and the running sums of many."""
+"""The running sums of many steps, and the rates that follow from them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
+
+from mfu_meter.timing.phases import STEP_PARTS
+from mfu_meter.timing.step import Step
 
 # This share of a run's steps or FLOPs may be estimated or unknown without making its count inexact.
 NEGLIGIBLE_SHARE = 0.001
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Step:
-    """Steps of one shape share one record. What is unknown is None."""
-
-    flops: float | None = None
-    recomputed_flops: float = 0
-    checkpointed_flops: float = 0  # the part of the above that activation checkpointing causes
-    flops_by_precision: Mapping[str, float] | None = None
-    peak_flops: float | None = None
-    bf16_peak_flops: float | None = None
-    exact: bool = True
-    samples: float | None = None
-    tokens: float | None = None
-    updated: bool = False
-    counting_seconds: float = 0  # for a counted step, the most that counting can have added
-
-
 @dataclass
 class Sums:
+    """A timed step is one whose time can be trusted: not the first, and neither counted nor compiled."""
+
     # Every step.
     steps: int = 0
     optimizer_steps: int = 0
@@ -61,9 +49,8 @@ class Sums:
     # Timed steps that were split into parts.
     split_steps: int = 0
     split_seconds: float = 0
-    forward_seconds: float = 0
-    backward_seconds: float = 0
-    optimizer_seconds: float = 0
+    # It is replaced and never changed, so that copies can share it.
+    part_seconds: Mapping[str, float] = field(default_factory=lambda: dict.fromkeys(STEP_PARTS, 0))
 
     def add(self, step: Step, times: int, timed: int, train_seconds: float, step_seconds: float) -> None:
         """Add `times` equal steps. The seconds are the total of the `timed` ones among them."""
@@ -81,8 +68,8 @@ class Sums:
             self.unknown_steps += times
             return
         self.model_flops = (self.model_flops or 0) + times * step.flops
-        self.recomputed_flops += times * step.recomputed_flops
-        self.checkpointed_flops += times * step.checkpointed_flops
+        self.recomputed_flops += times * step.work.recomputed_flops
+        self.checkpointed_flops += times * step.work.checkpointed_flops
         self.estimated_flops += 0 if step.exact else times * step.flops
         self.known_flops += timed * step.flops
         self.known_seconds += train_seconds
@@ -91,7 +78,7 @@ class Sums:
             return
         self.ideal_seconds += times * step.flops / step.peak_flops
         self.rated_flops += timed * step.flops
-        self.rated_recomputed_flops += timed * step.recomputed_flops
+        self.rated_recomputed_flops += timed * step.work.recomputed_flops
         self.rated_seconds += train_seconds
         self.rated_step_seconds += step_seconds
         self.rated_ideal_seconds += timed * step.flops / step.peak_flops
@@ -100,12 +87,22 @@ class Sums:
             self.bf16_ideal_seconds += timed * step.flops / step.bf16_peak_flops
             self.bf16_capacity_flops += train_seconds * step.bf16_peak_flops
 
+    def add_split(self, seconds: float, part_seconds: Mapping[str, float]) -> None:
+        """Add the parts of one step that took `seconds` in all."""
+        self.split_steps += 1
+        self.split_seconds += seconds
+        self.part_seconds = _merged(self.part_seconds, part_seconds, 1)
+
     def copy(self) -> Sums:
         return Sums(*vars(self).values())
 
     def plus(self, other: Sums, times: int = 1) -> Sums:
-        pairs: Iterable[tuple[Any, Any]] = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Sums(*[mine if theirs is None else (mine or 0) + times * theirs for mine, theirs in pairs])
+        *numbers, _ = zip(vars(self).values(), vars(other).values(), strict=True)
+        added: list[Any] = [
+            mine if theirs is None else (mine or 0) + times * theirs for mine, theirs in numbers
+        ]
+        added.append(_merged(self.part_seconds, other.part_seconds, times))
+        return Sums(*added)
 
     @property
     def mfu(self) -> float | None:
@@ -134,6 +131,10 @@ class Sums:
     @property
     def peak_flops(self) -> float | None:
         return ratio((self.model_flops or 0) - self.peakless_flops, self.ideal_seconds)
+
+
+def _merged(mine: Mapping[str, float], theirs: Mapping[str, float], times: int) -> dict[str, float]:
+    return {**mine, **{name: mine.get(name, 0) + times * amount for name, amount in theirs.items()}}
 
 
 def ratio(part: float, whole: float) -> float | None:

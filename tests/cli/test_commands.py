@@ -205,7 +205,7 @@ def numbers_in(record):
     [
         ("report run", "mfu_meter.report.sentences.overview"),
         ("report run --json", "mfu_meter.report.job.stopped_early"),
-        ("plan run", "mfu_meter.goodput.folder.select_ranks"),
+        ("plan run", "mfu_meter.run_dir.folder.select_ranks"),
         ("compare run run", "mfu_meter.report.compare._error"),
     ],
 )

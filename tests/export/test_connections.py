@@ -11,10 +11,10 @@ from contextlib import ExitStack, suppress
 import pytest
 from prometheus_client import CollectorRegistry, Gauge
 
+from mfu_meter.base.problems import Problems
 from mfu_meter.export import connections
 from mfu_meter.export.connections import MOST_CONNECTIONS
 from mfu_meter.export.server import Server
-from mfu_meter.problems import Problems
 from tests.support.programs import listens, run_python, scrape, value
 from tests.support.time import eventually
 
@@ -179,7 +179,7 @@ def test_with_no_descriptor_to_spare_the_server_pauses_and_then_answers():
 import contextlib, os, resource, socket, time
 from prometheus_client import CollectorRegistry
 from mfu_meter.export.server import Server
-from mfu_meter.problems import Problems
+from mfu_meter.base.problems import Problems
 
 tries, accept = [], socket.socket.accept
 socket.socket.accept = lambda listener: tries.append(time.monotonic()) or accept(listener)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mfu_meter.flops import custom
+from mfu_meter.flops.formulas import custom
 
 
 @pytest.fixture(autouse=True)

@@ -7,11 +7,10 @@ import torch
 from pytest import approx
 
 from mfu_meter import Meter
+from mfu_meter.base.problems import Problems
 from mfu_meter.hardware import devices, measure
 from mfu_meter.hardware.peak import Peaks
 from mfu_meter.hardware.precision import precision_of
-from mfu_meter.options import Options
-from mfu_meter.problems import Problems
 from tests.support.device import pretend_card
 from tests.support.lin import LIN, Loop, layer, rows
 from tests.support.programs import scrape, value
@@ -34,7 +33,7 @@ def pretend_cuda(monkeypatch, name="NVIDIA A100-SXM4-80GB", major=8, sm_count=10
 
 
 def peaks_on(places, **options):
-    peaks = Peaks(Options(**options), Problems())
+    peaks = Peaks(options.get("peak_flops"), options.get("precision"), Problems())
     peaks.use(places)
     return peaks
 
@@ -95,7 +94,7 @@ def test_on_an_a100_fp32_convolutions_default_to_tf32_and_matmuls_do_not(monkeyp
     peaks = peaks_on({CUDA})
     assert peaks.of_mix({precision_of(torch.float32, CUDA, "conv"): 1}) == approx(156e12)
     assert peaks.of_mix({precision_of(torch.float32, CUDA, "matmul"): 1}) == approx(19.5e12)
-    assert peaks.device.uuid == "GPU-ab-12"
+    assert peaks.device_info.uuid == "GPU-ab-12"
 
 
 def test_tf32_follows_the_setting_the_card_and_the_override(monkeypatch):

@@ -9,7 +9,8 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-from mfu_meter import Meter, attach, internals
+from mfu_meter import Meter, attach
+from mfu_meter.torch_glue import private
 from tests.safety.random_loops import BLOCKS, Rounding
 from tests.support.installed import differences_from, installed
 from tests.support.lin import FORWARD, LIN, layer, rows
@@ -28,7 +29,7 @@ def in_a_counted_step():
     model = layer()
     meter = attach(model, torch.optim.SGD(model.parameters()), peak_flops=1e12)
     model(rows()).sum().backward()
-    assert len(internals.modes()) == 1
+    assert len(private.modes()) == 1
     return meter, model
 
 
@@ -96,7 +97,7 @@ def test_a_thread_that_ends_in_the_middle_of_a_counted_step():
 def test_a_child_that_is_forked_in_a_counted_step_has_no_mode():
     meter, _ = in_a_counted_step()
     if not (child := os.fork()):
-        os._exit(len(internals.modes()))
+        os._exit(len(private.modes()))
     meter.close()
     assert os.waitpid(child, 0)[1] == 0
 
@@ -104,13 +105,13 @@ def test_a_child_that_is_forked_in_a_counted_step_has_no_mode():
 def test_a_block_that_the_meter_does_not_know_makes_the_count_inexact_and_spares_the_users_mode(warnings):
     model = layer()
     with Meter(model, peak_flops=1e12) as meter, meter.step(x := rows()):
-        internals.set_mode_keys(False)  # as such a block would on its way out
+        private.set_mode_keys(False)  # as such a block would on its way out
         hidden = model(x)
         with FlopCounterMode(display=False) as users:
             loss = model(hidden).sum()
         loss.backward()
     assert users.get_total_flops() == FORWARD
-    if not internals.GUARDS_SEE_MODES:
+    if not private.GUARDS_SEE_MODES:
         assert not meter.snapshot().flops_exact and "turned torch's dispatch modes off" in warnings()[0]
 
 
@@ -141,6 +142,6 @@ def test_a_whole_model_under_selective_checkpointing(with_teacher):
                 x = teacher(rows()).requires_grad_() if with_teacher else rows()
             checkpoint(model, x, use_reentrant=False, context_fn=contexts).sum().backward()
             optimizer.step()
-            assert internals.modes() == []
+            assert private.modes() == []
     figures = meter.snapshot()
     assert (figures.model_flops, figures.recomputed_flops) == (5 * (2 * LIN + with_teacher * FORWARD), 0)

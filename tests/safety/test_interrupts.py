@@ -13,7 +13,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import mfu_meter
-from mfu_meter import Meter, attach, internals
+from mfu_meter import Meter, attach
+from mfu_meter.torch_glue import private
 from tests.safety.random_loops import Rounding
 from tests.support.installed import differences_from, dispatcher, hooks_on, installed
 from tests.support.lin import FORWARD, LIN, layer, rows
@@ -105,7 +106,7 @@ def test_in_a_counted_step(way, some):
     for target in some(targets):
         loop = Loop(way)
         Interrupt(target).during(loop.steps)
-        assert is_rounded() and not any(isinstance(mode, Rounding) for mode in internals.modes()), target
+        assert is_rounded() and not any(isinstance(mode, Rounding) for mode in private.modes()), target
         loop.steps()
         earlier = loop.meter.snapshot()
         loop.steps()

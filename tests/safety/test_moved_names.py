@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from mfu_meter import Meter, attach, events, internals, support
+from mfu_meter import Meter, attach
+from mfu_meter.core import support
 from mfu_meter.lightning import MFUCallback
+from mfu_meter.torch_glue import events, private
 from tests.support.installed import differences_from, installed
 from tests.support.lin import LIN, layer, rows
 from tests.support.lit import Lit, batches, trainer
@@ -27,7 +29,7 @@ def train(way, **options):
 
 
 @pytest.mark.parametrize("way", ["Meter", "attach"])
-@pytest.mark.parametrize("path", internals.NEEDED_TO_COUNT)
+@pytest.mark.parametrize("path", private.NEEDED_TO_COUNT)
 def test_without_a_name_that_counting_needs_steps_are_still_timed(way, path, monkeypatch, warnings):
     resolve = pkgutil.resolve_name
     monkeypatch.setattr(pkgutil, "resolve_name", lambda name: resolve(name + "_moved" * (name == path)))
@@ -38,7 +40,7 @@ def test_without_a_name_that_counting_needs_steps_are_still_timed(way, path, mon
 
 
 def test_given_flops_need_no_counting(monkeypatch):
-    monkeypatch.setattr(internals, "NEEDED_TO_COUNT", ["torch:moved"])
+    monkeypatch.setattr(private, "NEEDED_TO_COUNT", ["torch:moved"])
     figures = train("Meter", flops_per_step=LIN)
     assert (figures.model_flops, figures.peak_flops) == (5 * LIN, 1e12) and figures.mfu > 0
 
@@ -50,8 +52,8 @@ def test_given_flops_need_no_counting(monkeypatch):
             (tap, "_install", lambda until: torch.moved)
             for tap in (events.backward, events.fetch, events.compiles)
         ),
-        (internals, "compiler_entry", lambda: (torch, "moved")),
-        (internals, "scripting_entry", lambda: (torch, "moved")),
+        (private, "compiler_entry", lambda: (torch, "moved")),
+        (private, "scripting_entry", lambda: (torch, "moved")),
     ],
 )
 def test_without_a_place_that_is_wrapped_steps_are_still_counted(owner, name, moved, monkeypatch, warnings):
@@ -59,9 +61,7 @@ def test_without_a_place_that_is_wrapped_steps_are_still_counted(owner, name, mo
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, moved)
         figures = train("attach")
-    if not (
-        internals.GUARDS_SEE_MODES and owner in (events.backward, events.compiles)
-    ):  # which counts by them
+    if not (private.GUARDS_SEE_MODES and owner in (events.backward, events.compiles)):  # which counts by them
         assert (figures.steps, figures.model_flops, len(warnings())) == (5, 5 * LIN, 1)
     assert differences_from(before) == []
 

@@ -9,8 +9,9 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from mfu_meter import Meter, attach, core
-from mfu_meter.batches import samples_and_tokens, signature_of
+from mfu_meter import Meter, attach
+from mfu_meter.core import live as core
+from mfu_meter.flops.batches import samples_and_tokens, signature_of
 from tests.support.jobs import ledger_in
 from tests.support.lin import layer, rows
 from tests.support.programs import free_port

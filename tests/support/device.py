@@ -6,8 +6,8 @@ import numpy
 import torch
 
 from mfu_meter.hardware import peak
-from mfu_meter.hardware.devices import Device
-from mfu_meter.timing import events
+from mfu_meter.hardware.devices import DeviceInfo
+from mfu_meter.timing import device_events
 
 
 class SimulatedDevice:
@@ -70,6 +70,6 @@ class _Event:
 def pretend_card(monkeypatch, name, sm_count=None, device=None):
     """Work on the CPU is taken for this card's, and timed by `device`, or else by the host."""
     use = peak.Peaks.use
-    monkeypatch.setattr(peak.Peaks, "use", lambda self, places: use(self, {torch.device("cuda", 0)}))
-    monkeypatch.setattr(peak, "describe_device", lambda place: Device(place, name, sm_count, "GPU-1234"))
-    monkeypatch.setattr(events, "events_of", lambda place: device)
+    monkeypatch.setattr(peak.Peaks, "use", lambda self, devices: use(self, {torch.device("cuda", 0)}))
+    monkeypatch.setattr(peak, "describe_device", lambda used: DeviceInfo(used, name, sm_count, "GPU-1234"))
+    monkeypatch.setattr(device_events, "events_of", lambda used: device)

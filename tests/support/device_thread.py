@@ -11,7 +11,7 @@ whole run of pytest, by `--device-thread`, before any backward pass.
 import torch
 from torch._dynamo import compiled_autograd
 
-from mfu_meter.internals import in_backward, never_compiled
+from mfu_meter.torch_glue.private import in_backward, never_compiled
 
 _registered = []  # torch does not keep these alive
 

@@ -6,19 +6,19 @@ import torch
 from torch.optim import optimizer
 from torch.utils import _python_dispatch
 
-from mfu_meter import internals
+from mfu_meter.torch_glue import private
 
 
 def key_guard_places():
-    return [(guard.owner, name) for guard in internals.key_guards() for name in (*guard.entries, guard.exit)]
+    return [(guard.owner, name) for guard in private.key_guards() for name in (*guard.entries, guard.exit)]
 
 
 def installed():
     places = [
         *key_guard_places(),
-        *(internals.BACKWARD, internals.FETCH, internals.COMPILE_START, internals.MODE_ENTRY),
-        *(internals.compiled_call_edge(), internals.compiler_entry(), internals.scripting_entry()),
-        *((internals.FUNCTION_NODE, name) for name in ("__init__", *internals.FUNCTION_BACKWARDS)),
+        *(private.BACKWARD, private.FETCH, private.COMPILE_START, private.MODE_ENTRY),
+        *(private.compiled_call_edge(), private.compiler_entry(), private.scripting_entry()),
+        *((private.FUNCTION_NODE, name) for name in ("__init__", *private.FUNCTION_BACKWARDS)),
         *((torch, "save"), (sys, "exit"), (torch.nn.Module, "__getstate__")),
         (torch.utils.data.DataLoader, "__iter__"),
     ]
@@ -33,7 +33,7 @@ def installed():
 
 def dispatcher():
     return {
-        "modes": internals.modes(),
+        "modes": private.modes(),
         "function modes": torch._C._len_torch_function_stack(),
         "torch functions": torch._C._is_torch_function_enabled(),
         "included keys": str(torch._C._dispatch_tls_local_include_set()),

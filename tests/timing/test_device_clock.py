@@ -10,7 +10,7 @@ import pytest
 from pytest import approx
 
 from mfu_meter import Meter
-from mfu_meter.goodput.formats import State
+from mfu_meter.stored.formats import state_from_dict
 from tests.support.device import SimulatedDevice, pretend_card
 from tests.support.jobs import ledger_in
 from tests.support.lin import LIN, layer, rows
@@ -88,7 +88,7 @@ def test_seconds_add_up_although_the_devices_clock_drifts(device, clock, rate):
 def test_a_checkpoint_holds_the_steps_that_were_still_queued(device):
     with Meter() as meter:
         train(meter, device, 20)
-        assert State.from_dict(meter.state_dict()).totals.kept.flops == 20 * LIN
+        assert state_from_dict(meter.state_dict()).totals.kept.flops == 20 * LIN
 
 
 def test_evaluation_shows_while_it_is_open(device, clock):
@@ -213,7 +213,7 @@ def test_state_dict_in_a_signal_handler_gives_up_on_a_hung_device(device, clock)
         signal.raise_signal(signal.SIGUSR1)
     finally:
         signal.signal(signal.SIGUSR1, before)
-    assert clock.now - began < 5 and State.from_dict(states[0]).totals.kept.flops == 5 * LIN
+    assert clock.now - began < 5 and state_from_dict(states[0]).totals.kept.flops == 5 * LIN
 
 
 def test_an_ordinary_state_dict_waits_for_a_slow_step(device):
@@ -222,7 +222,7 @@ def test_an_ordinary_state_dict_waits_for_a_slow_step(device):
         with meter.step(batch := rows()):
             layer()(batch).sum().backward()
             device.launch(30, 0)
-        assert State.from_dict(meter.state_dict()).totals.kept.flops == 3 * LIN
+        assert state_from_dict(meter.state_dict()).totals.kept.flops == 3 * LIN
 
 
 def test_closing_after_the_training_thread_has_ended_still_reads_its_last_steps(device):

@@ -1,0 +1,1 @@
+"""From a framework's loop to the calls of a `Core`."""

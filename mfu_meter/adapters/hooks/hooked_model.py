@@ -1,0 +1,139 @@
+"""A model whose passes are watched, and the forward hooks that do it without staying in the model."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.flops.counting.fingerprint import new_tag
+from mfu_meter.torch_glue import private
+from mfu_meter.torch_glue.patches import Shared, patch
+from mfu_meter.torch_glue.private import is_compiling
+
+# The attributes under which DDP, FSDP, Fabric and `torch.compile` keep the model that they wrap.
+_WRAPPED = ("module", "_forward_module", "_orig_mod")
+
+
+class _Call(threading.local):
+    layer: int | None = (
+        None  # the id of the outermost one whose call is under way, which it must not keep alive
+    )
+    last_raised = False
+
+
+class HookedModel:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = weakref.ref(model)
+        self.is_trained = False
+        self.marks = new_tag(), new_tag()  # on a step's path, for a pass without a gradient and with one
+        self._call = _Call()
+        # Evaluation often calls the bare model, past its wrappers.
+        self._layers = [weakref.ref(model)]
+        while len(children := dict(model.named_children())) == 1 and next(iter(children)) in _WRAPPED:
+            (model,) = children.values()
+            self._layers.append(weakref.ref(model))
+        self._hooks = Cleanup()
+        self._put_on: Callable[[], None] = lambda: None
+
+    @property
+    def in_train_mode(self) -> bool:
+        return bool(getattr(self._layers[-1](), "training", False))
+
+    @property
+    def is_being_called(self) -> bool:
+        return self._call.layer is not None
+
+    @property
+    def last_pass_raised(self) -> bool:
+        return self._call.last_raised
+
+    def hook(self, until: Cleanup, before: Callable[[Any], None], after: Callable[[], None]) -> None:
+        """`before` is given the batch."""
+
+        def entered(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            # A checkpoint runs the model again in backward, and cuts that call short by an exception.
+            if self._call.layer in (None, id(module)) and not private.in_backward():
+                self._call.last_raised, self._call.layer = self.is_being_called, id(module)
+                before(
+                    ((*args, kwargs) if args else kwargs) if kwargs else args[0] if len(args) == 1 else args
+                )
+
+        def left(module: nn.Module, args: object, output: object) -> None:
+            if self._call.layer == id(module):
+                self._call.layer = None
+                after()
+
+        def put_on() -> None:
+            for layer in self._layers:
+                if (module := layer()) is not None:
+                    first = module.register_forward_pre_hook(
+                        _Hook(layer, entered), prepend=True, with_kwargs=True
+                    )
+                    self._hooks.add(first.remove)
+                    self._hooks.add(module.register_forward_hook(_Hook(layer, left)).remove)
+
+        self._put_on = put_on
+        until.add(self._hooks.run)
+        put_on()
+
+    def keep_out_of_exports(self, until: Cleanup) -> None:
+        _kept_out_of_exports.use(until, self)
+
+
+class _Hook:
+    """A forward hook that does nothing while Dynamo traces it, or on a copy of the model."""
+
+    def __init__(self, layer: weakref.ref[nn.Module], call: Callable[..., None]) -> None:
+        self._layer = layer
+        self._call = call
+
+    @private.never_compiled
+    def __call__(self, module: nn.Module, args: Any, more: Any) -> None:
+        if not is_compiling() and module is self._layer():
+            self._call(module, args, more)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # For a class with a `__getstate__` of its own: a built-in that returns None, and needs no package.
+        return partial, (sys.audit, "mfu_meter.hook")
+
+
+def _leaving_hooks_out(original: Callable[[nn.Module], dict[str, Any]]) -> Callable[..., Any]:
+    return lambda module: private.without_hooks(original(module), lambda hook: type(hook) is _Hook)
+
+
+def _with_hooks_lifted(original: Callable[..., Any]) -> Callable[..., Any]:
+    depth = 0
+
+    def lifted(*args: Any, **kwargs: Any) -> Any:
+        nonlocal depth
+        models: tuple[HookedModel, ...] = () if depth else _kept_out_of_exports.users
+        depth += 1
+        try:
+            for watched in models:
+                watched._hooks.run()
+            return original(*args, **kwargs)
+        finally:
+            depth -= 1
+            for watched in models:
+                watched._put_on()
+
+    return lifted
+
+
+def _keep_out_of_exports(until: Cleanup) -> None:
+    """Copies and pickles leave the hooks behind. TorchScript and CUDA graphs refuse a model that has them."""
+    patch(until, nn.Module, "__getstate__", _leaving_hooks_out)
+    for owner in (torch.cuda, torch.cuda.graphs):
+        patch(until, owner, "make_graphed_callables", _with_hooks_lifted)
+    patch(until, *private.scripting_entry(), _with_hooks_lifted)
+
+
+_kept_out_of_exports = Shared(_keep_out_of_exports)

@@ -1,0 +1,1 @@
+"""Errors, threads, files, text and numbers. Nothing here imports torch."""

@@ -1,0 +1,81 @@
+"""Runs slow work on daemon threads, so that a hung disk or network holds up neither training nor exit."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+from mfu_meter.base.problems import Problems, describe
+
+Result = TypeVar("Result")
+
+
+class Worker:
+    """Calls `work` at once, then every `period_seconds` or when nudged, and a last time on finishing."""
+
+    def __init__(
+        self, doing: str, work: Callable[[], None], period_seconds: float, problems: Problems
+    ) -> None:
+        self._doing = doing
+        self._work = work
+        self._period_seconds = period_seconds
+        self._problems = problems
+        # Not an Event: a signal handler may nudge in the middle of a nudge, and only this queue allows that.
+        self._nudges: SimpleQueue[None] = SimpleQueue()
+        self._is_finishing = False
+        self._thread = threading.Thread(target=self._loop, name="mfu_meter", daemon=True)
+        self._thread.start()
+
+    def nudge(self) -> None:
+        if self._nudges.empty():
+            self._nudges.put(None)
+
+    def _loop(self) -> None:
+        while True:
+            is_last, began = self._is_finishing, time.monotonic()
+            try:
+                self._work()
+            except Exception as error:
+                message = f"failed while {self._doing} ({describe(error)}). Training goes on."
+                self._problems.count(message, key=self._doing)
+            if is_last:
+                return
+            with suppress(Empty):
+                self._nudges.get(
+                    timeout=max(began + self._period_seconds - time.monotonic(), self._period_seconds / 4)
+                )
+
+    @staticmethod
+    def finish(workers: Iterable["Worker"], seconds: float) -> None:
+        workers, deadline = list(workers), time.monotonic() + seconds
+        for worker in workers:
+            worker._is_finishing = True
+            worker.nudge()
+        for worker in workers:
+            worker._thread.join(max(deadline - time.monotonic(), 0))
+            if worker._thread.is_alive():
+                message = (
+                    f"gave up on {worker._doing} after {seconds:g} s, so the last figures may be missing."
+                )
+                worker._problems.count(message, key=worker._doing)
+
+
+def within(seconds: float, work: Callable[[], Result]) -> Result | None:
+    """What `work` returns, or None if it fails or takes longer."""
+    results: list[Result] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except Exception:
+            return
+
+    thread = threading.Thread(target=run, name="mfu_meter", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Python 3.12 starts no thread once it has begun to exit
+        return None
+    thread.join(seconds)
+    return results[0] if results else None

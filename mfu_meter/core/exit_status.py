@@ -1,0 +1,151 @@
+"""Tells a run that came to its end from one that was cut short, and says so where that is a guess."""
+
+import _sitebuiltins
+import dis
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.torch_glue.patches import Shared, patch
+
+_FORKING_FILES = ("multiprocessing/popen_fork.py", "multiprocessing/forkserver.py")
+# Loops end by these.
+_NOT_FAILURES = (StopIteration, StopAsyncIteration, GeneratorExit)
+
+
+class Ending(NamedTuple):
+    failed: bool
+    guessed_from: str | None = None  # what was seen, if that does not settle it
+
+    @property
+    def assumption(self) -> str | None:
+        outcome = "failed" if self.failed else "finished"
+        return self.guessed_from and (
+            f"{self.guessed_from}, so the run is taken to have {outcome}. To say which it did, call "
+            "meter.close(failed=True) or meter.close(failed=False)."
+        )
+
+
+def is_failure(error: BaseException | None) -> bool:
+    if error is None or isinstance(error, _NOT_FAILURES):
+        return False
+    if type(error) is SystemExit:
+        return error.code not in (None, 0)
+    return (
+        getattr(error, "exit_code", None) != 0
+    )  # Click and Typer end a command that went well by one of these
+
+
+def in_signal_handler() -> bool:
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {_code_of(handler) for handler in handlers if callable(handler)}
+    return any(frame.f_code in codes for frame in _outward(sys._getframe()))
+
+
+def here(doing: str) -> Ending:
+    """Going by where the caller runs."""
+    if in_signal_handler():
+        return Ending(True, f"{doing} in a signal handler")
+    if is_failure(error := sys.exc_info()[1]):
+        return Ending(True, f"{doing} while a {type(error).__name__} was being handled")
+    return Ending(False)
+
+
+class Process:
+    """What can be known at exit of how this process ended. Python tells an exit handler nothing."""
+
+    def __init__(self) -> None:
+        self.is_forked_worker, self._script = False, None
+        for frame in _outward(sys._current_frames().get(threading.main_thread().ident or 0)):
+            self.is_forked_worker |= _is_forking(frame)
+            # A script's frame holds only its globals, so keeping it keeps nothing else alive.
+            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+                self._script = frame
+
+    def ending(self, last_exit: Ending | None) -> Ending:
+        """`last_exit` is from the last call of `sys.exit`, if no step has followed it."""
+        if hasattr(sys, "ps1"):  # a prompt outlives its exceptions
+            return last_exit or Ending(False)
+        if self.is_forked_worker:
+            return last_exit or Ending(_worker_has_failed())
+        if hasattr(sys, "last_value"):
+            return Ending(True)
+        script = self._script
+        if script is None or script in _outward(sys._getframe()):
+            return last_exit or Ending(False)
+        done = [each for each in dis.get_instructions(script.f_code) if each.offset <= script.f_lasti]
+        if done[-1].opname.startswith("RETURN"):  # so any exit was caught
+            return Ending(False)
+        return last_exit or _of_system_exit(done)
+
+
+def _of_system_exit(done: list[dis.Instruction]) -> Ending:
+    """Its status is gone by now. If the script's own top level raised it, the bytecode may still show it."""
+    unknown = "the script ended by a SystemExit whose status cannot be seen"
+    *before, last = [each for each in done if each.opname not in ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")]
+    if last.opname != "RAISE_VARARGS" or len(before) < 2:
+        return Ending(True, unknown)
+    status, call = before[-2:]
+    if "SystemExit" in (status.argval, call.argval):  # it was given no status
+        return Ending(False)
+    if call.opname.startswith("CALL") and status.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        return Ending(status.argval not in (None, 0))
+    # `raise SystemExit(main())` is how many scripts end when all went well.
+    return Ending(not status.opname.startswith("CALL"), unknown)
+
+
+def _worker_has_failed() -> bool:
+    """Older Pythons run its exit handlers with the exception in flight, and newer ones once it has a status."""
+    statuses = (frame.f_locals.get("code") for frame in _outward(sys._getframe()) if _is_forking(frame))
+    is_in_flight = any(frame.f_code.co_name == "_bootstrap" for frame in _outward(sys._getframe()))
+    return is_failure(sys.exc_info()[1]) if is_in_flight else bool(next(statuses, None))
+
+
+def _is_forking(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.replace("\\", "/").endswith(_FORKING_FILES)
+
+
+def _outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _code_of(handler: Any) -> object:
+    function = getattr(handler, "func", handler)
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+
+
+def _tell(status: object) -> None:
+    ending = here("the script exited") if status in (None, 0) else Ending(True)
+    for listener in exits.users:
+        listener(ending)
+
+
+def _telling_of_sys_exit(original: Callable[..., Any]) -> Callable[..., Any]:
+    def exit(status: object = None, /) -> Any:
+        _tell(status)
+        return original(status)
+
+    return exit
+
+
+def _telling_of_quit(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(self: object, code: object = None) -> Any:
+        _tell(code)
+        return original(self, code)
+
+    return call
+
+
+def _watch_exits(until: Cleanup) -> None:
+    patch(until, sys, "exit", _telling_of_sys_exit)
+    patch(until, _sitebuiltins.Quitter, "__call__", _telling_of_quit)
+
+
+# Users are called with an `Ending` at each `sys.exit`, `exit` and `quit`.
+exits = Shared(_watch_exits)

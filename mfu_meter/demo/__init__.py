@@ -1,1 +1,0 @@
-"""The small GPT that `mfu-meter demo` trains."""

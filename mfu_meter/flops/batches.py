@@ -1,0 +1,145 @@
+"""What can be read off a batch without touching its data: its shapes, its samples and its tokens."""
+
+import dataclasses
+import math
+import re
+from collections import UserDict
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Size, Tensor
+
+# The shape of each array, in order. Adapters may add plain tags.
+Signature = tuple[Hashable, ...]
+_Leaf = tuple[object, Any]  # with the name that it is under
+
+_TEXT_NAME = re.compile(r"(?!decoder)\w*input_ids\w*")
+_TOKEN_NAMES = ("tokens", "token_ids", "idx")
+_DEEPEST = 5
+_MOST_ITEMS = 4096  # looked at in one batch, arrays or not, which takes about 3 ms
+_MOST_SAVED_ITEMS = 2**18  # in what is saved or traced, which is no steady step's cost
+_LONG = 256  # a longer container inside a batch is judged by its first few items
+_FEW = 8
+_PLAIN = (str, bytes, int, float, type(None))
+
+
+def signature_of(batch: Any) -> Signature:
+    """The shapes in a batch, as a key. This runs on every step, so flat batches take a short cut."""
+    kind = type(batch)
+    items = (batch,) if kind is Tensor else batch if kind is list or kind is tuple else None
+    if kind is dict:
+        items = batch.values()
+    elif items is None and isinstance(batch, UserDict):  # a tokenizer's output
+        items = batch.data.values()
+    if items is not None and len(items) <= _MOST_ITEMS:
+        shapes = []
+        for item in items:
+            if type(item) is not Tensor or item.is_nested:
+                break
+            shapes.append(item.shape)
+        else:
+            return tuple(shapes)
+    return tuple([_shape_of(leaf) for _, leaf in _leaves(batch)])
+
+
+def sizes_in(signature: Signature) -> list[tuple[int, ...]]:
+    return [tuple(shape) for shape in signature if isinstance(shape, Size)]
+
+
+def samples_and_tokens(batch: Any) -> tuple[int | None, int | None]:
+    """Samples are the rows of the batch's main tensor. Its elements are tokens if they are ids."""
+    leaves = _leaves(batch)
+    arrays = [(name, leaf) for name, leaf in leaves if hasattr(leaf, "shape") and leaf.ndim]
+    texts = [leaf for name, leaf in arrays if _TEXT_NAME.fullmatch(str(name)) and _holds_ids(leaf)]
+    if texts:  # the texts of a pair are one sample, and a flat pack does not say how many it holds
+        tokens = sum(math.prod(_shape_of(text)) for text in texts)
+        return (texts[0].shape[0] if texts[0].ndim > 1 else None), tokens
+    named = [leaf for wanted in _TOKEN_NAMES for name, leaf in arrays if name == wanted and _holds_ids(leaf)]
+    named = [leaf for leaf in named if leaf.ndim > 1]
+    inputs = [leaf for name, leaf in arrays if leaf.ndim > 1 and not str(name).endswith(("mask", "index"))]
+    main = next(iter(named + inputs + [leaf for _, leaf in arrays] + [leaf for _, leaf in leaves]), None)
+    if main is None or getattr(main, "ndim", 1) == 0:
+        return None, None
+    if not hasattr(main, "shape"):
+        return len(main), None
+    rows = main.size(0) if isinstance(main, Tensor) else len(main)
+    # Images that differ in size come as a list, one to a sample.
+    first = batch[0] if isinstance(batch, list | tuple) else None
+    if isinstance(first, list | tuple) and first and all(getattr(item, "ndim", 0) == 3 for item in first):
+        rows = len(first)
+    return rows, math.prod(_shape_of(main)) if main.ndim > 1 and _holds_ids(main) else None
+
+
+def padding_mask(batch: Any) -> Tensor | None:
+    masks = (leaf for name, leaf in _leaves(batch) if name == "attention_mask" and type(leaf) is Tensor)
+    return next((mask for mask in masks if mask.dim() == 2 and mask.numel() and not mask.is_meta), None)
+
+
+def device_of(batch: Any) -> torch.device | None:
+    devices = [leaf.device for _, leaf in _leaves(batch) if isinstance(leaf, Tensor)]
+    return max(devices, key=lambda device: device.type != "cpu", default=None)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in arrays_and_modules_in(value) if isinstance(leaf, Tensor)]
+
+
+def arrays_and_modules_in(value: Any) -> list[Any]:
+    found: list[_Leaf] = []
+    _walk(None, value, _DEEPEST + 2, (), _MOST_SAVED_ITEMS, found)
+    return [leaf for _, leaf in found if not isinstance(leaf, list | tuple)]
+
+
+def _holds_ids(array: Any) -> bool:
+    return str(array.dtype).endswith(("int64", "int32", "uint16"))
+
+
+def _shape_of(leaf: Any) -> Size:
+    if isinstance(leaf, Tensor) and leaf.is_nested:
+        return leaf.values().shape
+    return Size(leaf.shape) if hasattr(leaf, "shape") else Size([len(leaf)])
+
+
+def _leaves(batch: Any) -> list[_Leaf]:
+    """Arrays, and lists of plain values such as strings."""
+    found: list[_Leaf] = []
+    _walk(None, batch, _DEEPEST, (), _MOST_ITEMS, found)
+    return [leaf for leaf in found if not isinstance(leaf[1], torch.nn.Module)]
+
+
+def _walk(
+    name: object, value: Any, depth: int, inside: tuple[int, ...], budget: int, found: list[_Leaf]
+) -> int:
+    """Adds to `found`, and returns how many items it looked at, which is at most `budget` or 1."""
+    if isinstance(value, Tensor | torch.nn.Module) or hasattr(type(value), "__array_interface__"):
+        found.append((name, value))
+        return 1
+    if depth == 0 or isinstance(value, (*_PLAIN, type)) or id(value) in inside:
+        return 1
+    is_list = isinstance(value, list | tuple) and not hasattr(value, "_fields")
+    if is_list and value and all(isinstance(item, str | bytes | int | float) for item in value[:_FEW]):
+        found.append((name, value))
+        return 1
+    is_long = bool(inside) and (is_list or isinstance(value, Mapping)) and len(value) > _LONG
+    spent, inside, found_before = 1, (*inside, id(value)), len(found)
+    for index, (child_name, child) in enumerate(_children(name, value)):
+        if spent >= budget or (is_long and index == _FEW and len(found) == found_before):
+            break
+        # Half of what is left, so that no metadata can use up the share of the arrays that follow it.
+        spent += _walk(child_name, child, depth - 1, inside, (budget - spent) // 2, found)
+    return spent
+
+
+def _children(name: object, value: Any) -> Iterable[_Leaf]:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return zip(value._fields, value, strict=True)
+    if isinstance(value, list | tuple):
+        return ((name, item) for item in value)
+    if dataclasses.is_dataclass(value):
+        return ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
+    slots = ((slot, getattr(value, slot, None)) for slot in getattr(type(value), "__slots__", ()))
+    return chain(getattr(value, "__dict__", {}).items(), slots)

@@ -1,0 +1,1 @@
+"""Watches one real step, and counts its ops."""

@@ -1,0 +1,117 @@
+"""Reads the Python stack to tell an op's purpose: the model's work, recomputation, or the optimizer's."""
+
+import functools
+import inspect
+import sys
+import threading
+from enum import Enum, auto
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from mfu_meter.torch_glue import private
+
+
+class Role(Enum):
+    MODEL = auto()
+    RECOMPUTED = auto()
+    OPTIMIZER = auto()
+    SHAPES = auto()  # DTensor is only working out the shape of a result
+
+
+class Caller(NamedTuple):
+    role: Role
+    compiled: bool  # the op comes from a compiled graph
+
+
+class _Frame(Enum):
+    ENGINE = private.ENGINE_FRAME
+    MODULE = private.MODULE_FRAME
+    REENTRANT = private.REENTRANT_FRAME
+    RECOMPUTE = private.RECOMPUTE_FRAME
+    OPTIMIZER = private.OPTIMIZER_FRAME
+    DYNAMO = private.DYNAMO_FRAME
+    LAZY_GRAPH = private.LAZY_GRAPH_FRAME
+    SHARDING = private.SHARDING_FRAME
+    REPLAY = ("counting/replay.py", "replay")
+    GRAPH = None
+
+
+class _BackwardCall(threading.local):
+    """Of the `autograd.Function` whose backward is running."""
+
+    began_recording = False  # as under `create_graph`
+
+
+backward_call = _BackwardCall()
+
+
+def find_caller() -> Caller:
+    """Walk outward from the op.
+
+    Inside a backward pass the nearest landmark decides: the engine (or the stack's end, on a device's own
+    thread) means a true gradient, and a module or a checkpoint means that forward is running again.
+    Inside `optimizer.step`, everything is the optimizer's except what its closure does.
+    """
+    role = _role_in_backward() if private.in_backward() else Role.MODEL
+    calls_graph = in_graph = compiled = in_engine = False
+    passed: set[CodeType] = set()
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        passed.add(code)
+        kind = _kind_of(code.co_filename, code.co_name)
+        if kind is _Frame.REPLAY:
+            break
+        if kind is _Frame.SHARDING:
+            return Caller(Role.SHAPES, False)
+        if kind is _Frame.MODULE and calls_graph and not torch.is_grad_enabled():
+            calls_graph = False  # a traced backward is a module too
+        elif kind is _Frame.RECOMPUTE:
+            role = Role.RECOMPUTED
+        elif kind is _Frame.ENGINE:
+            role, in_engine = role or Role.MODEL, True
+        elif kind in (_Frame.MODULE, _Frame.REENTRANT):
+            role = role or Role.RECOMPUTED
+        elif kind is _Frame.GRAPH:
+            calls_graph, in_graph = calls_graph or not in_graph, True
+        elif kind is _Frame.LAZY_GRAPH:
+            calls_graph = True  # on its first call, a graph calls itself once more
+        elif kind is _Frame.DYNAMO:
+            compiled |= in_graph
+        elif kind is _Frame.OPTIMIZER:
+            if not in_engine and passed.isdisjoint(_closures(frame)):
+                role = Role.OPTIMIZER
+            break
+        frame = frame.f_back
+    return Caller(role or Role.MODEL, compiled)
+
+
+def _role_in_backward() -> Role | None:
+    """A Function that turns gradients on in its backward is a checkpoint written by hand."""
+    recording = torch.is_grad_enabled() and not backward_call.began_recording
+    return Role.RECOMPUTED if recording and private.function_of(private.running_node()) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind_of(file: str, function: str) -> _Frame | None:
+    file = file.replace("\\", "/")
+    if any(name in file for name in private.GRAPH_FILES):
+        return _Frame.GRAPH
+    function = function.removeprefix("torch_dynamo_resume_in_").partition("_at_")[0]
+    named = (kind for kind in _Frame if isinstance(kind.value, tuple))
+    return next((kind for kind in named if file.endswith(kind.value[0]) and function == kind.value[1]), None)
+
+
+def _closures(step_frame: FrameType) -> set[CodeType | None]:
+    variables = step_frame.f_locals
+    arguments = (*variables.get("args", ())[1:], *variables.get("kwargs", {}).values())
+    return {_code_of(argument) for argument in arguments if callable(argument)}
+
+
+def _code_of(closure: Any) -> CodeType | None:
+    while isinstance(closure, functools.partial):
+        closure = closure.func
+    function = closure if inspect.isroutine(closure) else type(closure).__call__
+    return getattr(function, "__code__", None)

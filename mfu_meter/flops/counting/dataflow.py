@@ -1,0 +1,146 @@
+"""Follows what each tensor inside an `autograd.Function` was computed from, as far as the dispatcher shows it.
+
+A tensor's origins are the bits of an int: the four kinds below, and then one bit for each tensor that came into
+the forward from outside and for each of its products. They are kept by storage, so that views and in-place ops
+need no rules.
+"""
+
+import re
+import weakref
+from contextlib import suppress
+from functools import cache
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from mfu_meter.torch_glue import private
+
+Value = TypeVar("Value")
+
+GRADIENT = 1  # a gradient that backward was given
+PRODUCT = 2  # the result of a matmul
+RAW = 4  # memory that was handed out unfilled and that no op has filled, so a raw kernel must have
+NEW_IN_BACKWARD = 8  # the same or zeros, in backward, where a raw kernel may have put a gradient
+
+_ALLOCATES = re.compile(r"aten::((new_)?(empty|zeros)(_like|_strided)?|lift_fresh)")
+_OVERWRITES = frozenset({"aten::copy_", "aten::fill_", "aten::zero_"})
+_COPIES = frozenset({"aten::clone", "aten::_to_copy", "aten::copy_", "aten::to", "aten::contiguous"})
+
+
+class ByIdentity(Generic[Value]):
+    """A map that keeps no key alive. `WeakKeyDictionary` has callbacks, in which Python would drop a Ctrl-C."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], Value]] = {}
+
+    def get(self, key: object) -> Value | None:
+        entry = self._entries.get(id(key))
+        return entry[1] if entry is not None and entry[0]() is key else None
+
+    def set(self, key: object, value: Value) -> None:
+        self._entries[id(key)] = weakref.ref(key), value
+
+
+class Op(NamedTuple):
+    """An op that has just run."""
+
+    name: str
+    reads: list[Tensor]
+    writes: list[Tensor]
+    overwrites: bool  # what it writes does not depend on what was there
+    allocates: bool
+    computes: bool  # it does more than allocate, view or copy
+    in_place: bool = False
+
+    @property
+    def leaves_unfilled(self) -> bool:
+        """`lift_fresh` brings in NumPy's arrays, and also constants, which are no matrices."""
+        return (
+            self.allocates
+            and "zeros" not in self.name
+            and ("lift" not in self.name or self.writes[0].dim() > 1)
+        )
+
+
+def op_of(op: Any, name: str, args: Any, kwargs: dict[str, Any], result: object) -> Op:
+    if _ALLOCATES.fullmatch(name):
+        return Op(name, [], tensors_of(result), True, True, False)
+    if getattr(op, "is_view", False):
+        return Op(name, [], [], False, False, False)
+    if name.startswith("c10d::"):  # no schema says so, but these write their first argument
+        sources = tensors_of(args[1:])
+        return Op(name, sources, tensors_of(args[:1]), bool(sources) or "recv" in name, False, False, True)
+    names, written, draws = _arguments(op)
+    named: dict[Any, Any] = {**dict(zip(names or range(len(args)), args, strict=False)), **kwargs}
+    overwrites = not written or "out" in written or name in _OVERWRITES or draws
+    reads = tensors_of([value for key, value in named.items() if not (overwrites and key in written)])
+    writes = tensors_of([result, *(named.get(key) for key in written)])
+    return Op(name, reads, writes, overwrites, False, name not in _COPIES, bool(written))
+
+
+@cache
+def _arguments(op: Any) -> tuple[list[str], list[str], bool]:
+    """Their names, those that are written, and whether with random numbers."""
+    draws = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    return private.argument_names(op), private.written_arguments(op), draws
+
+
+def tensors_of(value: object) -> list[Tensor]:
+    return [leaf for leaf in private.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+class Origins:
+    """Of the tensors in one call of a Function, forward and backward. It keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self._by_storage: ByIdentity[int] = ByIdentity()
+        self._last_bit = NEW_IN_BACKWARD
+
+    def new_bit(self) -> int:
+        self._last_bit <<= 1
+        return self._last_bit
+
+    def of(self, *tensors: Tensor) -> int:
+        """A tensor that was never seen has none."""
+        origins = 0
+        for storage in storages_of(*tensors):
+            origins |= self._by_storage.get(storage) or 0
+        return origins
+
+    def name_inputs(self, tensors: list[Tensor]) -> None:
+        for storage in storages_of(*tensors):
+            if self._by_storage.get(storage) is None:
+                self._by_storage.set(storage, self.new_bit())
+
+    def mark(self, tensor: Tensor, origins: int) -> None:
+        for storage in storages_of(tensor):
+            self._by_storage.set(storage, (self._by_storage.get(storage) or 0) | origins)
+
+    def follow(self, op: Op, more: int) -> None:
+        origins = self.of(*op.reads) | more | (RAW if op.leaves_unfilled else 0)
+        for tensor in op.writes:
+            for storage in storages_of(tensor):
+                kept = self._by_storage.get(storage) or 0
+                if op.overwrites:  # the rest of a buffer keeps what it held
+                    is_whole = tensor.numel() * tensor.element_size() >= storage.nbytes()
+                    kept &= 0 if is_whole else ~(RAW | NEW_IN_BACKWARD)
+                self._by_storage.set(storage, kept | origins)
+
+
+def can_follow(tensor: Tensor) -> bool:
+    """Not a sparse tensor, nor a subclass that does not say what it wraps."""
+    is_opaque = private.dispatches_itself(type(tensor)) and not private.is_wrapper_tensor(tensor)
+    return not is_opaque and bool(storages_of(tensor))
+
+
+def storages_of(*tensors: Tensor) -> list[Any]:
+    found = []
+    for tensor in tensors:
+        if private.is_wrapper_tensor(tensor):
+            names = tensor.__tensor_flatten__()[0]  # type: ignore[attr-defined]
+            found += storages_of(*tensors_of([getattr(tensor, name) for name in names]))
+        else:
+            with suppress(RuntimeError):  # it has none
+                found.append(tensor.untyped_storage())
+    return found

@@ -1,0 +1,193 @@
+"""Knows which calls of an `autograd.Function` an op runs inside, and shows the op to each of them."""
+
+import inspect
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.flops.counting.callers import Role, backward_call, find_caller
+from mfu_meter.flops.counting.dataflow import ByIdentity, Op
+from mfu_meter.flops.counting.function_call import FunctionCall, Product
+from mfu_meter.torch_glue import private
+from mfu_meter.torch_glue.patches import Shared, patch
+
+# These wrap whole regions, which are priced in other ways.
+_NOT_FOLLOWED = ("CompiledFunction", "CheckpointFunction")
+
+
+@dataclass
+class _Forward:
+    """Torch tells of no forward's end. It is over once its caller has moved on from the call."""
+
+    node: weakref.ref[Any]
+    call: FunctionCall | None
+    caller: tuple[int, int]  # the frame's id, and its instruction
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.forwards: list[_Forward] = []
+        self.backwards: list[tuple[Any, FunctionCall]] = []
+
+
+class Functions:
+    """The calls that one counter has seen."""
+
+    def __init__(self, counter: private.TorchDispatchMode, failed: Callable[[str, Exception], None]) -> None:
+        self._counter = counter
+        self._failed = failed
+        self._calls: list[FunctionCall] = []
+        self._by_node: ByIdentity[FunctionCall] = ByIdentity()
+        self._open = _Open()
+        self._formula_covers_backward: bool | None = None  # None outside a class that has a formula
+
+    def watch(self, until: Cleanup) -> None:
+        _watched.use(until, self)
+
+    @property
+    def hiding_matmuls(self) -> set[str]:
+        return {call.name for call in self._calls if call.hides_matmuls}
+
+    @property
+    def are_open(self) -> bool:
+        return bool(self._open.forwards or self._open.backwards)
+
+    def in_forward(self) -> tuple[Any, FunctionCall | None]:
+        """The node and the call of the innermost Function whose forward is running, or two Nones."""
+        forwards = self._running_forwards()
+        return (forwards[-1].node(), forwards[-1].call) if forwards else (None, None)
+
+    def observe(self, op: Op, product: Product | None) -> bool:
+        """Whether `product` is a Function's forward, computed again in its backward."""
+        for forward in self._running_forwards():
+            if forward.call is not None:
+                forward.call.in_forward(op, product)
+        # A checkpoint's second forward runs inside whichever backward first asks for a saved tensor.
+        if not self._open.backwards or find_caller().role is Role.RECOMPUTED:
+            return False
+        is_repeat = False
+        for node, call in self._open.backwards:
+            is_repeat = call.in_backward(op, product)
+            if private.running_node() is not node:  # a backward pass that this one has started
+                call.leave_unjudged()
+                is_repeat = False
+        return is_repeat
+
+    @contextmanager
+    def under_formula(self, covers_backward: bool) -> Iterator[None]:
+        """The forward of Functions called inside is paid for, and perhaps their backward too."""
+        outer, self._formula_covers_backward = self._formula_covers_backward, covers_backward
+        try:
+            yield
+        finally:
+            self._formula_covers_backward = outer
+
+    def leave_unjudged(self) -> None:
+        for _, call in self._open.backwards:
+            call.leave_unjudged()
+
+    def _running_forwards(self) -> list[_Forward]:
+        if not self._open.forwards:
+            return []
+        callees = _callees_by_caller()
+        forwards = [each for each in self._open.forwards if each.caller in callees and each.node()]
+        self._open.forwards = forwards
+        if not private.in_function_forward() and not torch.is_inference_mode_enabled():
+            return []  # between `forward` and its caller, where hooks pack the saved tensors
+        for forward in forwards:
+            if forward.call is not None and not forward.call.has_begun:
+                forward.call.begin(_arguments(callees[forward.caller], forward.node()))
+        return forwards
+
+    @private.never_compiled
+    def _node_made(self, node: Any, caller: FrameType) -> None:
+        function = private.function_of(node)
+        if function is None or not private.is_active(self._counter):
+            return
+        call = None if function.__name__ in _NOT_FOLLOWED else FunctionCall(function)
+        if call is not None:
+            self._calls.append(call)
+            call.has_formula = self._formula_covers_backward is not None
+            if self._formula_covers_backward:
+                call.leave_unjudged()
+            self._by_node.set(node, call)
+        site = id(caller), caller.f_lasti
+        others = [each for each in self._open.forwards if each.caller != site and each.node()]
+        self._open.forwards = [*others, _Forward(weakref.ref(node), call, site)]
+
+    @private.never_compiled
+    def _backward_begins(self, node: Any, gradients: object) -> None:
+        if (call := self._by_node.get(node)) is not None:
+            self._open.backwards.append((node, call))
+            self._safely(call, call.begin_backward, gradients)
+
+    @private.never_compiled
+    def _backward_ended(self, node: Any, returned: list[Any]) -> None:
+        self._open.backwards = [each for each in self._open.backwards if each[0] is not node]
+        if returned and (call := self._by_node.get(node)) is not None:
+            self._safely(call, call.end_backward, *returned)
+
+    def _safely(self, call: FunctionCall, action: Callable[[Any], None], value: object) -> None:
+        try:
+            with private.without_function_modes():
+                action(value)
+        except Exception as error:
+            self._failed(call.name, error)
+
+
+def _callees_by_caller() -> dict[tuple[int, int], FrameType]:
+    # Not the frame that will hold the result: that cycle would keep every caller's tensors alive.
+    callees, frame = {}, sys._getframe(2)
+    while (caller := frame.f_back) is not None:
+        callees[id(caller), caller.f_lasti], frame = frame, caller
+    return callees
+
+
+def _arguments(forward: FrameType, node: object) -> list[Any]:
+    """What `apply` was given, off the frame of `forward` or of a decorator around it."""
+    names, rest, _, values = inspect.getargvalues(forward)
+    positional = [values.get(name) for name in names[: forward.f_code.co_argcount]]
+    return [value for value in (*positional, *(values.get(rest, ()) if rest else ())) if value is not node]
+
+
+def _telling_of_nodes(original: Callable[..., None]) -> Callable[..., None]:
+    def init(node: Any, *args: Any, **kwargs: Any) -> None:
+        original(node, *args, **kwargs)
+        for functions in _watched.users:
+            functions._node_made(node, sys._getframe(1))
+
+    return private.never_compiled(init)
+
+
+def _telling_of_backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(node: Any, *gradients: Any) -> Any:
+        listeners, returned, outer = _watched.users, [], backward_call.began_recording
+        try:
+            backward_call.began_recording = torch.is_grad_enabled()
+            for functions in listeners:
+                functions._backward_begins(node, gradients)
+            returned.append(original(node, *gradients))
+        finally:
+            backward_call.began_recording = outer
+            for functions in listeners:
+                functions._backward_ended(node, returned)
+        return returned.pop()
+
+    return private.never_compiled(apply, nor_callees=False)
+
+
+def _watch(until: Cleanup) -> None:
+    patch(until, private.FUNCTION_NODE, "__init__", _telling_of_nodes)
+    for name in private.FUNCTION_BACKWARDS:
+        patch(until, private.FUNCTION_NODE, name, _telling_of_backward)
+
+
+_watched = Shared(_watch)

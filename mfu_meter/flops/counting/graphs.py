@@ -1,0 +1,119 @@
+"""Keeps a copy of each graph that Dynamo compiles, and reports each run of its compiled code."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor, fx
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.flops.counting import fingerprint
+from mfu_meter.flops.counting.callers import Role, find_caller
+from mfu_meter.flops.counting.count import Count
+from mfu_meter.flops.counting.replay import SKIPPED, Inputs, replay
+from mfu_meter.flops.formulas import custom
+from mfu_meter.torch_glue import events, private
+from mfu_meter.torch_glue.patches import Shared, patch
+
+_MOST_PRICES = 64
+
+# Each user is called with the graph and its arguments before it runs, and returns what to call afterwards.
+runs = Shared(lambda until: None)
+
+
+class Graph:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module = module
+        self._graph = fx.Graph()  # a copy, because backends rewrite the original
+        self._graph.output(self._graph.graph_copy(module.graph, {}))
+        for node in self._graph.nodes:
+            node.meta = {SKIPPED: True} if private.was_traced_in_optimizer(node) else {}
+        self._holds_update = any(node.meta for node in self._graph.nodes)
+        self._prices: dict[str, tuple[Count, Count]] = {}
+        self._tag = fingerprint.new_tag(_outline(module))
+        self.is_update: bool | None = None
+
+    def price(self, inputs: Inputs, used_outputs: frozenset[int], halve_causal: bool) -> tuple[Count, Count]:
+        key = repr((inputs, sorted(used_outputs), halve_causal, custom.OPS))
+        if key not in self._prices:
+            if len(self._prices) == _MOST_PRICES:
+                self._prices.clear()
+            self._prices[key] = replay(self._module, self._graph, inputs, used_outputs, halve_causal)
+        return self._prices[key]
+
+    def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """The wrapper stays in Dynamo's cache after the last meter closes, and then only passes calls on."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if not captured.users:
+                return compiled(*args, **kwargs)
+            if self.is_update is None:
+                self.is_update = False
+                with suppress(Exception):  # torch's internals have moved, and the meter has warned of that
+                    self.is_update = find_caller().role is Role.OPTIMIZER
+            if self.is_update:  # an optimizer's hooks are traced away when its step is compiled
+                result = compiled(*args, **kwargs)
+                _announce_update()
+                return result
+            if self._holds_update:
+                afterwards: list[Callable[[], None] | None] = [_announce_update]
+            else:
+                afterwards = [listener(self, args) for listener in runs.users]
+                fingerprint.thread_offset().value += self._tag
+            try:
+                if custom.watching.users and not kwargs and (counter := custom.counter_here()):
+                    return counter.run_graph(self, compiled, args)
+                return compiled(*args, **kwargs)
+            finally:
+                for call in filter(None, afterwards):
+                    call()
+
+        with suppress(TypeError):  # torch finds `serialize` and the like on what a backend returns
+            run.__dict__.update(private.backend_attributes(compiled))
+        return run
+
+
+def _outline(module: fx.GraphModule) -> str:
+    """All that its cost can depend on. A recompile for another learning or dropout rate leaves it as it is."""
+
+    def outline(value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            example = private.example_value(value)
+            return value.name, outline(example) if isinstance(example, Tensor) else None
+        if isinstance(value, Tensor):
+            return value.shape, value.dtype, value.requires_grad
+        return None if isinstance(value, float) else value
+
+    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    return repr(
+        [
+            (node.target, fx.node.map_aggregate((node, node.args, node.kwargs), outline))
+            for graph in graphs
+            for node in graph.nodes
+        ]
+    )
+
+
+def _announce_update() -> None:
+    for updated in events.updates.users:
+        updated(None)
+
+
+def _capturing(call_user_compiler: Callable[..., Any]) -> Callable[..., Any]:
+    def capture(output_graph: Any, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        graph = None
+        with suppress(Exception):  # without a copy, the counter falls back on watching, and says so
+            graph = None if output_graph.export else Graph(module)
+        compiled = call_user_compiler(output_graph, module, *args, **kwargs)
+        return graph.wrap(compiled) if graph else compiled
+
+    return capture
+
+
+def _capture_graphs(until: Cleanup) -> None:
+    patch(until, *private.compiler_entry(), _capturing)
+    with suppress(AttributeError):  # then each compile costs one more count
+        events.compiles.use(until, fingerprint.note_compile)
+
+
+captured = Shared(_capture_graphs)

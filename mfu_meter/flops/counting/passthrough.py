@@ -1,0 +1,73 @@
+"""Runs an op from inside a dispatch mode exactly as it would have run without one.
+
+A mode is not neutral by itself. Torch switches off autocast and lazy conjugation while the mode runs,
+which changes any kernel that calls other ops, and a few gradients take another formula under any mode.
+"""
+
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from torch import Tensor
+
+from mfu_meter.torch_glue import private
+
+# Kernels that call autocast's ops, each with the op through which autocast may have handled it already.
+_CALLS_OTHER_OPS = {
+    "aten::_transformer_encoder_layer_fwd": "aten::_transformer_encoder_layer_fwd",
+    "aten::_native_multi_head_attention": "aten::_native_multi_head_attention",
+    "aten::_trilinear": "aten::bilinear",
+    "aten::linalg_pinv": "aten::pinverse",
+}
+# By the position of the argument whose gradient would differ in its last bits. None of them multiplies.
+_SHY_GRADIENTS = {"aten::prod": 0, "aten::cumprod": 0, "aten::masked_fill": 2, "aten::masked_fill_": 2}
+
+
+class Passthrough:
+    def __init__(self, mode: private.TorchDispatchMode) -> None:
+        self.failure: Exception | None = None
+        self._mode = mode
+        self._hide_mode = private.never_compiled(lambda gradients: private.hide_mode(mode))
+        self._autocast: dict[int, frozenset[Any] | None] = {}  # by thread, inside a kernel that is watched
+        self._shy_result: Tensor | None = None
+
+    def run(self, op: Any, name: str, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """`kernel` is `op` itself, or what implements it."""
+        outer = self._autocast.get(thread := get_ident())
+        restore_keys: Callable[[], object] | None = None
+        try:
+            self._hide_from_backward()
+            autocast: frozenset[Any] = frozenset()
+            if door := _CALLS_OTHER_OPS.get(name) or private.composite_name(op):
+                enabled = private.autocast_keys_on_entry() if outer is None else outer
+                autocast = frozenset(key for key in enabled if not private.has_kernel(door, key))
+            restore_keys, self._autocast[thread] = private.dispatching(autocast), autocast
+        except Exception as error:  # torch's internals have moved, and the op must run all the same
+            self.failure = error.with_traceback(None)
+        try:
+            result = kernel(*args, **kwargs)
+        finally:
+            if restore_keys is not None:
+                restore_keys()
+            self._autocast[thread] = outer
+        if name in _SHY_GRADIENTS and getattr(args[_SHY_GRADIENTS[name]], "requires_grad", False):
+            self._shy_result = result  # autograd gives it its node once this call has returned
+        return result
+
+    def run_watched(
+        self, op: Any, name: str, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """With the mode on again, which torch has lifted for the op, so that it sees what `kernel` calls."""
+        try:
+            private.show_mode(self._mode)
+            result = self.run(op, name, kernel, args, kwargs)
+            private.hide_mode(self._mode)
+        except BaseException:
+            private.hide_mode(self._mode)
+            raise
+        return result
+
+    def _hide_from_backward(self) -> None:
+        result, self._shy_result = self._shy_result, None
+        if result is not None and result.grad_fn is not None:
+            result.grad_fn.register_prehook(self._hide_mode)

@@ -1,0 +1,173 @@
+"""Prices a graph that Dynamo captured, by running a copy of it on fake tensors."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils.checkpoint import checkpoint
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.flops.counting.count import Count
+from mfu_meter.flops.counting.op_counter import OpCounter
+from mfu_meter.torch_glue import private
+
+SKIPPED = "skipped"  # a node with this in its `meta` is not replayed
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """A tensor without its data."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    # For a subclass that wraps other tensors, such as DTensor: its type, its own state, and theirs.
+    wrapper: tuple[Any, Any, tuple[tuple[str, Any], ...]] | None
+    number: float | None  # Dynamo passes a Python float that varies as a tensor
+
+    def build(self) -> Tensor:
+        if self.number is not None:
+            return torch.tensor(self.number, dtype=self.dtype, device=self.device)
+        if self.wrapper is None:
+            return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
+        kind, state, inner = self.wrapper
+        built = {name: part.build() if isinstance(part, _Layout) else part for name, part in inner}
+        return kind.__tensor_unflatten__(built, state, torch.Size(self.shape), self.stride)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """All that a graph's cost depends on. It holds no tensor alive."""
+
+    arguments: tuple[Any, ...]
+    grad_enabled: bool
+    autocast: tuple[tuple[str, torch.dtype, bool], ...]
+
+    @staticmethod
+    def of(args: Sequence[Any]) -> "Inputs":
+        kinds = {"cpu"} | {arg.device.type for arg in args if isinstance(arg, Tensor)}
+        autocast = tuple(
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in sorted(kinds)
+            if torch.amp.is_autocast_available(kind)
+        )
+        return Inputs(tuple(map(_layout_of, args)), torch.is_grad_enabled(), autocast)
+
+
+def _layout_of(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_layout_of, value))
+    if not isinstance(value, Tensor):
+        return value
+    wrapper = None
+    if private.is_wrapper_tensor(value):
+        names, state = value.__tensor_flatten__()  # type: ignore[attr-defined]
+        wrapper = type(value), state, tuple((name, _layout_of(getattr(value, name))) for name in names)
+    is_float = type(value) is Tensor and value.is_cpu and value.dtype == torch.float64 and not value.dim()
+    number = value.item() if is_float and not value.requires_grad else None
+    return _Layout(
+        tuple(value.shape), value.stride(), value.dtype, value.device, value.requires_grad, wrapper, number
+    )
+
+
+def _fake(value: Any, leaves: list[Tensor]) -> Any:
+    if isinstance(value, tuple):
+        return [_fake(each, leaves) for each in value]
+    if not isinstance(value, _Layout):
+        return value
+    tensor = value.build()
+    if not value.requires_grad:
+        return tensor
+    leaves.append(tensor.requires_grad_())
+    return tensor.clone()  # not a leaf, because the graph may change its input in place
+
+
+class _Interpreter(fx.Interpreter):
+    """It runs on past a failure, so that the graph undoes its own autocasts and other settings."""
+
+    def __init__(self, module: fx.GraphModule, graph: fx.Graph | None = None) -> None:
+        super().__init__(module, graph=graph)
+        self.extra_traceback = False
+
+    def run_safely(self, *args: Any) -> Any:
+        self._failures: dict[fx.Node, Exception] = {}
+        result = self.run(*args, enable_io_processing=False)
+        for error in self._failures.values():
+            raise error
+        return result
+
+    def run_node(self, n: fx.Node) -> Any:
+        if self._failures and (failed := self._failures.keys() & n.all_input_nodes):
+            self._failures[n] = self._failures[failed.pop()]
+            return None
+        try:
+            return None if SKIPPED in n.meta else super().run_node(n)
+        except Exception as error:
+            self._failures[n] = error
+            return None
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(target, "__name__", None)
+        if name == private.REGION_OP:
+            region, _, *inputs = args
+            return _Interpreter(region).run_safely(*inputs)
+        if name == private.CHECKPOINT_OP:
+            region, *inputs = args
+            context = private.checkpoint_context(region)
+            return checkpoint(
+                _Interpreter(region).run_safely,
+                *inputs,
+                use_reentrant=False,
+                preserve_rng_state=False,
+                **({"context_fn": context} if context else {}),
+            )
+        return super().call_function(target, args, kwargs)
+
+
+def outputs_of(result: Any, args: Sequence[Any]) -> list[Any]:
+    """A gradient can also enter a graph through an input that it has changed in place."""
+    return [*private.tree_leaves(result), *(arg for arg in args if isinstance(arg, Tensor))]
+
+
+def replay(
+    module: fx.GraphModule, graph: fx.Graph, inputs: Inputs, used_outputs: frozenset[int], halve_causal: bool
+) -> tuple[Count, Count]:
+    """The cost of forward, and of backward from the outputs that got a gradient."""
+    cleanup, counter = Cleanup(), OpCounter(halve_causal, replaying=True)
+    counter.leave_ragged = True
+    try:
+        counter.functions.watch(cleanup)
+        forward = private.without_modes(partial(_replay, counter, module, graph, inputs, used_outputs))
+    finally:
+        cleanup.run()
+    for _, error in counter.failures:
+        raise error
+    return forward, counter.total()
+
+
+def _replay(
+    counter: OpCounter, module: fx.GraphModule, graph: fx.Graph, inputs: Inputs, used_outputs: frozenset[int]
+) -> Count:
+    """Returns forward's count, and leaves backward's in `counter`."""
+    with torch.inference_mode(False), torch.enable_grad(), private.quiet_fakes(), private.new_fake_mode():
+        sources: list[Tensor] = []
+        arguments = [_fake(argument, sources) for argument in inputs.arguments]
+        with ExitStack() as state:
+            state.enter_context(torch.set_grad_enabled(inputs.grad_enabled))
+            for kind, dtype, enabled in inputs.autocast:
+                state.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            with counter:
+                outputs = outputs_of(_Interpreter(module, graph).run_safely(*arguments), arguments)
+        forward, counter.count = counter.count, Count()
+        roots = [outputs[index] for index in sorted(used_outputs) if outputs[index].requires_grad]
+        if roots and sources:
+            gradients = [torch.empty_like(root) for root in roots]
+            with counter:
+                torch.autograd.grad(roots, sources, gradients, allow_unused=True)
+    return forward

@@ -1,0 +1,157 @@
+"""Counts one whole step: eager ops as they run, and compiled regions from their graphs."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.base.problems import log
+from mfu_meter.flops.counting.callers import Role, find_caller
+from mfu_meter.flops.counting.claims import Claim, NewNodes
+from mfu_meter.flops.counting.count import Count
+from mfu_meter.flops.counting.dataflow import Op, tensors_of
+from mfu_meter.flops.counting.function_call import Product
+from mfu_meter.flops.counting.graphs import Graph
+from mfu_meter.flops.counting.op_counter import WATCHED_COMPILED, OpCounter
+from mfu_meter.flops.counting.replay import Inputs, outputs_of
+from mfu_meter.flops.counting.torch_2_9 import HideModeFromGuards
+from mfu_meter.flops.formulas import blind_spots, custom
+from mfu_meter.torch_glue import events, mode_stack, private
+
+_MISSED_OPS = (
+    "a block in the loop turned torch's dispatch modes off, so the count may be low. Put `with "
+    "meter.step(batch):` around the whole step, or pass flops_per_step."
+)
+_COMPILED_AUTOGRAD = "under compiled autograd, every output of a graph is taken to get a gradient."
+_SECONDS_PER_OP = 60e-6  # a generous figure for what watching one op costs
+
+
+@dataclass
+class _GraphRun:
+    graph: Graph
+    inputs: Inputs | None
+    recomputed: bool
+    watched: Count = field(default_factory=Count)
+    claim: Claim | None = None
+    hooked_outputs: set[int] = field(default_factory=set)
+    used_outputs: dict[int, set[int]] = field(default_factory=dict)  # in each backward pass
+
+
+class StepCounter(OpCounter):
+    def __init__(self, halve_causal: bool) -> None:
+        super().__init__(halve_causal)
+        self.cost_seconds = 0.0
+        self._runs: list[_GraphRun] = []
+        self._cleanup, self._output_hooks = Cleanup(), Cleanup()
+
+    def start(self) -> None:
+        """If this raises, `stop` still undoes the part that was done."""
+        blind_spots.watch_triton(self._cleanup, self._launched)
+        self.functions.watch(self._cleanup)
+        self._cleanup.add(self._output_hooks.run)
+        with suppress(AttributeError):  # the meter has warned of it already
+            events.backward.listen(self._cleanup, entered=self._before_backward)
+        custom.watching.use(self._cleanup, self)
+        mode_stack.install(self._cleanup, self)
+        if private.GUARDS_SEE_MODES:
+            HideModeFromGuards(self, self.count.doubts).install(self._cleanup)
+
+    def stop(self) -> None:
+        """For any thread, and as often as need be."""
+        self.paused = True
+        if mode_stack.has_missed_ops(self):
+            self.count.doubts.add(_MISSED_OPS)
+        self._cleanup.run()
+
+    def run_graph(self, graph: Graph, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Let compiled code run untouched, and note what is needed to price it once the step is over."""
+        if self.paused or self.is_diverted:
+            return compiled(*args)
+        run, new_nodes = _GraphRun(graph, None, find_caller().role is Role.RECOMPUTED), None
+        with suppress(Exception):  # without its inputs, the graph is priced by the calls that it makes
+            new_nodes = NewNodes(args)
+            run.inputs = private.without_modes(partial(Inputs.of, args))
+        self._runs.append(run)
+        with self.diverted(run.watched, in_graph=True):
+            result = compiled(*args)
+        try:
+            if new_nodes is not None:
+                self._claim_backward(run, new_nodes, outputs_of(result, args))
+            if self.functions.are_open:
+                inputs = tensors_of(args)
+                op = Op(
+                    "a graph", inputs, tensors_of(result), overwrites=False, allocates=False, computes=True
+                )
+                run.recomputed |= self.functions.observe(op, Product(graph, inputs, None))
+        except Exception as error:
+            self._failed("a compiled graph", error)
+        return result
+
+    def total(self) -> Count:
+        started = time.perf_counter()
+        total = super().total()
+        for run in self._runs:
+            forward, backward = self._price(run)
+            total.add(forward, as_recomputed=run.recomputed)
+            total.add(backward)
+        for guess, again in () if self.saw_ragged else tuple(total.guesses):  # a CUDA graph shows no ops
+            total.add(guess, as_recomputed=again)
+        self.cost_seconds = self.ops * _SECONDS_PER_OP + time.perf_counter() - started
+        return total
+
+    @private.never_compiled
+    def _launched(self, kernel: object) -> None:
+        """A Triton kernel. Inside an op the counter is lifted, and that op answers for its kernels."""
+        try:
+            if private.is_active(self) and (name := blind_spots.triton_suspect(kernel)):
+                self.saw_raw_kernel(name)
+        except Exception as error:
+            self._failed("a Triton kernel", error)
+
+    @private.never_compiled
+    def _before_backward(self, call: object) -> None:
+        """Compiled autograd would trace the hooks and compile again, so every output is taken to be used."""
+        if private.autograd_is_compiled():
+            self._output_hooks.run()
+            for run in self._runs:
+                if run.hooked_outputs and not run.used_outputs:
+                    run.used_outputs[private.backward_number()] = run.hooked_outputs
+                    self.count.doubts.add(_COMPILED_AUTOGRAD)
+
+    def _claim_backward(self, run: _GraphRun, new_nodes: NewNodes, results: list[Any]) -> None:
+        nodes = new_nodes.behind(results)
+        # Some backends leave autograd as it is, and their backward is watched like any other.
+        if any(node.name() == private.COMPILED_BACKWARD for node in nodes):
+            run.claim = Claim()
+            self.claims.add(run.claim, nodes)
+            for index, output in enumerate(results):
+                if isinstance(output, Tensor) and output.grad_fn in nodes:
+                    run.hooked_outputs.add(index)
+                    self._output_hooks.add(
+                        output.register_hook(partial(_note_use, run.used_outputs, index)).remove
+                    )
+
+    def _price(self, run: _GraphRun) -> tuple[Count, Count]:
+        try:
+            if run.inputs is not None:
+                passes = [frozenset(used) for used in run.used_outputs.values()] or [frozenset()]
+                prices = [run.graph.price(run.inputs, used, self.halve_causal) for used in passes]
+                backward = Count()
+                for _, each in prices:
+                    backward.add(each)
+                return prices[0][0], backward
+        except Exception:
+            log.debug("mfu_meter: a graph could not be replayed", exc_info=True)
+        run.watched.doubts.add(WATCHED_COMPILED)
+        return run.watched, run.claim.watched if run.claim else Count()
+
+
+@private.never_compiled
+def _note_use(used_outputs: dict[int, set[int]], index: int, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        used_outputs.setdefault(private.backward_number(), set()).add(index)

@@ -1,0 +1,71 @@
+"""Keeps the counter out of the sight of Dynamo's guards, on a torch whose guards would recompile for it.
+
+Torch 2.9 guards on the dispatcher's keys, which a mode changes. So the keys are off while Dynamo looks at
+frames, and on inside graphs and backward passes. Eager ops between two graphs then go unseen.
+"""
+
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.flops.counting.fingerprint import thread_offset
+from mfu_meter.torch_glue import events, private
+from mfu_meter.torch_glue.patches import patch
+
+UNSEEN_BETWEEN_GRAPHS = (
+    "this torch hides the eager ops between compiled graphs, so the count may be low. Upgrade torch, or pass "
+    "flops_per_step."
+)
+
+
+class HideModeFromGuards:
+    def __init__(self, counter: private.TorchDispatchMode, doubts: set[str]) -> None:
+        self._counter = counter
+        self._doubts = doubts
+        self._hidden_at: int | None = None  # the fingerprint so far
+        self._outside_backward: list[bool] = []
+        self._left_in_thread: int | None = None
+
+    def install(self, until: Cleanup) -> None:
+        patch(until, *private.compiled_call_edge(), self._wrap)
+        events.backward.listen(until, self._before_backward, self._after_backward)
+        events.compiles.use(until, self._compiling)
+
+    def _wrap(self, set_callback: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(callback: Any) -> Any:
+            prior = set_callback(callback)
+            self._hide(callback is not None)
+            return prior
+
+        return private.never_compiled(wrapper, nor_callees=False)
+
+    def _compiling(self, has_begun: bool) -> None:
+        """Under DDP, guards are built with the modes still on."""
+        if has_begun and private.is_only_mode(self._counter):
+            private.hide_mode(self._counter)
+            self._left_in_thread = get_ident()
+        elif not has_begun and self._left_in_thread == get_ident():
+            private.show_mode(self._counter)
+            private.set_mode_keys(self._hidden_at is None)
+            self._left_in_thread = None
+
+    @private.never_compiled
+    def _before_backward(self, call: object) -> None:
+        self._outside_backward.append(self._hidden_at is not None)
+        self._hide(False)
+
+    @private.never_compiled
+    def _after_backward(self, call: object, has_raised: bool) -> None:
+        self._hide(bool(self._outside_backward and self._outside_backward.pop()))
+
+    @private.never_compiled
+    def _hide(self, hidden: bool) -> None:
+        if not private.is_only_mode(self._counter):
+            return
+        private.set_mode_keys(not hidden)
+        if not private.in_backward():
+            fingerprint = private.next_node_number() + thread_offset().value
+            if self._hidden_at not in (None, fingerprint):
+                self._doubts.add(UNSEEN_BETWEEN_GRAPHS)
+            self._hidden_at = fingerprint if hidden else None

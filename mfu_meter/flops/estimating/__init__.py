@@ -1,0 +1,1 @@
+"""Decides which steps to count, and says what the others cost."""

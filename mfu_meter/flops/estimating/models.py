@@ -1,0 +1,73 @@
+"""What the meter reads off the user's models. It keeps none of them alive."""
+
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from mfu_meter.torch_glue import private
+
+
+def as_models(value: object) -> list[nn.Module]:
+    several = value.values() if isinstance(value, dict) else value
+    models = [] if value is None else [value] if isinstance(value, nn.Module) else several
+    if not isinstance(models, list | tuple | type({}.values())) or not all(
+        isinstance(model, nn.Module) for model in models
+    ):
+        raise TypeError(f"model is a {type(value).__name__}; pass a torch.nn.Module, or a list of them")
+    return list(models)
+
+
+class Models:
+    def __init__(self, models: list[nn.Module]) -> None:
+        self._roots = [weakref.ref(model) for model in models]
+        self._owners: list[weakref.ref[nn.Module]] = []
+
+    def add(self, model: nn.Module) -> None:
+        self._roots = [
+            *(weakref.ref(other) for other in self._alive() if other is not model),
+            weakref.ref(model),
+        ]
+
+    @property
+    def are_alive(self) -> bool:
+        return bool(self._alive())
+
+    def include_any_of(self, models: list[nn.Module]) -> bool:
+        return any(model is own for own in self._alive() for model in models)
+
+    def refresh(self) -> None:
+        """Walking every module is slow, so those that own parameters are remembered."""
+        self._owners = [weakref.ref(module) for module in self._modules() if private.own_parameters(module)]
+
+    def trainable(self) -> int:
+        """A number that changes when a layer is frozen or unfrozen."""
+        return hash(tuple([parameter.requires_grad for parameter in self._parameters()]))
+
+    def largest_parameter(self) -> torch.Tensor | None:
+        return max(self._parameters(), key=lambda parameter: parameter.numel(), default=None)
+
+    def data_parallel_devices(self) -> set[torch.device]:
+        """Where `nn.DataParallel` runs replicas, in threads that the counter cannot see."""
+        return {
+            torch.device(module.src_device_obj.type, index)
+            for module in self._modules()
+            if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
+            for index in module.device_ids
+        }
+
+    def _modules(self) -> Iterator[nn.Module]:
+        return (module for model in self._alive() for module in model.modules())
+
+    def _alive(self) -> list[nn.Module]:
+        return [model for root in self._roots if (model := root()) is not None]
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [
+            parameter
+            for owner in self._owners
+            if (module := owner()) is not None
+            for parameter in private.own_parameters(module)
+            if parameter is not None
+        ]

@@ -1,0 +1,1 @@
+"""`trace_flops`: a model's FLOPs ahead of a run."""

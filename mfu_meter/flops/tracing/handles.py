@@ -1,0 +1,186 @@
+"""Handles for fvcore's tracer. Each runs its traced op again on fake tensors, under the live counter."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mfu_meter.flops.counting.op_counter import COMPOSITES, OpCounter
+from mfu_meter.flops.formulas import blind_spots, custom
+from mfu_meter.flops.formulas.registry import FORMULAS, Call
+from mfu_meter.torch_glue import private
+
+FORWARD, BACKWARD = "forward", "backward"
+_FUNCTION = "prim::PythonOp"
+
+
+class Handles:
+    """`Value` and `Node` here are those of a `torch.jit` graph."""
+
+    def __init__(self) -> None:
+        self.uncounted: set[str] = set()
+        self._functions = set(_subclasses(torch.autograd.Function))
+        self._kinds = {*FORMULAS, *COMPOSITES, *custom.OPS, "aten::linear_cross_entropy"}
+        self._fake_mode = private.new_fake_mode()
+        self._prices: dict[str, tuple[float, float]] = {}
+        self._reached: set[int] | None = None
+
+    def by_kind(self) -> dict[str, Any]:
+        functions = (f"{_FUNCTION}.{function.__name__}" for function in self._functions)
+        return dict.fromkeys((*self._kinds, *functions), self._handle)
+
+    def _handle(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Counter[str]:
+        node = outputs[0].node()
+        if self._reached is None:
+            self._reached = _reached_by_gradients(node.owningBlock())
+        trains = any(output.unique() in self._reached for output in outputs)
+        forward, backward = self._price_function(node) if node.kind() == _FUNCTION else self._price_op(node)
+        return Counter({FORWARD: round(forward), BACKWARD: round(backward) * trains})
+
+    def _price_op(self, node: Any, learning: set[int] | None = None) -> tuple[float, float]:
+        try:
+            arguments = [self._rebuild(value, learning) for value in node.inputs()]
+            key = f"{node.kind()}{private.tree_map(_layout, arguments)}"
+            if key not in self._prices:
+                self._prices[key] = self._run(node, arguments)
+            return self._prices[key]
+        except Exception:
+            self.uncounted.add(node.kind())
+            return 0, 0
+
+    def _run(self, node: Any, arguments: list[Any]) -> tuple[float, float]:
+        formula = custom.OPS.get(node.kind())
+        if "grouped_mm" in node.kind() and not formula:  # its fake kernel takes only what a GPU would
+            flops = FORMULAS[node.kind()](Call(arguments, {}, None, False)).flops
+            return flops, flops * len(_learning(arguments[:2]))
+        try:
+            with self._fake_mode:
+                return self._count(node, arguments)
+        except Exception:
+            if formula:  # the op has no fake kernel
+                return self._by_formula(formula, node, arguments, None)
+        with self._fake_mode:  # the tracer notes an op's operands before autocast gives them one dtype
+            return self._count(node, private.tree_map(_as_float, arguments))
+
+    def _count(self, node: Any, arguments: list[Any]) -> tuple[float, float]:
+        forward, backward = OpCounter(False, replaying=True), OpCounter(False, replaying=True)
+        backward.claims = forward.claims
+        with forward:
+            result = private.call_traced(node, arguments)
+        roots, sources = _learning(result), _learning(arguments)
+        if roots and sources:
+            gradients = [torch.empty_like(root) for root in roots]
+            with backward:
+                torch.autograd.grad(roots, sources, gradients, allow_unused=True)
+        counts = forward.count, backward.total()
+        self.uncounted.update(*(count.uncounted for count in counts))
+        if any(count.doubts for count in counts):  # document lengths are not in a trace
+            self.uncounted.add(node.kind())
+        return counts[0].work.flops, counts[1].work.flops
+
+    def _price_function(self, node: Any) -> tuple[float, float]:
+        """A user's code may launch raw kernels, so it is never run on fake tensors.
+
+        Its backward is taken to cost what autograd's would for the ops inside its forward.
+        """
+        inputs = list(node.inputs())
+        graph = private.traced_inside(node)
+        learning = {value.unique() for value in graph.inputs() if value.requires_grad()}
+        forward = backward = 0.0
+        for inner in graph.nodes():
+            if any(value.unique() in learning for value in inner.inputs()):
+                learning.update(value.unique() for value in inner.outputs())
+            if inner.kind() in self._kinds:
+                price = self._price_op(inner, learning)
+                forward, backward = forward + price[0], backward + price[1]
+            elif blind_spots.is_suspect(inner.kind()):
+                self.uncounted.add(inner.kind())
+        function = getattr(node.pyobj(), "__self__", None)
+        if function in custom.CLASSES:
+            tensors, others = map(self._rebuild, inputs), iter(node.scalar_args())
+            arguments = [next(tensors if kind == "d" else others) for kind in node.cconv()]
+            return self._by_formula(custom.CLASSES[function], node, arguments, backward or None)
+        weighted = len(inputs) > 1 and any(_is_weight(value) for value in inputs)
+        if not forward and (weighted or blind_spots.sounds_like_matmul(node.pyname())):
+            self.uncounted.add(node.pyname())
+        return forward, backward
+
+    def _by_formula(
+        self, formula: custom.Custom, node: Any, arguments: list[Any], seen_backward: float | None
+    ) -> tuple[float, float]:
+        results = tuple(map(self._rebuild, node.outputs()))
+        call = tuple(arguments), dict[str, Any](), results[0] if len(results) == 1 else results
+        forward = formula.forward(*call)
+        return forward, formula.backward(*call) if formula.backward else seen_backward or 2 * forward
+
+    def _rebuild(self, value: Any, learning: set[int] | None = None) -> Any:
+        node, kind = value.node(), value.type()
+        if node.kind() == "prim::ListConstruct":
+            return [self._rebuild(item, learning) for item in node.inputs()]
+        if not value.isCompleteTensor():
+            return _evaluate(value)
+        with self._fake_mode:
+            tensor = torch.empty(kind.sizes(), dtype=kind.dtype(), device=kind.device())
+            learns = value.requires_grad() if learning is None else value.unique() in learning
+            # Not a leaf, because the op may change it in place.
+            return tensor.requires_grad_().clone() if learns and _is_real_number(tensor) else tensor
+
+
+def _evaluate(value: Any) -> Any:
+    """A constant, or a number worked out from sizes, such as a convolution's `groups=len(batch)`."""
+    node = value.node()
+    if node.kind() == "prim::Constant":
+        return value.toIValue()
+    inputs = list(node.inputs())
+    if node.kind() == "aten::size":
+        return inputs[0].type().sizes()[_evaluate(inputs[1])]
+    numbers = [_evaluate(each) for each in inputs]
+    if node.kind() == "prim::NumToTensor":
+        return torch.tensor(numbers[0])
+    return numbers if node.kind() == "prim::ListConstruct" else private.call_traced(node, numbers)
+
+
+def _reached_by_gradients(block: Any) -> set[int]:
+    """The values that a backward pass from the model's outputs would get to."""
+
+    def carry(values: Any) -> set[int]:
+        return {value.unique() for value in values if not value.isCompleteTensor() or value.requires_grad()}
+
+    reached = carry(block.outputs())
+    for node in reversed(list(block.nodes())):
+        outputs = carry(node.outputs())
+        if outputs and node.kind().endswith("_"):  # it may write into a view of what is returned
+            reached |= outputs
+        if not reached.isdisjoint(outputs) and node.kind() != "aten::size":
+            reached |= carry(node.inputs())
+    return reached
+
+
+def _is_weight(value: Any) -> bool:
+    return bool(value.node().kind() == "prim::Param" and value.isCompleteTensor() and value.type().dim() == 2)
+
+
+def _is_real_number(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _learning(values: Any) -> list[Tensor]:
+    return [leaf for leaf in private.tree_leaves(values) if isinstance(leaf, Tensor) and leaf.requires_grad]
+
+
+def _layout(value: Any) -> Any:
+    return (
+        (value.shape, value.dtype, value.device, value.requires_grad) if isinstance(value, Tensor) else value
+    )
+
+
+def _as_float(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _subclasses(base: Any) -> Iterator[type]:
+    for each in base.__subclasses__():
+        yield each
+        yield from _subclasses(each)

@@ -1,0 +1,199 @@
+"""`trace_flops`: FLOPs ahead of a run and module by module, from fvcore's tracer."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.base.problems import describe, log
+from mfu_meter.flops.batches import tensors_in
+from mfu_meter.flops.formulas import blind_spots, custom
+from mfu_meter.flops.formulas.dense import FlopCountAnalysis
+from mfu_meter.flops.tracing.handles import BACKWARD, FORWARD, Handles
+from mfu_meter.flops.tracing.restore import untouched
+from mfu_meter.torch_glue import private
+from mfu_meter.torch_glue.patches import patch
+
+_LONGEST_NAME = 44
+
+
+class TraceError(RuntimeError):
+    """The model could not be traced."""
+
+
+class ModuleFlops(NamedTuple):
+    forward: int
+    training: int
+
+
+@dataclass(frozen=True)
+class Trace:
+    """FLOPs at 2 per multiply-add. Training is forward, plus backward from all of the model's outputs."""
+
+    forward: int
+    training: int
+    by_module: Mapping[str, ModuleFlops]  # each with its submodules; the model itself is ""
+    uncounted_ops: tuple[str, ...]
+
+    def table(self, depth: int = 3) -> str:
+        """The modules that multiply anything, down to `depth` levels."""
+        rows = [("module", "forward", "training", "share")]
+        for name, flops in self.by_module.items():
+            if not name or (flops.training and name.count(".") < depth):
+                label = name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
+                share = f"{flops.training / self.training:.1%}" if self.training else "-"
+                rows.append((label or "(all)", _short(flops.forward), _short(flops.training), share))
+        width = max(len(row[0]) for row in rows)
+        lines = [
+            f"{name:<{width}}{forward:>11}{training:>11}{share:>8}" for name, forward, training, share in rows
+        ]
+        if self.uncounted_ops:
+            lines.append(f"not counted: {', '.join(self.uncounted_ops)}")
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"Trace(forward={self.forward}, training={self.training}, uncounted_ops={self.uncounted_ops})"
+
+
+def trace_flops(model: nn.Module, /, *args: Any, **kwargs: Any) -> Trace:
+    """Run `model(*args, **kwargs)` once under fvcore's tracer, and price forward and backward.
+
+    The model, its inputs and the random generators are left as they were. Raises `TraceError` if the
+    model cannot be traced.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module, and then its inputs")
+    if any(map(is_lazy, (*model.parameters(), *model.buffers()))):
+        raise TraceError("the model has lazy modules, which tracing would initialise. Call it once first.")
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    inputs = tensors_in((args, kwargs))
+    handles, call = Handles(), _Call(model, args, kwargs)
+    with untouched(model, inputs), ExitStack() as tracing:
+        tracing.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        tracing.enter_context(torch.inference_mode(False))
+        tracing.enter_context(torch.enable_grad())
+        tracing.enter_context(private.quiet_fakes())
+        tracing.callback((patches := Cleanup()).run)
+        patch(patches, CheckpointFunction, "apply", _without_checkpointing, static=True)
+        call.prepare()
+        analysis = FlopCountAnalysis(call, (*{*inputs, *model.parameters(), *model.buffers()},))
+        analysis.clear_op_handles().set_op_handle(**handles.by_kind())
+        analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
+        try:
+            counts = analysis.by_module_and_operator()
+        except Exception as error:
+            raise TraceError(
+                f"{type(model).__name__} could not be traced ({describe(error)}). Check that model(*args, "
+                "**kwargs) runs. If it does, count one real step with mfu_meter.Meter, which needs no trace."
+            ) from error
+    by_module = call.by_module(counts)
+    suspects = handles.uncounted | set(filter(blind_spots.is_suspect, analysis.unsupported_ops()))
+    uncounted = tuple(sorted(suspects))
+    if uncounted:
+        log.warning(
+            "mfu_meter: the FLOPs inside %s are not in the trace. Give a formula with mfu_meter.register_op.",
+            ", ".join(uncounted),
+        )
+    return Trace(*by_module[""], by_module, uncounted)
+
+
+class _Call(nn.Module):
+    """The tracer takes and gives only tensors. This calls the model with anything, and takes back anything."""
+
+    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__()
+        self.model = model
+        self._call = partial(model, *args, **kwargs)
+        self._kept: list[Tensor] = []
+        self._by_formula: dict[str, list[tuple[float, float | None]]] = {}
+
+    def prepare(self) -> None:
+        for name, module in self.model.named_modules(prefix="model"):
+            if not isinstance(module, torch.jit.ScriptModule):
+                private.uncompile(module)
+                module.register_forward_hook(partial(self._after, name), with_kwargs=True)
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        with _Retyping():
+            result = self._call()
+        return (*(output.clone() for output in tensors_in(result)), *self._kept)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return {}  # the tracer would choke on extra state, and is given the weights as inputs
+
+    def by_module(self, counts: Mapping[str, Mapping[str, int]]) -> dict[str, ModuleFlops]:
+        flops = {
+            name: [count.get(FORWARD, 0), count.get(BACKWARD, 0)] for name, count in counts.items() if name
+        }
+        for name in sorted(self._by_formula, key=len, reverse=True):  # an outer formula has the last word
+            forwards, backwards = zip(*self._by_formula[name], strict=True)
+            forward, backward = flops[name]
+            more = (
+                round(sum(forwards)) - forward,
+                0 if None in backwards else round(sum(backwards)) - backward,
+            )
+            for owner, own in flops.items():
+                if f"{name}.".startswith(f"{owner}."):
+                    own[:] = own[0] + more[0], own[1] + more[1]
+        found: dict[str, ModuleFlops] = {}
+        for name, (
+            forward,
+            backward,
+        ) in flops.items():  # a compiled module comes before the one that it wraps
+            plain = private.uncompiled_name(name).partition(".")[2]
+            found.setdefault(plain, ModuleFlops(forward, forward + backward))
+        return found
+
+    def _after(self, name: str, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        outputs = tensors_in(result)
+        self._kept += [
+            output.detach() for output in outputs
+        ]  # or the tracer drops work whose result is unused
+        formula = next(
+            (custom.CLASSES[kind] for kind in type(module).__mro__ if kind in custom.CLASSES), None
+        )
+        if formula is not None:
+            trains = any(output.requires_grad for output in outputs)
+            backward = formula.backward and trains * float(formula.backward(args, kwargs, result))
+            self._by_formula.setdefault(name, []).append(
+                (float(formula.forward(args, kwargs, result)), backward)
+            )
+
+
+class _Retyping(TorchFunctionMode):
+    """The tracer notes a convolution's result before autograd has marked it as needing a gradient.
+
+    Under a function mode, `nn.TransformerEncoder` also stays off its fused path for inference.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if "conv" in getattr(func, "__name__", "") and (value := private.traced_value(result)):
+            value.inferTypeFrom(result)
+            if value.node().kind() == "aten::squeeze":  # it had no batch dimension
+                next(value.node().inputs()).inferTypeFrom(result[None])
+        return result
+
+
+def _without_checkpointing(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """The tracer fails on a reentrant checkpoint, which changes no model FLOPs."""
+    return lambda function, preserve_rng_state, *args: function(*args)
+
+
+def _short(flops: float) -> str:
+    for prefix in ("", "k", "M", "G", "T", "P", "E"):
+        if flops < 999.95 or prefix == "E":
+            break
+        flops /= 1000
+    return f"{flops:.1f} {prefix}" if prefix else f"{flops:.0f}"

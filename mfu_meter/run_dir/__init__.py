@@ -1,0 +1,1 @@
+"""A run's folder, and the thread that writes it."""

@@ -1,0 +1,135 @@
+"""Keeps a run's folder up to date from a background thread. Training never touches the disk itself."""
+
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from mfu_meter.base.background import Worker, within
+from mfu_meter.base.problems import Problems
+from mfu_meter.base.versioned_json import Unreadable
+from mfu_meter.goodput.run import Run
+from mfu_meter.goodput.state import Ledger
+from mfu_meter.run_dir.folder import Folder
+from mfu_meter.run_dir.rank_files import RankFiles
+from mfu_meter.snapshot import Details
+
+_LEDGER_SECONDS = 1.5
+_READ_SECONDS = 1.0
+_FOLLOWING_TRIES = 100
+
+
+class RunDirWriter:
+    def __init__(self, path: Path, run: Run, details: Callable[[], Details], problems: Problems) -> None:
+        self._home = self._folder = Folder(path)
+        self._run = run
+        self._details = details
+        self._problems = problems
+        self._is_busy = self._is_open = self._has_tidied = self._has_written = False
+        self._found: tuple[Ledger, bytes] | None = None
+        self._following_tries = _FOLLOWING_TRIES
+        self._rank_due = 0.0
+        self._has_looked = threading.Event()
+        run.awaits_ledger = True
+        # A large job's ranks write less often, to spare the filesystem.
+        self._rank_seconds = min(_LEDGER_SECONDS + run.rank_info.world_size / 50, 300) - 0.1
+        self.worker = Worker(f"writing to run_dir {path}", self._keep, _LEDGER_SECONDS, problems)
+        if not self._has_looked.wait(_READ_SECONDS):
+            problems.warn(
+                f"run_dir {path} is slow to answer. Training goes on, and its ledger is read later."
+            )
+
+    def peers(self, own: Details) -> RankFiles:
+        """`own` and the other ranks' latest figures, if the disk gives them up in good time."""
+        files = within(_READ_SECONDS, lambda: self._folder.read_ranks_beside(own)) or RankFiles([own])
+        if files.left_out:
+            first, *rest = files.left_out
+            more = f", with {len(rest)} more that `mfu-meter report` names" if rest else ""
+            self._problems.warn(f"{first}, so the report leaves it out{more}.", key="rank files")
+        return files
+
+    def _keep(self) -> None:
+        is_leader, details = self._run.rank_info.rank == 0, None
+        try:
+            try:
+                self._open() if is_leader else self._follow()
+            finally:
+                self._has_looked.set()
+            details = self._details()
+            if is_leader and not self._write_ledger(details):
+                return
+            if self._run.is_settled and (details.closed or time.monotonic() >= self._rank_due):
+                self._rank_due = time.monotonic() + self._rank_seconds
+                self._folder.write_rank(details)
+                if is_leader and not self._has_tidied:
+                    self._has_tidied = True
+                    self._folder.remove_ranks(but_of_launch=details.launch)
+        finally:
+            if (details or self._details()).closed:
+                self._home.unlock()
+
+    def _open(self) -> None:
+        if self._is_open:
+            return
+        try:
+            self._home.unlock()
+            self._is_busy = not self._home.lock()
+        finally:  # a ledger is worth reading even from a disk that takes no writes
+            if self._run.awaits_ledger:
+                self._run.found(None if self._is_busy else self._read_ledger())
+        self._is_open = True
+
+    def _read_ledger(self) -> Ledger | None:
+        try:
+            ledger = self._home.read_ledger()
+        except Unreadable as reason:
+            self._set_aside(str(reason), None)
+            return None
+        self._found = (ledger, self._home.ledger_path.read_bytes()) if ledger else None
+        return ledger
+
+    def _set_aside(self, reason: str, original: bytes | None) -> None:
+        target = self._home.set_aside(original)
+        self._problems.warn(
+            f"{self._home.ledger_path} {reason}, so it was set aside as {target.name}. The run's totals come "
+            "from its checkpoint, if it has one."
+        )
+
+    def _write_ledger(self, details: Details) -> bool:
+        """False while it is too early to tell whose folder this is."""
+        run = self._run
+        displaces = self._found is not None and self._found[0].run_id != run.past.run_id
+        if (displaces or self._is_busy) and not run.is_settled:
+            return False
+        if self._found and self._found[0].finished and not (displaces or details.reading.sums.steps):
+            return False  # a relaunch that finds nothing left to do must not spoil the finished figures
+        if self._is_busy and self._folder is self._home:
+            self._folder = self._home.beside(run.rank_info.launch)
+            self._problems.warn(
+                f"another live job is using run_dir {self._home.path}, so this one writes to "
+                f"{self._folder.path}. Give each job a run_dir of its own."
+            )
+        if displaces and self._found is not None:
+            ledger, original = self._found
+            if ledger.finished and not self._has_written:
+                self._home.archive(ledger.launch)
+            else:
+                self._set_aside(f"belongs to another run, {ledger.run!r}", original)
+            self._found = None
+        self._folder.write_ledger(run.ledger(details.reading, details.taken_at, details.finished))
+        self._has_written = True
+        return True
+
+    def _follow(self) -> None:
+        """Rank 0 decides what the job continues. Those that share its disk read that from its ledger."""
+        run = self._run
+        if run.follows_leader or not self._following_tries:
+            return
+        self._following_tries -= run.is_settled
+        beside = self._home.beside(run.rank_info.launch)
+        self._folder = beside if beside.path.is_dir() else self._home
+        try:
+            ledger = self._folder.read_ledger()
+        except Unreadable:
+            ledger = None
+        run.found(ledger)

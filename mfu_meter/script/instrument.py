@@ -1,0 +1,131 @@
+"""Waits for a script to make an optimizer or start a Trainer, and meters that. It imports no torch itself."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import sys
+import time
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from mfu_meter.base.problems import Problems
+from mfu_meter.options import Options
+from mfu_meter.script.import_hook import AfterImport
+
+if TYPE_CHECKING:
+    from mfu_meter.script.plain_loop import PlainLoop
+
+_LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
+_LAUNCHERS = "strategies.launchers.subprocess_script"
+
+
+class Instrumenter:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._problems = Problems(options.strict)
+        self._started_at = time.time()
+        self._loop: PlainLoop | None = None
+
+    def __enter__(self) -> None:
+        callbacks: dict[str, Callable[[ModuleType], None]] = {
+            "torch.optim.optimizer": lambda module: self._wrap(
+                module.Optimizer, "__init__", after=self._optimizer_made
+            ),
+            "transformers.trainer": lambda module: self._wrap(
+                module.Trainer, "train", before=self._hugging_face_trains
+            ),
+            **dict.fromkeys(
+                (f"{package}.trainer.trainer" for package in _LIGHTNINGS),
+                lambda module: self._wrap(module.Trainer, "fit", before=self._lightning_fits),
+            ),
+            **dict.fromkeys(
+                (
+                    f"{package}.{_LAUNCHERS}"
+                    for package in (*_LIGHTNINGS, "lightning.fabric", "lightning_fabric")
+                ),
+                _meter_other_ranks,
+            ),
+        }
+        if self._options.enabled:
+            AfterImport(callbacks)
+            atexit.register(self._explain_no_meter)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """The meter closes at exit, once the script's other threads have ended too."""
+        if cores := sys.modules.get("mfu_meter.core.live"):
+            cores.script_ended(error)
+        if error is not None and not isinstance(error, SystemExit):  # its traceback says why
+            atexit.unregister(self._explain_no_meter)
+
+    def _explain_no_meter(self) -> None:
+        if self._loop is None and not getattr(sys.modules.get("mfu_meter.core.live"), "cores_opened", 0):
+            self._problems.warn(
+                "no step was found: the script made no torch optimizer and started no Trainer in this process. "
+                "If it starts its own workers, launch those with `torchrun -m mfu_meter run`, or use attach."
+            )
+
+    def _wrap(
+        self,
+        owner: type,
+        name: str,
+        before: Callable[[Any], None] = lambda instance: None,
+        after: Callable[[Any], None] = lambda instance: None,
+    ) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(instance: Any, *args: Any, **kwargs: Any) -> Any:
+            with self._problems.guard("metering the script"):
+                before(instance)
+            result = original(instance, *args, **kwargs)
+            with self._problems.guard("metering the script"):
+                after(instance)
+            return result
+
+        setattr(owner, name, wrapper)
+
+    def _get_loop(self) -> PlainLoop:
+        from mfu_meter.script.plain_loop import PlainLoop
+
+        self._loop = self._loop or PlainLoop(self._options, self._started_at)
+        return self._loop
+
+    def _optimizer_made(self, optimizer: Any) -> None:
+        self._get_loop().found(optimizer)
+
+    def _lightning_fits(self, trainer: Any) -> None:
+        if callback := self._callback("lightning", "MFUCallback", trainer.callbacks):
+            trainer.callbacks.insert(0, callback)
+
+    def _hugging_face_trains(self, trainer: Any) -> None:
+        if callback := self._callback(
+            "huggingface", "MFUTrainerCallback", trainer.callback_handler.callbacks
+        ):
+            trainer.add_callback(callback)
+
+    def _callback(self, module: str, name: str, present: list[object]) -> object:
+        """None if the script has a meter of its own."""
+        kind, loop = getattr(import_module(f"mfu_meter.{module}"), name), self._get_loop()
+        is_first = loop.hand_over()
+        if loop.is_metered_by_script() or any(isinstance(callback, kind) for callback in present):
+            return None
+        callback = kind()
+        callback._birth.backdate(self._started_at if is_first else time.time())
+        return callback
+
+
+def _meter_other_ranks(launcher: ModuleType) -> None:
+    """Lightning starts the other ranks by running the script again."""
+    plain = getattr(launcher, "_basic_subprocess_cmd", None)
+
+    def command() -> list[str]:
+        python, *rest = plain() if plain else []
+        return (
+            [python, *rest] if rest[:2] == ["-m", "mfu_meter"] else [python, "-m", "mfu_meter", "run", *rest]
+        )
+
+    if plain is not None:
+        launcher._basic_subprocess_cmd = command  # type: ignore[attr-defined]

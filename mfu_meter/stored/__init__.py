@@ -1,0 +1,1 @@
+"""What is written to checkpoints and run folders, which every later release must open."""

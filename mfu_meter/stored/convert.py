@@ -1,0 +1,68 @@
+"""Translates between the classes that the meter computes with and the records that it stores.
+
+Fields go across by name, as keywords. So a field that is renamed or added on one side alone raises a TypeError,
+and cannot be lost or read as zero.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from mfu_meter.goodput.state import Ledger, State
+from mfu_meter.goodput.totals import Progress, Spend, Totals
+from mfu_meter.snapshot import Details
+from mfu_meter.stored import records
+from mfu_meter.timing.history import Block
+from mfu_meter.timing.phases import STEP_PARTS
+from mfu_meter.timing.reading import Reading
+from mfu_meter.timing.step import TRAIN
+from mfu_meter.timing.sums import Sums
+
+_RECORD_OF: dict[type, type] = {
+    Spend: records.SpendRecord,
+    Progress: records.ProgressRecord,
+    Totals: records.TotalsRecord,
+    Block: records.BlockRecord,
+    State: records.StateRecord,
+    Ledger: records.LedgerRecord,
+    Sums: records.SumsRecord,
+    Reading: records.ReadingRecord,
+    Details: records.RankRecord,
+}
+_CLASS_OF = {record: live for live, record in _RECORD_OF.items()}
+# The fields of `Reading` that are stored under other names.
+_STORED_NAMES = {
+    "pending_seconds": "unsettled_seconds",
+    "finished_compile_seconds": "settled_compile_seconds",
+}
+
+
+def to_record(value: Any) -> Any:
+    if type(value) not in _RECORD_OF:
+        return _for_items(to_record, value)
+    fields = {name: to_record(each) for name, each in vars(value).items()}
+    if isinstance(value, Sums):
+        fields |= {f"{part}_seconds": seconds for part, seconds in fields.pop("part_seconds").items()}
+    elif isinstance(value, Reading):
+        fields = {_STORED_NAMES.get(name, name): each for name, each in fields.items()}
+        if value.by_kind.keys() <= {TRAIN}:
+            fields["by_kind"] = None
+    return _RECORD_OF[type(value)](**fields)
+
+
+def from_record(value: Any) -> Any:
+    if type(value) not in _CLASS_OF:
+        return _for_items(from_record, value)
+    fields = {name: from_record(each) for name, each in vars(value).items()}
+    if isinstance(value, records.SumsRecord):
+        fields["part_seconds"] = {part: fields.pop(f"{part}_seconds") for part in STEP_PARTS}
+    elif isinstance(value, records.ReadingRecord):
+        for name, stored_name in _STORED_NAMES.items():
+            fields[name] = fields.pop(stored_name)
+        fields["by_kind"] = fields["by_kind"] or {TRAIN: fields["sums"]}
+    return _CLASS_OF[type(value)](**fields)
+
+
+def _for_items(convert: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: convert(item) for key, item in value.items()}
+    return list(map(convert, value)) if isinstance(value, list) else value

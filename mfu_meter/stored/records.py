@@ -1,0 +1,139 @@
+"""Every stored field, under its name in the JSON. Nothing else in the package decides what a file holds.
+
+Each record mirrors a class that the meter computes with, where the fields are explained. Those classes may change
+freely, since convert.py translates. These may only gain a field with a default. Any other change needs a
+migration in formats.py.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SpendRecord:
+    seconds: float
+    device_seconds: float
+    cost: float
+
+
+@dataclass(frozen=True)
+class ProgressRecord:
+    spend: SpendRecord
+    ideal_seconds: float
+    flops: float
+    peakless_flops: float
+    tokens: float
+
+
+@dataclass(frozen=True)
+class TotalsRecord:
+    spent: dict[str, SpendRecord]
+    kept: ProgressRecord
+    restarts: int
+    checkpoints: int
+    price_per_hour: float | None
+
+
+@dataclass(frozen=True)
+class BlockRecord:
+    start: float
+    end: float
+    train_seconds: float
+    flops: float
+    ideal_seconds: float
+
+
+@dataclass(frozen=True)
+class StateRecord:
+    run: str
+    run_id: str
+    launch: str
+    saved_at: float
+    totals: TotalsRecord
+
+
+@dataclass(frozen=True)
+class LedgerRecord(StateRecord):
+    finished: bool
+    before_launch: TotalsRecord | None
+    at_last_checkpoint: ProgressRecord | None
+    history: list[BlockRecord]
+
+
+@dataclass(frozen=True)
+class SumsRecord:
+    steps: int
+    optimizer_steps: int
+    samples: float | None
+    tokens: float | None
+    model_flops: float | None
+    recomputed_flops: float
+    checkpointed_flops: float
+    estimated_flops: float
+    ideal_seconds: float
+    peakless_flops: float
+    timed_steps: int
+    timed_seconds: float
+    timed_tokens: float
+    known_flops: float
+    known_seconds: float
+    rated_flops: float
+    rated_recomputed_flops: float
+    rated_seconds: float
+    rated_step_seconds: float
+    rated_ideal_seconds: float
+    capacity_flops: float
+    bf16_ideal_seconds: float
+    bf16_capacity_flops: float
+    split_steps: int
+    split_seconds: float
+    forward_seconds: float
+    backward_seconds: float
+    optimizer_seconds: float
+    timed_step_seconds: float = 0
+    unknown_steps: int = 0
+
+
+@dataclass(frozen=True)
+class ReadingRecord:
+    seconds: dict[str, float]
+    unsettled_seconds: float
+    sums: SumsRecord
+    recent: SumsRecord
+    flops_by_precision: dict[str, float]
+    steps_by_bucket: list[int]
+    bucketed_seconds: float
+    checkpoints: int
+    recompiles: int
+    recompile_seconds: float
+    settled_compile_seconds: float
+    blocks: list[BlockRecord]
+    by_kind: dict[str, SumsRecord] | None = None  # None where all of `sums` is training
+
+
+@dataclass(frozen=True)
+class RankRecord:
+    run: str
+    launch: str
+    rank: int
+    world_size: int
+    hostname: str
+    reading: ReadingRecord
+    totals: TotalsRecord
+    history: list[BlockRecord]
+    taken_at: float
+    last_step_at: float | None
+    last_checkpoint_at: float | None
+    closed: bool
+    finished: bool
+    errors: int
+    device: str | None
+    gpu_uuid: str
+    peak_source: str | None
+    peaks_by_precision: dict[str, float]
+    precision: str | None
+    attention: str
+    counted_steps: int
+    flops_are_given: bool
+    uncounted_ops: tuple[str, ...]
+    doubts: tuple[str, ...]
+    padding_share: float | None

@@ -1,0 +1,35 @@
+"""The timing events of a real accelerator."""
+
+from typing import Any
+
+import torch
+
+from mfu_meter.timing.clocks import Events
+
+
+class _TorchEvents:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._backend = getattr(torch, device.type)
+        self.follow_stream()
+
+    def follow_stream(self) -> None:
+        self._stream = self._backend.current_stream(self._device)
+
+    def new(self) -> Any:
+        return self._backend.Event(enable_timing=True)
+
+    def record(self, event: Any) -> None:
+        event.record(self._stream)
+
+    def is_idle(self) -> bool:
+        return bool(self._stream.query())
+
+    def is_capturing(self) -> bool:
+        check = getattr(self._backend, "is_current_stream_capturing", None)
+        return bool(check and check())
+
+
+def events_of(device: torch.device) -> Events | None:
+    """None where the host's clock must do. ROCm is `cuda` too."""
+    return _TorchEvents(device) if device.type in ("cuda", "xpu") else None

@@ -1,0 +1,30 @@
+"""The frozen record that a timeline gives of itself."""
+
+from dataclasses import dataclass, field
+
+from mfu_meter.timing.history import Block
+from mfu_meter.timing.sums import Sums
+
+# The upper bounds of the histogram of step times. They are the `le` labels of a released series.
+BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 180, 600)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One process's time and work so far."""
+
+    seconds: dict[str, float] = field(
+        default_factory=dict
+    )  # by phase; they add up to the process's wall time
+    pending_seconds: float = 0  # the part of `other` that may yet turn out to be something else
+    sums: Sums = field(default_factory=Sums)
+    by_kind: dict[str, Sums] = field(default_factory=dict)  # these add up to `sums`
+    recent: Sums = field(default_factory=Sums)
+    flops_by_precision: dict[str, float] = field(default_factory=dict)
+    steps_by_bucket: list[int] = field(default_factory=list)
+    bucketed_seconds: float = 0
+    checkpoints: int = 0
+    recompiles: int = 0  # steps after the first that compiled
+    recompile_seconds: float = 0
+    finished_compile_seconds: float = 0  # without a compile that is under way
+    blocks: list[Block] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""Torch's private names, the patches on it, and the events that those give."""

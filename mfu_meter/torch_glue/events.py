@@ -1,0 +1,59 @@
+"""The moments inside torch that a meter listens for: backward, updates, compiles, fetches and saves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.torch_glue import private
+from mfu_meter.torch_glue.patches import Shared, Tap, Wrap, patch
+from mfu_meter.torch_glue.private import is_compiling
+
+backward = Tap(*private.BACKWARD)
+fetch = Tap(*private.FETCH)
+loader_start = Tap(torch.utils.data.DataLoader, "__iter__")
+save = Tap(torch, "save")
+
+
+@private.never_compiled
+def _after_optimizer_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    if not is_compiling():
+        for listener in updates.users:
+            listener(optimizer)
+
+
+@private.never_compiled
+def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    if not is_compiling():
+        for listener in update_starts.users:
+            listener(optimizer)
+
+
+update_starts = Shared(
+    lambda until: until.add(register_optimizer_step_pre_hook(_before_optimizer_step).remove)
+)
+# Users are called with the optimizer after its step, or with None after a compiled part of one.
+updates = Shared(lambda until: until.add(register_optimizer_step_post_hook(_after_optimizer_step).remove))
+
+
+def _watch_compiles(until: Cleanup) -> None:
+    def announcing(compiling: bool) -> Wrap:
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            def announce(*args: Any, **kwargs: Any) -> Any:
+                for listener in compiles.users:
+                    listener(compiling)
+                return original(*args, **kwargs)
+
+            return private.never_compiled(announce)
+
+        return wrap
+
+    # Registered callbacks would be lost to `torch.compiler.reset()`, so their runner is wrapped instead.
+    patch(until, *private.COMPILE_START, announcing(True))
+    patch(until, *private.COMPILE_END, announcing(False))
+
+
+# Users are called with True when a compile starts, and with False when it ends.
+compiles = Shared(_watch_compiles)

@@ -1,0 +1,223 @@
+"""Puts a counter on torch's stack of dispatch modes and takes it off, wherever the user's `with` blocks are.
+
+A step begins and ends in hooks, so a counter is not nested with those blocks. Two kinds of them assume that
+it is, and each is answered by a rule:
+
+- A dispatch mode pops whatever is on top as it exits. So a counter goes in below all others.
+- `torch.inference_mode` and compiled calls save the dispatcher's keys and put them back as they exit, and the
+  keys must be on exactly while there is a mode. So no block is allowed to save keys that are on for a
+  counter's sake, and a counter that is still there after a block gets them back.
+
+A block can thus never leave the keys on without a mode, which would abort the next op. One that is unknown
+here can leave them off under a counter. That harms nothing, and is noticed.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.torch_glue import events, private
+from mfu_meter.torch_glue.patches import Shared, Wrap, patch
+
+
+@dataclass
+class _Entry:
+    """A counter that is on a thread's stack, or has only just left it."""
+
+    thread: int
+    pushed: set[bool] = field(default_factory=set)  # a set, so that a built-in can note it with the push
+    is_retired: bool = False
+    has_missed_ops: bool = False
+
+
+_entries: dict[Any, _Entry] = {}
+_this_thread = threading.local()
+
+
+def can_change() -> bool:
+    """Not inside a backward pass or an op, after which torch would put the stack back as it was."""
+    return not private.in_backward() and all(code.co_name != "__torch_dispatch__" for code in _callers())
+
+
+def install(until: Cleanup, counter: private.TorchDispatchMode) -> None:
+    sweep()
+    until.add(_retire, counter)
+    entry = _entries[counter] = _Entry(threading.get_ident())
+    _guarded.add(counter)
+    if not hasattr(_this_thread, "end"):
+        _this_thread.end = _ThreadEnd()
+    private.restack(lambda modes: [counter, *modes], then=partial(entry.pushed.add, True))
+
+
+def has_missed_ops(counter: private.TorchDispatchMode) -> bool:
+    _restore_keys()
+    return counter in _entries and _entries[counter].has_missed_ops
+
+
+@private.never_compiled
+def sweep() -> None:
+    """Take off this thread's counters whose steps are over, as far as that can be done here.
+
+    The others stay, paused, until the thread's next backward pass, count or `close`, or until it ends.
+    """
+    for counter, entry in _own_entries():
+        if entry.is_retired and entry.pushed and private.is_active(counter) and can_change():
+            private.restack(partial(_without, counter), then=entry.pushed.clear)
+    _release(_callers())
+
+
+def forget_other_threads() -> None:
+    """In a forked child, which counts nothing for its parent."""
+    for counter, entry in tuple(_entries.items()):
+        entry.is_retired = True
+        if entry.thread != threading.get_ident():
+            _forget(counter)
+    sweep()
+
+
+def _retire(counter: object) -> None:
+    if entry := _entries.get(counter):
+        entry.is_retired = True
+    sweep()
+
+
+def _without(counter: object, modes: list[Any]) -> list[Any]:
+    return [mode for mode in modes if mode is not counter]
+
+
+def _release(callers: Iterator[CodeType]) -> None:
+    """The patches stay to the end of a compiled call, in case this torch saves its keys in some new way."""
+    gone = [counter for counter, entry in _own_entries() if entry.is_retired and not entry.pushed]
+    if gone and not any(
+        code.co_filename.replace("\\", "/").endswith(private.DYNAMO_FILE) for code in callers
+    ):
+        for counter in gone:
+            _forget(counter)
+
+
+def _forget(counter: object) -> None:
+    _guarded.remove(counter)
+    _entries.pop(counter, None)
+
+
+def _own_entries() -> list[tuple[Any, _Entry]]:
+    thread = threading.get_ident()
+    return [(counter, entry) for counter, entry in tuple(_entries.items()) if entry.thread == thread]
+
+
+def _callers(frame: FrameType | None = None) -> Iterator[CodeType]:
+    frame = frame or sys._getframe()
+    while frame is not None:
+        yield frame.f_code
+        frame = frame.f_back
+
+
+def _only_counters() -> bool:
+    modes = private.modes()
+    return bool(modes) and len(_entries_among(modes)) == len(modes)
+
+
+def _entries_among(modes: list[Any]) -> list[_Entry]:
+    """By id, since a user's mode may be unhashable, as a dataclass is."""
+    ids = list(map(id, modes))
+    return [entry for counter, entry in tuple(_entries.items()) if id(counter) in ids]
+
+
+def _restore_keys() -> None:
+    """After a block that is unknown here. Torch 2.9 has them off on purpose: see guards.py."""
+    if not private.mode_keys_are_on() and (entries := _entries_among(private.modes())):
+        private.set_mode_keys(True)
+        for entry in entries:
+            entry.has_missed_ops |= not private.GUARDS_SEE_MODES
+
+
+def _with_keys_hidden(action: Callable[[], object], done: list[bool]) -> None:
+    off, as_before = [], []
+    if _only_counters():
+        off = private.mode_key_switches(False)
+        as_before = private.mode_key_switches(private.mode_keys_are_on())
+    private.in_one_go(*off, action, partial(done.append, True), *as_before)
+
+
+def _hiding_keys(guard: private.KeyGuard, name: str) -> Wrap:
+    """If Ctrl-C comes in here, the block is still left, or it would restore its keys whenever it was freed."""
+    leave = getattr(guard.owner, guard.exit)
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def enter_or_exit(*args: Any, **kwargs: Any) -> None:
+            done: list[bool] = []
+            try:
+                _with_keys_hidden(partial(original, *args, **kwargs), done)
+            except (KeyboardInterrupt, SystemExit):
+                is_open = not done if name == guard.exit else bool(done) or name == "__enter__"
+                if is_open:
+                    _with_keys_hidden(partial(leave, args[0], None, None, None) if args else leave, [])
+                raise
+
+        return private.never_compiled(enter_or_exit)
+
+    return wrap
+
+
+def _with_keys_on(enter: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _restore_keys()  # torch turns them on for the first mode only, and the user's is not the first
+        return enter(*args, **kwargs)
+
+    return private.never_compiled(call)
+
+
+def _matching_keys(edge: Callable[..., Any]) -> Callable[..., Any]:
+    """For a compiled call that was entered before the patches were there."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if private.mode_keys_are_on() != (has_modes := bool(private.modes())):
+            private.set_mode_keys(has_modes)
+        if outside := sys._getframe(1).f_back:
+            _release(_callers(outside))
+        return edge(*args, **kwargs)
+
+    return private.never_compiled(call)
+
+
+def _guard(until: Cleanup) -> None:
+    for guard in private.key_guards():
+        for name in (*guard.entries, guard.exit):
+            patch(until, guard.owner, name, _hiding_keys(guard, name))
+    patch(until, *private.MODE_ENTRY, _with_keys_on)
+    patch(until, *private.compiled_call_edge(), _matching_keys)
+    with suppress(AttributeError):  # the meter has warned of it already
+        events.backward.listen(until, _before_backward, _after_backward)
+
+
+@private.never_compiled
+def _before_backward(call: object) -> None:
+    _restore_keys()
+
+
+@private.never_compiled
+def _after_backward(call: object, has_raised: bool) -> None:
+    sweep()
+
+
+_guarded = Shared(_guard)
+
+
+class _ThreadEnd:
+    """Dropped as its thread ends. Torch can deadlock if it frees a mode itself, after Python has left."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and threading.get_ident() == self._thread:
+            for counter, entry in _own_entries():
+                entry.is_retired = True
+                private.restack(partial(_without, counter))
+                _forget(counter)

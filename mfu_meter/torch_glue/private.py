@@ -1,0 +1,456 @@
+"""Every private part of torch that the meter leans on. tests/torch_glue/test_private.py fails if one moves.
+
+Importing this never fails for a name that has moved. Using the name does, inside the feature that needs it.
+"""
+
+import logging
+import pkgutil
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import torch
+
+__all__ = ["FakeTensor", "TorchDispatchMode"]
+
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _find(path: str, otherwise: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return otherwise
+
+
+def _find_or_empty(path: str) -> Any:
+    """An empty class stands for what has moved, so that the error on using it names the path."""
+    return _find(path, type(path, (), {}))
+
+
+if TYPE_CHECKING:
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    FakeTensor = _find_or_empty("torch._subclasses.fake_tensor:FakeTensor")
+    TorchDispatchMode = _find_or_empty("torch.utils._python_dispatch:TorchDispatchMode")
+
+_python_dispatch = _find_or_empty("torch.utils._python_dispatch")
+_Key = _find_or_empty("torch._C:DispatchKey")
+_compile_callbacks = _find_or_empty("torch._dynamo.callback:callback_handler")
+
+tree_leaves: Callable[..., list[Any]] = _find_or_empty("torch.utils._pytree:tree_leaves")
+tree_map: Callable[..., Any] = _find_or_empty("torch.utils._pytree:tree_map")
+# Public since torch 2.3. On an older one the meter must still import, so that it can stand down.
+is_compiling: Callable[[], bool] = _find("torch.compiler:is_compiling", bool)
+is_dynamo_compiling: Callable[[], bool] = _find("torch.compiler:is_dynamo_compiling", bool)
+# Autograd numbers the nodes that each thread makes, in order. So a number alone identifies no node.
+next_node_number: Callable[[], int] = _find("torch._C:_autograd._get_sequence_nr", int)
+# Differs from one backward pass to the next, and is -1 outside them.
+backward_number: Callable[[], int] = _find("torch._C:_current_graph_task_id", lambda: -1)
+COMPILED_BACKWARD = "CompiledFunctionBackward"
+
+# Places that are wrapped, each as its owner and its name.
+BACKWARD = (torch.autograd, "_engine_run_backward")
+FETCH = (_find_or_empty("torch.utils.data.dataloader:_BaseDataLoaderIter"), "__next__")
+COMPILE_START = (_compile_callbacks, "run_start_callbacks")
+COMPILE_END = (_compile_callbacks, "run_end_callbacks")
+MODE_ENTRY = (TorchDispatchMode, "__enter__")
+# An `autograd.Function`'s node is made just before its forward runs, and one of these runs its backward.
+FUNCTION_NODE = _find_or_empty("torch.autograd.function:BackwardCFunction")
+FUNCTION_BACKWARDS = ["apply", *(["apply_boxed"] if hasattr(FUNCTION_NODE, "apply_boxed") else [])]
+
+# A step is counted only if all of these are there, since a failure inside an op could not be contained.
+NEEDED_TO_COUNT = (
+    *(
+        f"torch._C:{name}"
+        for names in (
+            "DispatchKey.Python DispatchKey.PythonTLSSnapshot _dispatch_tls_set_dispatch_key_excluded",
+            "DispatchKey.CompositeExplicitAutograd DispatchKey.CompositeImplicitAutograd",
+            "DisableTorchFunction _InferenceMode _RestorePythonTLSSnapshot _disabled_torch_dispatch_impl",
+            "_dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key",
+            "_dispatch_tls_is_dispatch_key_included _dispatch_tls_set_dispatch_key_included",
+            "_dispatch_tls_local_exclude_set",
+            "_len_torch_dispatch_stack _get_dispatch_stack_at",
+            "_push_on_torch_dispatch_stack _pop_torch_dispatch_stack",
+            "_current_autograd_node _current_graph_task_id _is_fwd_grad_enabled",
+            "_autograd._get_sequence_nr",
+        )
+        for name in names.split()
+    ),
+    "torch._dynamo.eval_frame:_maybe_set_eval_frame",
+    "torch._subclasses.fake_tensor:FakeTensor",
+    "torch.autograd.function:BackwardCFunction.apply",
+    "torch.utils._python_dispatch:TorchDispatchMode.ignore_compile_internals",
+    "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "torch.utils._pytree:tree_leaves",
+)
+
+# Python frames that tell who is calling, each as the end of its file's path and its function's name.
+ENGINE_FRAME = ("torch/autograd/graph.py", "_engine_run_backward")
+MODULE_FRAME = ("torch/nn/modules/module.py", "_call_impl")
+REENTRANT_FRAME = ("torch/utils/checkpoint.py", "backward")
+RECOMPUTE_FRAME = ("torch/utils/checkpoint.py", "recompute_fn")
+OPTIMIZER_FRAME = ("torch/optim/optimizer.py", "wrapper")
+DYNAMO_FRAME = ("torch/_dynamo/eval_frame.py", "compile_wrapper")
+LAZY_GRAPH_FRAME = ("torch/fx/_lazy_graph_module.py", "_lazy_forward")
+SHARDING_FRAME = ("tensor/_sharding_prop.py", "_propagate_tensor_meta_non_cached")
+DYNAMO_FILE = DYNAMO_FRAME[0]
+GRAPH_FILES = ("<eval_with_key>", "_aot_autograd/runtime_wrappers.py", "_inductor/output_code.py")
+
+# Higher-order ops, by which a captured graph holds a checkpoint, a repeated region and a Triton launch.
+CHECKPOINT_OP = "tag_activation_checkpoint"
+REGION_OP = "invoke_subgraph"
+TRITON_OP = "higher_order::triton_kernel_wrapper"
+
+GUARDS_SEE_MODES = not hasattr(_python_dispatch, "set_is_in_mode_without_ignore_compile_internals")
+
+
+def moved(paths: Sequence[str]) -> str | None:
+    """The first of these names that this torch does not have."""
+    return next((path.replace(":", ".") for path in paths if _find(path) is None), None)
+
+
+def compiler_entry() -> tuple[type, str]:
+    """The method through which Dynamo hands each graph to its backend."""
+    from torch._dynamo.output_graph import OutputGraph
+
+    return OutputGraph, "call_user_compiler"
+
+
+def backend_attributes(compiled: object) -> dict[str, Any]:
+    """Without Dynamo's own, by which it would unwrap a wrapper that had them."""
+    attributes = {} if isinstance(compiled, torch.nn.Module) else vars(compiled)
+    return {name: value for name, value in attributes.items() if not name.startswith("_torchdynamo")}
+
+
+def never_compiled(function: Function, *, nor_callees: bool = True) -> Function:
+    """Keep Dynamo from compiling `function` as a frame of its own. Unlike `disable`, a call costs nothing."""
+    try:
+        from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+        callees = _FrameAction.SKIP if nor_callees else _FrameAction.DEFAULT
+        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, callees))
+    except (ImportError, AttributeError, TypeError):  # `is_compiling` still keeps a traced hook idle
+        pass
+    return function
+
+
+def in_backward() -> bool:
+    return backward_number() != -1
+
+
+def autograd_is_compiled() -> bool:
+    return bool(_find("torch._dynamo.compiled_autograd:compiled_autograd_enabled"))
+
+
+def running_node() -> Any:
+    """The autograd node whose backward is running on this thread, or None."""
+    return torch._C._current_autograd_node()
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def function_of(node: Any) -> type | None:
+    """The `autograd.Function` subclass that made `node`, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def is_cpp_function(node: Any) -> bool:
+    return "CppNode" in node.name()
+
+
+def in_function_forward() -> bool:
+    """An `autograd.Function` turns forward-mode gradients off, which `no_grad` does not."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def op_name(op: Any) -> str:
+    """`aten::mm` for every overload of it. A higher-order op has no schema."""
+    return str(op._schema.name) if hasattr(op, "_schema") else f"higher_order::{op.name()}"
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments] if hasattr(op, "_schema") else []
+
+
+def composite_kernel(op: Any, *, explicit: bool) -> Callable[..., Any] | None:
+    """The kernel that implements `op` by calling other ops, if it has one."""
+    key = _Key.CompositeExplicitAutograd if explicit else _Key.CompositeImplicitAutograd
+    return (lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)) if has_kernel(op.name(), key) else None
+
+
+def has_kernel(overload: str, key: Any) -> bool:
+    return torch._C._dispatch_has_kernel(overload) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        overload, key
+    )
+
+
+@cache
+def composite_name(op: Any) -> str | None:
+    """The overload's name, if it is made of other ops or, being from outside aten, may be."""
+    if not hasattr(op, "_schema"):
+        return None
+    name = str(op.name())
+    return name if op.namespace != "aten" or has_kernel(name, _Key.CompositeImplicitAutograd) else None
+
+
+def autocast_keys_on_entry() -> frozenset[Any]:
+    """Inside a dispatch mode: the kinds of autocast that were on when Python called the op."""
+    read = torch._C._dispatch_tls_local_exclude_set
+    try:
+        snapshot = torch._C._RestorePythonTLSSnapshot()  # type: ignore[attr-defined]
+        excluded = in_one_go(snapshot.__enter__, read, partial(snapshot.__exit__, None, None, None))[1]
+    except RuntimeError:  # an op that is dispatched in Python alone
+        excluded = read()
+    return frozenset(key for key in _autocast_keys() if not excluded.has(key))
+
+
+@cache
+def _autocast_keys() -> list[Any]:
+    return [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]
+
+
+def dispatching(autocast_keys: frozenset[Any]) -> Callable[[], object]:
+    """Inside a dispatch mode: turns lazy conjugates, negatives and zeros on again, and these autocasts.
+
+    It returns what turns them off. If an interrupt skips that, nothing is lost: they were on before the op.
+    """
+    excluded, exclude = (
+        torch._C._dispatch_tls_local_exclude_set(),
+        torch._C._dispatch_tls_set_dispatch_key_excluded,
+    )
+    keys = [
+        key for key in (_Key.Conjugate, _Key.Negative, _Key.ZeroTensor, *autocast_keys) if excluded.has(key)
+    ]
+    for key in keys:
+        exclude(key, False)
+    return lambda: in_one_go(*[partial(exclude, key, True) for key in keys])
+
+
+def modes() -> list[Any]:
+    """This thread's dispatch modes, from the one that is called last to the one that is called first."""
+    return [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
+
+
+def restack(arrange: Callable[[list[Any]], list[Any]], then: Callable[[], object] = int) -> None:
+    """Replace this thread's modes with `arrange(modes)`, and call the built-in `then`, all in one go.
+
+    Fake tensors' and tracers' modes have slots of their own below the rest, and stay. The process-wide flags
+    that `with mode:` saves and restores are left alone, since they assume that blocks nest.
+    """
+    now = [mode for mode in modes() if not hasattr(mode, "_mode_key")]
+    pop, push = torch._C._pop_torch_dispatch_stack, torch._C._push_on_torch_dispatch_stack
+    in_one_go(*[partial(pop, None)] * len(now), *[partial(push, mode) for mode in arrange(now)], then)
+
+
+def in_one_go(*calls: Callable[[], object]) -> list[Any]:
+    """Call built-ins with no bytecode in between, so that no signal handler can run half way through."""
+    return list(map(methodcaller("__call__"), calls))
+
+
+def hide_mode(mode: TorchDispatchMode) -> None:
+    """Until `show_mode`. In a backward node's pre-hook, only until that node has run."""
+    if modes()[-1:] == [mode]:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def show_mode(mode: TorchDispatchMode) -> None:
+    torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def is_active(mode: TorchDispatchMode) -> bool:
+    return mode in modes()
+
+
+def is_only_mode(mode: TorchDispatchMode) -> bool:
+    return modes() == [mode]
+
+
+def without_modes(action: Callable[[], Result]) -> Result:
+    """Unlike torch's `_disable_current_modes`, this puts the user's modes back after a Ctrl-C at any line."""
+    before = [mode for mode in modes() if not hasattr(mode, "_mode_key")]
+    try:
+        restack(lambda _: [])
+        result = action()
+        restack(lambda _: before)
+    except BaseException:
+        restack(lambda _: before)
+        raise
+    return result
+
+
+def without_function_modes() -> AbstractContextManager[object]:
+    """So that a user's `TorchFunctionMode` or tensor subclass is not told when the meter reads a shape."""
+    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return getattr(tensor, "_base", None)
+
+
+def new_fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+
+
+@contextmanager
+def quiet_fakes() -> Iterator[None]:
+    """A fake kernel that fails logs its traceback, though its caller has a way out."""
+    logger = logging.getLogger(FakeTensor.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def is_wrapper_tensor(tensor: torch.Tensor) -> bool:
+    return bool(_python_dispatch.is_traceable_wrapper_subclass(tensor))
+
+
+def dispatches_itself(kind: Any) -> bool:
+    """True of DTensor and the like. A mode is also told of plain subclasses, such as `nn.Parameter`."""
+    return kind is not FakeTensor and kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def triton_kernel_of(keywords: dict[str, Any]) -> Any:
+    """The hand-written kernel that an op in a captured graph launches."""
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+    return kernel_side_table.get_kernel(keywords["kernel_idx"])
+
+
+def was_traced_in_optimizer(node: torch.fx.Node) -> bool:
+    stack = str(node.meta.get("stack_trace")).replace("\\", "/")
+    return node.op.startswith("call") and bool(
+        re.search('{}", line \\d+, in {}'.format(*OPTIMIZER_FRAME), stack)
+    )
+
+
+def example_value(node: torch.fx.Node) -> object:
+    """The fake tensor that stood for the node's result while Dynamo traced."""
+    return node.meta.get("example_value")
+
+
+def checkpoint_context(graph: torch.fx.GraphModule) -> Any:
+    return graph.meta.get("_checkpoint_context_fn")
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def uncompiled_name(name: str) -> str:
+    return name.replace("._orig_mod", "")
+
+
+def uncompile(module: torch.nn.Module) -> None:
+    """For `torch.jit`'s tracer, which compiled code refuses. The caller puts the attributes back."""
+    attributes = vars(module)
+    attributes.pop("_compiled_call_impl", None)
+    if "_orig_mod" in module._modules:
+        attributes["forward"] = uncompiled(module)
+    elif original := getattr(module.forward, "_torchdynamo_orig_callable", None):
+        attributes["forward"] = original if "forward" in attributes else original.__get__(module)
+
+
+def traced_value(tensor: torch.Tensor) -> Any:
+    return torch._C._get_value_trace(tensor) if torch._C._get_tracing_state() else None  # type: ignore[attr-defined]
+
+
+def call_traced(node: Any, arguments: list[Any]) -> Any:
+    """Call the op of a node in a `torch.jit` graph, which lists keyword-only arguments with the rest."""
+    schema = torch._C.parse_schema(node.schema())
+    namespace, name = schema.name.split("::")
+    op = getattr(getattr(getattr(torch.ops, namespace), name), schema.overload_name or "default")
+    named = list(zip(schema.arguments, arguments, strict=True))
+    keywords = {argument.name: value for argument, value in named if argument.kwarg_only}
+    return op(*(value for argument, value in named if not argument.kwarg_only), **keywords)
+
+
+def traced_inside(node: Any) -> Any:
+    """The graph of what an `autograd.Function`'s forward did under the tracer."""
+    return node.g("Subgraph")
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def own_parameters(module: torch.nn.Module) -> Collection[torch.Tensor | None]:
+    """Ten times as fast as `parameters(recurse=False)`."""
+    table = getattr(module, "_parameters", None)
+    return list(module.parameters(recurse=False)) if table is None else table.values()
+
+
+def compiled_call_edge() -> tuple[Any, str]:
+    """The function that a compiled call runs last, after it has put the dispatcher's keys back."""
+    return _find_or_empty("torch._dynamo.eval_frame"), "_maybe_set_eval_frame"
+
+
+class KeyGuard(NamedTuple):
+    """A block that saves the dispatcher's keys, and puts them back as it ends."""
+
+    owner: Any
+    entries: tuple[str, ...]
+    exit: str
+
+
+def key_guards() -> list[KeyGuard]:
+    classes = ("_InferenceMode", "_ForceDispatchKeyGuard", "_PreserveDispatchKeyGuard")
+    # Some save the keys as soon as they are made.
+    guards = [
+        KeyGuard(getattr(torch._C, name, None), ("__init__", "__enter__"), "__exit__") for name in classes
+    ]
+    # Around a compiled call, since torch 2.14.
+    guards.append(
+        KeyGuard(torch._C, ("_dynamo_save_local_dispatch_key_set",), "_dynamo_restore_local_dispatch_key_set")
+    )
+    return [guard for guard in guards if hasattr(guard.owner, guard.exit)]
+
+
+def mode_keys_are_on() -> bool:
+    """The dispatcher calls modes only while two keys are on, and fails if they are on without a mode."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(_Key.Python)
+
+
+def mode_key_switches(on: bool) -> list[Callable[[], object]]:
+    """For `in_one_go`."""
+    switch = torch._C._dispatch_tls_set_dispatch_key_included
+    return [partial(switch, key, on) for key in (_Key.Python, _Key.PythonTLSSnapshot)]
+
+
+def set_mode_keys(on: bool) -> None:
+    in_one_go(*mode_key_switches(on))
+
+
+def written_arguments(op: Any) -> list[str]:
+    """The names of the arguments that `op` changes in place."""
+    arguments = op._schema.arguments if hasattr(op, "_schema") else ()
+    return [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+
+
+def scripting_entry() -> tuple[Any, str]:
+    """The function through which `torch.jit` turns a module into a script module."""
+    return torch.jit._recursive, "create_script_module"
+
+
+def without_hooks(state: dict[str, Any], is_unwanted: Callable[[object], bool]) -> dict[str, Any]:
+    """A module's state for pickling, less some of its forward hooks."""
+    tables = ("_forward_pre_hooks", "_forward_hooks")
+    unwanted = {key for name in tables for key, hook in state.get(name, {}).items() if is_unwanted(hook)}
+    kept = {
+        name: type(state[name])((key, value) for key, value in state[name].items() if key not in unwanted)
+        for name in (*tables, "_forward_pre_hooks_with_kwargs")
+        if unwanted
+    }
+    return {**state, **kept}

@@ -1,0 +1,460 @@
+"""Each private part of torch that the meter leans on is still there, and still does what it did."""
+
+import inspect
+import logging
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.fx import symbolic_trace
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.data import DataLoader
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.torch_glue import private
+from mfu_meter.torch_glue.patches import patch
+
+aten = torch.ops.aten
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    yield
+    torch.compiler.reset()
+
+
+def leaf():
+    return torch.ones(2, 2, requires_grad=True)
+
+
+class Spy(private.TorchDispatchMode):
+    def __init__(self, look=lambda op: op):
+        super().__init__()
+        self.look, self.seen = look, []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append(self.look(func))
+        return func(*args, **(kwargs or {}))
+
+
+class Double(torch.autograd.Function):
+    inside = None
+
+    @staticmethod
+    def forward(ctx, x):
+        Double.inside = private.in_function_forward()
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+def graphs_of(function, *args):
+    found = []
+    torch.compile(function, backend=lambda graph, inputs: (found.append(graph), graph)[1])(*args)
+    return found
+
+
+def test_every_name_in_private_is_tested_here():
+    source, tests = inspect.getsource(private), Path(__file__).read_text()
+    names = re.findall(r"^(?:def )?([A-Za-z]\w+)(?:\(| =|:)", source, re.MULTILINE)
+    assert [
+        name
+        for name in names
+        if f"private.{name}" not in tests and name not in ("Function", "Result", "else")
+    ] == []
+
+
+def compile_once():
+    torch.compile(torch.sin, backend="eager")(leaf())
+
+
+@pytest.mark.parametrize(
+    ("place", "trigger"),
+    [
+        (lambda: private.BACKWARD, lambda: leaf().sum().backward()),
+        (lambda: private.BACKWARD, lambda: torch.autograd.grad((x := leaf()).sum(), x)),
+        (lambda: private.FETCH, lambda: next(iter(DataLoader([1])))),
+        (lambda: private.COMPILE_START, compile_once),
+        (lambda: private.COMPILE_END, compile_once),
+        (lambda: private.MODE_ENTRY, lambda: Spy().__enter__().__exit__(None, None, None)),
+        (lambda: (private.FUNCTION_NODE, "__init__"), lambda: Double.apply(leaf())),
+        (
+            lambda: (private.FUNCTION_NODE, private.FUNCTION_BACKWARDS[0]),
+            lambda: Double.apply(leaf()).sum().backward(),
+        ),
+        (private.compiler_entry, compile_once),
+        (private.compiled_call_edge, compile_once),
+        (private.scripting_entry, lambda: torch.jit.script(nn.Tanh())),
+    ],
+)
+def test_wrapped_places_are_still_called(place, trigger):
+    calls = []
+
+    def wrap(original):
+        def counting(*args, **kwargs):
+            calls.append(1)
+            return original(*args, **kwargs)
+
+        return private.never_compiled(counting, nor_callees=False)
+
+    patch(cleanup := Cleanup(), *place(), wrap)
+    try:
+        trigger()
+    finally:
+        cleanup.run()
+    assert calls
+
+
+def stack(op):
+    frame, frames = sys._getframe(), []
+    while frame := frame.f_back:
+        frames.append((frame.f_code.co_filename.replace("\\", "/"), frame.f_code.co_name))
+    return frames
+
+
+def frames_under(action):
+    with Spy(stack) as spy:
+        action()
+    return {frame for frames in spy.seen for frame in frames}
+
+
+def update():
+    (x := leaf()).grad = torch.ones(2, 2)
+    torch.optim.SGD([x], lr=1).step()
+
+
+@pytest.mark.parametrize(
+    ("landmark", "action"),
+    [
+        (private.ENGINE_FRAME, lambda: leaf().sum().backward()),
+        (private.MODULE_FRAME, lambda: nn.Tanh()(leaf())),
+        (
+            private.REENTRANT_FRAME,
+            lambda: checkpoint(torch.sin, leaf(), use_reentrant=True).sum().backward(),
+        ),
+        (
+            private.RECOMPUTE_FRAME,
+            lambda: checkpoint(torch.exp, leaf(), use_reentrant=False).sum().backward(),
+        ),
+        (private.OPTIMIZER_FRAME, update),
+        (private.DYNAMO_FRAME, compile_once),
+        (
+            private.LAZY_GRAPH_FRAME,
+            lambda: _LazyGraphModule(nn.Module(), symbolic_trace(nn.Tanh()).graph)(leaf()),
+        ),
+        ((private.DYNAMO_FILE, private.DYNAMO_FRAME[1]), compile_once),
+    ],
+)
+def test_landmarks_are_on_the_stack(landmark, action):
+    assert any(file.endswith(landmark[0]) and name == landmark[1] for file, name in frames_under(action))
+
+
+def test_where_dtensor_works_out_shapes():
+    from torch.distributed.tensor._sharding_prop import ShardingPropagator
+
+    file, name = private.SHARDING_FRAME
+    assert Path(inspect.getfile(ShardingPropagator)).as_posix().endswith(file)
+    assert "FakeTensorMode" in inspect.getsource(getattr(ShardingPropagator, name))
+
+
+def test_compiled_code_runs_from_known_files():
+    generated, *real = private.GRAPH_FILES
+    assert any(generated in file for file, _ in frames_under(compile_once))
+    root = Path(torch.__file__).parent
+    assert all((root / name).exists() or (root / "_functorch" / name).exists() for name in real)
+
+
+def test_nodes_are_numbered_in_order():
+    x, first = leaf(), private.next_node_number()
+    y = Double.apply(x.sin())
+    assert (private.node_number(y.grad_fn), private.next_node_number()) == (first + 1, first + 2)
+    assert private.function_of(y.grad_fn) is Double and private.function_of(x.sin().grad_fn) is None
+    assert not private.is_cpp_function(y.grad_fn)
+
+
+def test_a_functions_forward_differs_from_no_grad():
+    Double.apply(leaf())
+    assert Double.inside
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not private.in_function_forward()
+
+
+def test_the_state_of_a_backward_pass():
+    y, seen = leaf().sum(), []
+
+    def look(gradients):
+        assert private.in_backward() and private.running_node() is y.grad_fn
+        seen.append(private.backward_number())
+
+    y.grad_fn.register_prehook(look)
+    y.backward(retain_graph=True)
+    y.backward()
+    assert len(set(seen)) == 2
+    assert not private.in_backward() and private.running_node() is None
+
+
+def test_it_is_known_when_autograd_is_compiled():
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+        assert private.autograd_is_compiled()
+    assert not private.autograd_is_compiled()
+
+
+def test_what_is_read_off_ops():
+    assert private.op_name(aten.mm.out) == "aten::mm"
+    assert private.op_name(torch.ops.higher_order.cond) == "higher_order::cond"
+    assert [private.written_arguments(op) for op in (aten.mm.out, aten.mm.default)] == [["out"], []]
+    assert private.argument_names(aten.mm.default) == ["self", "mat2"]
+    assert (private.composite_name(aten.linear.default), private.composite_name(aten.mm.default)) == (
+        "aten::linear",
+        None,
+    )
+    assert private.composite_kernel(aten.mm.default, explicit=False) is None
+    with Spy() as spy:
+        private.composite_kernel(aten.matmul.default, explicit=False)(torch.eye(2), torch.eye(2))
+    assert aten.mm.default in spy.seen
+
+
+def test_autocast_can_be_read_and_restored_inside_a_mode():
+    def look(op):
+        keys = private.autocast_keys_on_entry()
+        restore, inside = private.dispatching(keys), torch.is_autocast_enabled("cpu")
+        restore()
+        return (
+            [private.has_kernel("aten::mm", key) for key in keys],
+            inside,
+            torch.is_autocast_enabled("cpu"),
+        )
+
+    x = leaf()
+    with Spy(look) as spy:
+        x.neg()
+        with torch.autocast("cpu"):
+            x.neg()
+    assert spy.seen == [([], False, False), ([True], True, False)]
+
+
+def test_a_mode_can_be_left_hidden_or_suspended():
+    x, outer = leaf(), Spy()
+    with Spy() as inner:
+        private.restack(lambda modes: [outer, *modes])
+        assert private.modes() == [outer, inner]
+        private.restack(lambda modes: modes[1:])
+        assert private.is_active(inner) and not private.is_active(outer)
+        private.without_modes(x.neg)
+        y = x.sin()
+        y.grad_fn.register_prehook(lambda gradients: private.hide_mode(inner))
+        y.backward(x.exp().detach())
+        private.hide_mode(inner)
+        x.neg()
+        private.show_mode(inner)
+        x.abs()
+    assert outer.seen == [] and {aten.sin.default, aten.abs.default} <= set(inner.seen)
+    assert {aten.neg.default, aten.cos.default}.isdisjoint(inner.seen)
+
+
+def test_the_dispatchers_keys_follow_the_modes():
+    x = leaf()
+    with Spy() as spy:
+        assert private.is_only_mode(spy)
+        private.set_mode_keys(False)
+        x.abs()
+        assert not private.mode_keys_are_on()
+        private.in_one_go(*private.mode_key_switches(True))
+        x.neg()
+    assert spy.seen == [aten.neg.default]
+
+
+@pytest.mark.parametrize("block", [torch.inference_mode(), torch.compile(backend="eager")])
+def test_the_keys_are_restored_only_at_the_listed_places(block):
+    seen = []
+
+    def wrap(original):
+        def noting(*args):
+            before, result = private.mode_keys_are_on(), original(*args)
+            seen.append((before, private.mode_keys_are_on()))
+            return result
+
+        return private.never_compiled(noting)
+
+    call, cleanup = block(torch.compiler.disable(lambda: private.set_mode_keys(True))), Cleanup()
+    try:
+        for guard in private.key_guards():
+            patch(cleanup, guard.owner, guard.exit, wrap)
+        call()
+        is_restored = not private.mode_keys_are_on()
+    finally:
+        private.set_mode_keys(False)
+        cleanup.run()
+    assert is_restored == ((True, False) in seen)
+
+
+def test_all_that_counting_needs_is_there_and_listed():
+    assert private.moved(private.NEEDED_TO_COUNT) is None
+    assert private.moved(["torch:save", "torch._C:gone.away"]) == "torch._C.gone.away"
+    listed = {path.replace(":", ".") for path in private.NEEDED_TO_COUNT}
+    used = set(re.findall(r"torch\._C\.(?!_dynamo)[\w.]+", inspect.getsource(private)))
+    for_tracing = {"torch._C._get_value_trace", "torch._C._get_tracing_state", "torch._C.parse_schema"}
+    assert used - listed == for_tracing
+
+
+def test_function_modes_can_be_lifted_and_views_know_their_base():
+    with torch.device("meta"), private.without_function_modes():
+        assert (x := torch.ones(2, 2)).is_cpu
+    assert private.view_base(x.T) is x and private.view_base(x) is None
+
+
+def test_it_is_known_when_dynamo_traces():
+    def ask(x):
+        return x + 1, private.is_compiling(), private.is_dynamo_compiling()
+
+    assert (ask(leaf())[1:], torch.compile(ask, backend="eager")(leaf())[1:]) == ((False,) * 2, (True,) * 2)
+
+
+def test_whether_a_mode_makes_guards_fail():
+    graphs, x = [], leaf()
+    sine = torch.compile(lambda x: x.sin(), backend=lambda graph, inputs: (graphs.append(graph), graph)[1])
+    sine(x)
+    with Spy():
+        sine(x)
+    assert len(graphs) == 1 + private.GUARDS_SEE_MODES
+
+
+def test_kinds_of_tensor():
+    jagged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    assert private.is_wrapper_tensor(jagged) and not private.is_wrapper_tensor(leaf())
+    assert private.dispatches_itself(type(jagged))
+    assert not any(map(private.dispatches_itself, (torch.Tensor, nn.Parameter, private.FakeTensor)))
+
+
+def test_fake_tensors(caplog):
+    logger = logging.getLogger(private.FakeTensor.__module__)
+    logger.addHandler(caplog.handler)
+    with private.new_fake_mode(), private.quiet_fakes():
+        assert isinstance(torch.ones(2**20, 2**20).nonzero(), private.FakeTensor)
+        with pytest.raises(RuntimeError):
+            torch.ones(2, 3) @ torch.ones(2, 3)
+    logger.removeHandler(caplog.handler)
+    assert logger.name not in [record.name for record in caplog.records]
+    assert not logger.disabled
+
+
+def test_trees():
+    assert private.tree_leaves(private.tree_map(abs, [{"a": -1}, (-2,)])) == [1, 2]
+
+
+def test_a_function_that_is_never_compiled():
+    def sine(x):
+        return x.sin()
+
+    @torch.compiler.disable(recursive=False)
+    def call(function, x):
+        return function(x)
+
+    assert len(graphs_of(lambda x: call(sine, x), leaf())) == 1
+    torch.compiler.reset()
+    private.never_compiled(sine)
+    assert graphs_of(lambda x: call(sine, x), leaf()) == []
+
+
+def test_a_wrapper_with_a_backends_attributes_is_not_unwrapped():
+    def wrapper():
+        return "wrapper"
+
+    (inner := torch.compiler.disable(lambda: "inner")).serialize = "kept"
+    vars(wrapper).update(private.backend_attributes(inner))
+    assert (torch.compiler.disable(wrapper)(), wrapper.serialize) == ("wrapper", "kept")
+
+
+def test_the_name_of_a_compiled_backward():
+    assert torch.compile(torch.sin, backend="aot_eager")(leaf()).grad_fn.name() == private.COMPILED_BACKWARD
+
+
+def test_how_a_graph_holds_checkpoints_and_regions():
+    def context():
+        return create_selective_checkpoint_contexts([aten.mm.default])
+
+    region = torch.compiler.nested_compile_region(lambda x: x.cos())
+    (graph,) = graphs_of(
+        lambda x: checkpoint(torch.sin, region(region(x)), use_reentrant=False, context_fn=context), leaf()
+    )
+    calls = {node.target.__name__: node for node in graph.graph.nodes if node.op == "call_function"}
+    assert private.example_value(next(iter(graph.graph.find_nodes(op="placeholder")))).shape == (2, 2)
+    assert isinstance(calls[private.REGION_OP].args[1], str)
+    assert private.checkpoint_context(getattr(graph, calls[private.CHECKPOINT_OP].args[0].target)) is context
+
+
+def test_nodes_know_that_an_optimizer_made_them():
+    class Shrink(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            x.mul_(0.5)
+
+    optimizer = Shrink([x := leaf()], {})
+    nodes = [node for graph in graphs_of(lambda: (x.sin(), optimizer.step())) for node in graph.graph.nodes]
+    marked = {node.name for node in nodes if private.was_traced_in_optimizer(node)}
+    assert "mul_" in marked and "sin" not in marked
+
+
+def test_a_graphs_triton_kernel_can_be_looked_up():
+    from torch._higher_order_ops import triton_kernel_wrap as wrap
+
+    assert private.op_name(wrap.triton_kernel_wrapper_mutation).startswith(private.TRITON_OP)
+    kernel = object()
+    assert private.triton_kernel_of({"kernel_idx": wrap.kernel_side_table.add_kernel(kernel)}) is kernel
+    assert "kernel_idx" in inspect.signature(wrap.triton_kernel_wrapper_mutation.__call__).parameters
+
+
+def test_compiled_modules():
+    layer = nn.Linear(2, 2)
+    compiled = torch.compile(layer, backend=lambda graph, inputs: pytest.fail("it compiled"))
+    assert private.uncompiled(compiled) is private.uncompiled(layer) is layer
+    assert [private.uncompiled_name(name) for name, _ in compiled.named_modules(prefix="a")] == ["a", "a"]
+    assert [id(each) for each in private.own_parameters(layer)] == [id(layer.weight), id(layer.bias)]
+    private.uncompile(compiled)
+    assert compiled(leaf()).shape == (2, 2)
+
+
+def test_hooks_can_be_left_out_of_a_modules_state():
+    layer, calls = nn.Identity(), []
+    layer.register_forward_pre_hook(unwanted := lambda *call: calls.append("unwanted"), with_kwargs=True)
+    layer.register_forward_hook(unwanted)
+    layer.register_forward_hook(lambda *call: calls.append("kept"))
+    copy = nn.Identity()
+    copy.__setstate__(private.without_hooks(layer.__getstate__(), lambda hook: hook is unwanted))
+    copy(leaf())
+    layer(leaf())
+    assert calls == ["kept", "unwanted", "unwanted", "kept"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_is_read_off_a_traced_graph():
+    values = []
+
+    def function(x):
+        values.append(private.traced_value(y := x + x).node().kind())
+        return Double.apply(y)
+
+    graph, _ = torch.jit._get_trace_graph(function, (leaf(),))
+    nodes = {node.kind(): node for node in graph.nodes()}
+    assert values == ["aten::add"] and private.traced_value(leaf()) is None
+    assert private.call_traced(nodes["aten::add"], [torch.ones(()), torch.ones(()), 3]) == 4
+    assert "aten::mul" in [node.kind() for node in private.traced_inside(nodes["prim::PythonOp"]).nodes()]
+
+
+def test_the_default_store(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        assert private.default_store().compare_set("key", "", "first") == b"first"
+    finally:
+        torch.distributed.destroy_process_group()
