@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import os
-import secrets
-import tempfile
-import weakref
-from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mfu_meter.adapters import handover, lightning_private
 from mfu_meter.adapters.lightning_loops import wrap_loops
-from mfu_meter.adapters.trainers import Birth, logged_figures, run_folder_in
-from mfu_meter.base.files import replace_file
+from mfu_meter.adapters.lightning_private import logging_step
+from mfu_meter.adapters.start_time import StartTime
+from mfu_meter.adapters.trainers import PicklesWithoutCore, run_folder_in
 from mfu_meter.core.exit_status import is_failure
-from mfu_meter.core.live import Core
-from mfu_meter.core.support import is_on
+from mfu_meter.core.null import NullCore
+from mfu_meter.core.opening import open_core
 from mfu_meter.meter import Meter
 from mfu_meter.options import Keywords, read_options
-from mfu_meter.snapshot import Details
-from mfu_meter.stored.formats import decode, encode
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -34,28 +28,26 @@ else:
         except ModuleNotFoundError:
             raise ModuleNotFoundError("MFUCallback needs Lightning: pip install lightning") from None
 
-_BAR_SECONDS = 0.5
+_BAR_SECONDS = 0.5  # between updates of the progress bar's MFU, which is as fast as anyone can read it
 _EAGER_BAR_STEPS = 10  # until the first MFU is known, the bar is offered one after each of these steps
 
 
-class MFUCallback(Callback):
+class MFUCallback(PicklesWithoutCore, Callback):
     """Meters each `Trainer.fit`. It takes the options of docs/options.md.
 
     MFU shows in the progress bar. The Trainer's loggers get `mfu`, `tflops_per_second`,
     `tokens_per_second` and `goodput`. Its state goes into checkpoints, so goodput covers restarts.
     """
 
-    _steps_are_wrapped = True
+    _steps_are_wrapped = True  # otherwise the batch hooks begin and end them
 
     def __init__(self, **options: Unpack[Keywords]) -> None:
         self._options = read_options(options)
-        self._birth = Birth()
-        self._meter = Meter._of(None)
-        self._core: Core | None = None  # during a fit
+        self._start_time = StartTime()
+        self._core = NullCore()  # live only during a fit
+        self._meter = Meter._of(self._core)
         self._state: dict[str, Any] = {}  # loaded before a fit
-        # `ddp_spawn` trains a copy of this callback in another process, which leaves its figures here.
-        self._handover = Path(tempfile.gettempdir(), f"mfu_meter-{secrets.token_hex(12)}.json")
-        weakref.finalize(self, _remove, self._handover, os.getpid())
+        self._handover = handover.new_path(self)
         self._bar_due = 0.0
         self._eager_bar_steps = self._log_every = 0
         self._epoch_loop: Any = None
@@ -63,26 +55,26 @@ class MFUCallback(Callback):
     @property
     def meter(self) -> Meter:
         """The meter of the current fit, or of the last one."""
-        if self._core is None and os.getpid() == self._birth.pid:
-            with suppress(OSError, ValueError):
-                handed = json.loads(self._handover.read_bytes())
-                self._meter = Meter._of(None, decode(Details, handed["details"]), handed["state"])
-                self._birth.take()
-                self._handover.unlink()
+        is_waiting_parent = not self._is_fitting and os.getpid() == self._start_time.pid
+        if is_waiting_parent and (left := handover.pick_up(self._handover)):
+            self._meter = Meter._of(left)
+            self._start_time.pop()
         return self._meter
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit" or not is_on(self._options):
+        if stage != "fit":
             return
         self._close(failed=True)
-        created_at = self._birth.take()
+        created_at = self._start_time.pop()
         wants_folder = not (getattr(trainer, "fast_dev_run", False) or trainer.barebones)
-        core = self._core = Core(
+        core = self._core = open_core(
             [pl_module],
             self._options,
-            created_at=None if os.path.exists(self._handover) else created_at,
+            created_at=None if os.path.exists(self._handover) else created_at,  # a worker's fit has used it
             late_folder=run_folder_in(trainer.default_root_dir) if wants_folder else None,
         )
+        if not core.is_open:
+            return
         self._meter = Meter._of(core)
         self._bar_due, self._eager_bar_steps = 0.0, _EAGER_BAR_STEPS
         self._steps_are_wrapped = wrap_loops(core, trainer)
@@ -90,39 +82,37 @@ class MFUCallback(Callback):
             self.load_state_dict(self._state)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._epoch_loop = getattr(trainer.fit_loop, "epoch_loop", None)
-        logs_here = trainer.loggers and trainer.is_global_zero
+        self._epoch_loop = lightning_private.epoch_loop(trainer)
+        logs_here = self._is_fitting and trainer.loggers and trainer.is_global_zero
         self._log_every = trainer.log_every_n_steps if logs_here else 0  # type: ignore[attr-defined]
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self._core is not None and not self._steps_are_wrapped:
-            self._core.recorder.begin_step(batch)
+        if not self._steps_are_wrapped:
+            self._core.begin_step(batch)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         core = self._core
-        if core is None:
-            return
         if not self._steps_are_wrapped:
-            core.recorder.end_step()
+            core.end_step()
         try:
-            # The count by which Lightning times its own logging. No public attribute has it.
-            if self._log_every and not (self._epoch_loop._batches_that_stepped + 1) % self._log_every:
-                self._log(core, trainer)
+            if self._log_every and not (logging_step(self._epoch_loop) + 1) % self._log_every:
+                self._log(trainer)
         except Exception as error:
             core.problems.failed("logging to Lightning", error)
-        if (core.recorder.last_step_at or 0) >= self._bar_due:
+        now = core.loop.last_step_at
+        if now is not None and now >= self._bar_due:
             with core.problems.guard("showing MFU in the progress bar"):
-                self._show(core, trainer)
+                self._show(trainer, now)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self._core and not (checkpoint.get("callbacks") or {}).get(self.state_key):
-            self._core.load_state_dict(None)
+        if not (checkpoint.get("callbacks") or {}).get(self.state_key):
+            self._core.load_state_dict(None)  # Lightning will not call `load_state_dict`, which would warn
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close(failed=is_failure(exception))
@@ -136,40 +126,38 @@ class MFUCallback(Callback):
         return self._state or self.meter.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._state = {} if self._core else state_dict
-        if self._core:
-            self._core.load_state_dict(state_dict)
+        self._state = {} if self._is_fitting else state_dict
+        self._core.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_core": None, "_epoch_loop": None}
+        return {**super().__getstate__(), "_epoch_loop": None, "_log_every": 0}
 
-    def _log(self, core: Core, trainer: Trainer) -> None:
-        if not trainer.fit_loop._should_accumulate():
-            figures = logged_figures(core)
+    @property
+    def _is_fitting(self) -> bool:
+        return not isinstance(self._core, NullCore)
+
+    def _log(self, trainer: Trainer) -> None:
+        if not lightning_private.is_accumulating(trainer):
+            figures = self._core.recent()
             for logger in trainer.loggers:
-                logger.log_metrics(figures, step=self._epoch_loop._batches_that_stepped)
+                logger.log_metrics(figures, step=logging_step(self._epoch_loop))
 
-    def _show(self, core: Core, trainer: Trainer) -> None:
+    def _show(self, trainer: Trainer, now: float) -> None:
         is_shown = trainer.progress_bar_callback is not None and trainer.is_global_zero
-        mfu = core.recorder.glance()[0].mfu if is_shown else None
+        mfu = self._core.recent().get("mfu") if is_shown else None
         if mfu is not None:
             trainer.progress_bar_metrics["mfu"] = mfu
         self._eager_bar_steps -= 1
         if mfu is not None or self._eager_bar_steps <= 0:
-            self._bar_due = (core.recorder.last_step_at or 0) + _BAR_SECONDS
+            self._bar_due = now + _BAR_SECONDS
 
     def _close(self, *, failed: bool) -> None:
-        core, self._core, self._epoch_loop = self._core, None, None
-        if core is None:
+        if not self._is_fitting:
             return
+        core, self._core, self._epoch_loop, self._log_every = self._core, NullCore(), None, 0
         core.close(failed=failed)
-        if core.run.rank_info.rank == 0 and os.getpid() != self._birth.pid == os.getppid():
+        if (
+            os.getpid() != self._start_time.pid == os.getppid()
+        ):  # this is a worker that the callback's maker spawned
             with core.problems.guard("handing the last figures to the parent process"):
-                handed = {"details": encode(core.details()).decode(), "state": core.state_dict()}
-                replace_file(self._handover, json.dumps(handed).encode())
-
-
-def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        with suppress(OSError):
-            path.unlink()
+                handover.leave(self._handover, core)

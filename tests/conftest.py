@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from mfu_meter.core import live as core
+from mfu_meter.core.process import open_cores
 from mfu_meter.timing import clocks
 from tests.support import device_thread
 from tests.support.time import FakeTime
@@ -44,8 +44,8 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.chdir(tmp_path)
     yield
-    for left_open in core.open_cores[::-1]:
-        left_open.close()
+    for left_open in open_cores.newest_first():
+        left_open.close(failed=False)
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ def test_strict_raises_the_meters_own_failures(clock, monkeypatch):
     monkeypatch.setattr(estimator.Estimator, "end", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError), Meter(strict=True) as meter:
         Loop(clock).steps(meter, 1)
-    meter._core.recorder.estimator.abandon()
+    meter._core._recorder.estimator.abandon()
 
 
 def test_an_exception_reaches_the_user_unchanged_and_the_figures_are_flushed(clock, capsys, tmp_path):

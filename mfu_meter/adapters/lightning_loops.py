@@ -5,19 +5,18 @@ step or a validation would depend on its place in the list.
 """
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
+from mfu_meter.adapters import lightning_private
 from mfu_meter.adapters.trainers import in_phase
 from mfu_meter.base.cleanup import Cleanup
-from mfu_meter.core.live import Core
+from mfu_meter.core.interface import Core
 from mfu_meter.timing.phases import CHECKPOINT, DATA_WAIT, EVAL
 from mfu_meter.torch_glue.patches import patch
 
 
 def wrap_loops(core: Core, trainer: Any) -> bool:
     """Whether the steps are wrapped. Each part that has moved costs its own figures and one warning."""
-    recorder = core.recorder
     awaits_fetch = False
 
     def stepping(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,7 +29,7 @@ def wrap_loops(core: Core, trainer: Any) -> bool:
                     # `training_step(dataloader_iter)` is given no batch, and fetches for itself.
                     awaits_fetch = "batch" not in args[-1]
                     if not awaits_fetch:
-                        recorder.begin_step(args[-1]["batch"])
+                        core.begin_step(args[-1]["batch"])
             except Exception as error:
                 core.problems.failed("reading Lightning's step", error)
             if not is_ours:
@@ -38,11 +37,11 @@ def wrap_loops(core: Core, trainer: Any) -> bool:
             try:
                 result = original(*args, **kwargs)
             except BaseException:
-                recorder.abandon_step()
+                core.abandon_step()
                 raise
             finally:
                 awaits_fetch = False
-            recorder.end_step()
+            core.end_step()
             return result
 
         return run
@@ -50,41 +49,37 @@ def wrap_loops(core: Core, trainer: Any) -> bool:
     def fetching(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def fetch(loader: Any) -> Any:
             nonlocal awaits_fetch
-            if not recorder.enter(DATA_WAIT):
+            if not core.enter(DATA_WAIT):
                 return original(loader)
             try:
                 fetched = original(loader)
             finally:
-                recorder.leave(DATA_WAIT)
+                core.leave(DATA_WAIT)
             if awaits_fetch:
                 awaits_fetch = False
-                recorder.begin_step(fetched[0])
-            elif recorder.in_step:
-                recorder.add_batch(fetched[0])
+                core.begin_step(fetched[0])
+            elif core.loop.in_step:
+                core.add_call(fetched[0], is_new_batch=True)
             return fetched
 
         return fetch
 
     def wrap_steps() -> None:
-        epoch_loop = trainer.fit_loop.epoch_loop
-        owners = [type(loop) for loop in (epoch_loop.automatic_optimization, epoch_loop.manual_optimization)]
-        for owner in owners:
+        for owner in lightning_private.step_loops(trainer):
             patch(steps_cleanup, owner, "run", stepping)
 
     def wrap_fetches() -> None:
-        # `lightning.pytorch` and `pytorch_lightning` each have classes of their own.
-        package = type(trainer.fit_loop).__module__.partition(".loops")[0]
-        loader = import_module(f"{package}.utilities.combined_loader").CombinedLoader
-        patch(core.closing, loader, "__iter__", in_phase(recorder, DATA_WAIT))
+        loader = lightning_private.combined_loader(trainer)
+        patch(core.closing, loader, "__iter__", in_phase(core, DATA_WAIT))
         patch(core.closing, loader, "__next__", fetching)
 
     # On the classes, because a Trainer with closures among its attributes could no longer be pickled.
     with core.problems.guard("timing Lightning's fetches"):
         wrap_fetches()
     with core.problems.guard("timing Lightning's validation"):
-        patch(core.closing, type(trainer.fit_loop.epoch_loop.val_loop), "run", in_phase(recorder, EVAL))
+        patch(core.closing, lightning_private.validation_loop(trainer), "run", in_phase(core, EVAL))
     with core.problems.guard("timing Lightning's checkpoints"):
-        patch(core.closing, type(trainer), "save_checkpoint", in_phase(recorder, CHECKPOINT))
+        patch(core.closing, type(trainer), "save_checkpoint", in_phase(core, CHECKPOINT))
     core.closing.add((steps_cleanup := Cleanup()).run)
     with core.problems.guard("wrapping Lightning's steps, so hooks time them instead"):
         wrap_steps()

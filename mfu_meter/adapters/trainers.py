@@ -5,27 +5,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from mfu_meter.adapters.start_time import StartTime
 from mfu_meter.base.files import file_name
-from mfu_meter.core.live import Core
-from mfu_meter.core.recorder import Recorder
+from mfu_meter.core.interface import Core
+from mfu_meter.core.null import NullCore
 from mfu_meter.core.scopes import PhaseScope
-from mfu_meter.timing import clocks
+from mfu_meter.torch_glue.patches import Wrap
 
 
-class Birth:
-    """When a callback was made, which is when its first run's wall time starts."""
+class PicklesWithoutCore:
+    """Trainers pickle their callbacks, to spawn workers or to save themselves. A live core stays behind."""
 
-    def __init__(self) -> None:
-        self.pid = os.getpid()
-        self._at: float | None = clocks.system_time().wall()
+    _core: Core
+    _start_time: StartTime
 
-    def backdate(self, at: float) -> None:
-        self._at = at
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_core"}
 
-    def take(self) -> float | None:
-        # Not in a process that a queue started later, from a pickle.
-        at, self._at = self._at, None
-        return at if self.pid in (os.getpid(), os.getppid()) else None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _core=NullCore())
+        if "_birth" in state:  # from version 0.1.0
+            self._start_time = vars(self).pop("_birth")
 
 
 def run_folder_in(output_folder: object) -> Callable[[str], Path] | None:
@@ -35,26 +35,14 @@ def run_folder_in(output_folder: object) -> Callable[[str], Path] | None:
     return (lambda run: runs / file_name(run)) if text and "://" not in text else None
 
 
-def in_phase(recorder: Recorder, phase: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def in_phase(core: Core, phase: str) -> Wrap:
     """For `patch`: book a function's time to a phase."""
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
-            with PhaseScope(recorder, phase):
+            with PhaseScope(core, phase):
                 return original(*args, **kwargs)
 
         return timed
 
     return wrap
-
-
-def logged_figures(core: Core) -> dict[str, float]:
-    """For experiment loggers. Rates are one device's, over the recent window."""
-    recent, step_seconds, wall_seconds = core.recorder.glance()
-    figures = {
-        "mfu": recent.mfu,
-        "tflops_per_second": recent.flops_per_second and recent.flops_per_second / 1e12,
-        "tokens_per_second": recent.tokens_per_second,
-        "goodput": core.run.goodput(step_seconds, wall_seconds),
-    }
-    return {name: figure for name, figure in figures.items() if figure is not None}

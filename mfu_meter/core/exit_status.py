@@ -1,19 +1,15 @@
 """Tells a run that came to its end from one that was cut short, and says so where that is a guess."""
 
-import _sitebuiltins
 import dis
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from mfu_meter.base.cleanup import Cleanup
-from mfu_meter.torch_glue.patches import Shared, patch
-
 _FORKING_FILES = ("multiprocessing/popen_fork.py", "multiprocessing/forkserver.py")
-# Loops end by these.
+# Python ends loops and generators by these.
 _NOT_FAILURES = (StopIteration, StopAsyncIteration, GeneratorExit)
 
 
@@ -35,9 +31,8 @@ def is_failure(error: BaseException | None) -> bool:
         return False
     if type(error) is SystemExit:
         return error.code not in (None, 0)
-    return (
-        getattr(error, "exit_code", None) != 0
-    )  # Click and Typer end a command that went well by one of these
+    # Click and Typer end a command that went well by raising an exception whose `exit_code` is 0.
+    return getattr(error, "exit_code", None) != 0
 
 
 def in_signal_handler() -> bool:
@@ -46,8 +41,8 @@ def in_signal_handler() -> bool:
     return any(frame.f_code in codes for frame in _outward(sys._getframe()))
 
 
-def here(doing: str) -> Ending:
-    """Going by where the caller runs."""
+def ending_here(doing: str) -> Ending:
+    """How a run that ends now has ended, going by whether the caller is handling a signal or an exception."""
     if in_signal_handler():
         return Ending(True, f"{doing} in a signal handler")
     if is_failure(error := sys.exc_info()[1]):
@@ -55,7 +50,7 @@ def here(doing: str) -> Ending:
     return Ending(False)
 
 
-class Process:
+class ProcessEnding:
     """What can be known at exit of how this process ended. Python tells an exit handler nothing."""
 
     def __init__(self) -> None:
@@ -66,7 +61,7 @@ class Process:
             if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
                 self._script = frame
 
-    def ending(self, last_exit: Ending | None) -> Ending:
+    def at_exit(self, last_exit: Ending | None) -> Ending:
         """`last_exit` is from the last call of `sys.exit`, if no step has followed it."""
         if hasattr(sys, "ps1"):  # a prompt outlives its exceptions
             return last_exit or Ending(False)
@@ -118,34 +113,3 @@ def _outward(frame: FrameType | None) -> Iterator[FrameType]:
 def _code_of(handler: Any) -> object:
     function = getattr(handler, "func", handler)
     return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-
-
-def _tell(status: object) -> None:
-    ending = here("the script exited") if status in (None, 0) else Ending(True)
-    for listener in exits.users:
-        listener(ending)
-
-
-def _telling_of_sys_exit(original: Callable[..., Any]) -> Callable[..., Any]:
-    def exit(status: object = None, /) -> Any:
-        _tell(status)
-        return original(status)
-
-    return exit
-
-
-def _telling_of_quit(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(self: object, code: object = None) -> Any:
-        _tell(code)
-        return original(self, code)
-
-    return call
-
-
-def _watch_exits(until: Cleanup) -> None:
-    patch(until, sys, "exit", _telling_of_sys_exit)
-    patch(until, _sitebuiltins.Quitter, "__call__", _telling_of_quit)
-
-
-# Users are called with an `Ending` at each `sys.exit`, `exit` and `quit`.
-exits = Shared(_watch_exits)

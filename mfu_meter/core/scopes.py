@@ -5,64 +5,94 @@ from contextlib import ContextDecorator
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
-from mfu_meter.core.live import Core
-from mfu_meter.core.recorder import Recorder
-from mfu_meter.flops.estimating.estimator import Given
+from mfu_meter.base.text import as_text
+from mfu_meter.core.interface import Core
+from mfu_meter.core.null import NullCore
+from mfu_meter.flops.overrides import Overrides
+from mfu_meter.timing import phases
 from mfu_meter.timing.phases import DATA_WAIT
 from mfu_meter.torch_glue.private import never_compiled
 
 Batch = TypeVar("Batch")
 
+# A name with a step's number in it would otherwise grow the ledger without end.
+_MOST_PHASES = 32
+_LONGEST_PHASE_NAME = 100
+
 
 class StepScope:
-    __slots__ = ("_is_open", "batch", "core", "given")
+    """`Meter.step` fills its fields in."""
+
+    __slots__ = ("_is_open", "batch", "core", "overrides")
     core: Core
     batch: Any
-    given: Given
+    overrides: Overrides
 
     @never_compiled
     def __enter__(self) -> None:
         batch, self.batch = self.batch, None  # so that the loop can free it
-        recorder = self.core.recorder
-        if recorder.in_step:
-            self.core.problems.warn(
+        core = self.core
+        if core.loop.in_step:
+            core.problems.warn(
                 "a step began inside another, so the outer one is dropped. Wrap each micro-batch once."
             )
-        self._is_open = recorder.begin_step(batch, self.given)
+        self._is_open = core.begin_step(batch, self.overrides)
 
     @never_compiled
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._is_open and kind is None:
-            self.core.recorder.end_step()
+            self.core.end_step()
         elif self._is_open:
-            self.core.recorder.abandon_step()
+            self.core.abandon_step()
 
 
 class PhaseScope(ContextDecorator):
-    """Without a recorder it does nothing, so that a meter that is off hands out the same kinds of object."""
+    """It can be entered again from inside itself, as a decorated function is that calls itself."""
 
-    def __init__(self, recorder: Recorder | None, name: str) -> None:
-        self._recorder = recorder
+    def __init__(self, core: Core, name: str) -> None:
+        self._core = core
         self._name = name
         self._entered: list[bool] = []
 
     @never_compiled
     def __enter__(self) -> None:
-        self._entered.append(self._recorder is not None and self._recorder.enter(self._name))
+        self._entered.append(self._core.enter(self._name))
 
     @never_compiled
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
-        if self._entered.pop() and self._recorder is not None:
+        if self._entered.pop():
             # `sys.exit` often follows a save inside its block.
-            self._recorder.leave(self._name, error is not None and not isinstance(error, SystemExit))
+            self._core.leave(self._name, error is not None and not isinstance(error, SystemExit))
 
 
-class _StandIn(Generic[Batch]):
+class UserPhases:
+    """Checks the names that a user gives to phases, and keeps their number bounded."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._names: set[str] = set()
+
+    def scope(self, name: str) -> PhaseScope:
+        name = as_text(name)[:_LONGEST_PHASE_NAME]
+        if name in phases.RESERVED or not name.strip():
+            self._core.problems.warn(
+                f"phase({name!r}) is ignored, as only the meter books that. Pick another name."
+            )
+            return PhaseScope(NullCore(), name)
+        if name not in phases.OF_A_PROCESS and name not in self._names:
+            if len(self._names) < _MOST_PHASES:
+                self._names.add(name)
+            else:
+                name = phases.OVERFLOW
+        return PhaseScope(self._core, name)
+
+
+class _Proxy(Generic[Batch]):
     """Passes for the loader or the iterator that it wraps. A copy of it is a copy of that."""
 
-    def __init__(self, inner: Any, recorder: Recorder | None) -> None:
+    def __init__(self, inner: Any, core: Core) -> None:
         self._inner = inner
-        self._recorder = recorder
+        self._core = core
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_inner"), name)
@@ -71,14 +101,14 @@ class _StandIn(Generic[Batch]):
         return itemgetter(0), ([self._inner],)
 
 
-class _Batches(_StandIn[Batch]):
+class _Batches(_Proxy[Batch]):
     def __iter__(self) -> Iterator[Batch]:
-        with PhaseScope(self._recorder, DATA_WAIT):  # starting workers is waiting too
+        with PhaseScope(self._core, DATA_WAIT):  # starting workers is waiting too
             source = iter(self._inner)
-        return (_SizedFetches if isinstance(source, Sized) else _Fetches)(source, self._recorder)
+        return (_SizedFetches if isinstance(source, Sized) else _Fetches)(source, self._core)
 
     def __getitem__(self, index: Any) -> Any:
-        with PhaseScope(self._recorder, DATA_WAIT):
+        with PhaseScope(self._core, DATA_WAIT):
             return self._inner[index]
 
     def __next__(self) -> Batch:
@@ -87,18 +117,18 @@ class _Batches(_StandIn[Batch]):
         return next(self._started)
 
 
-class _Fetches(_StandIn[Batch]):
+class _Fetches(_Proxy[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         return self
 
     def __next__(self) -> Batch:
-        recorder = self._recorder
-        if recorder is None or not recorder.enter(DATA_WAIT):
+        core = self._core
+        if not core.enter(DATA_WAIT):
             return next(self._inner)  # type: ignore[no-any-return]
         try:
             return next(self._inner)  # type: ignore[no-any-return]
         finally:
-            recorder.leave(DATA_WAIT)
+            core.leave(DATA_WAIT)
 
 
 class _SizedBatches(_Batches[Batch]):
@@ -111,5 +141,5 @@ class _SizedFetches(_Fetches[Batch]):
         return len(self._inner)
 
 
-def timed_batches(loader: Iterable[Batch], recorder: Recorder | None) -> Iterable[Batch]:
-    return (_SizedBatches if isinstance(loader, Sized) else _Batches)(loader, recorder)
+def timed_batches(loader: Iterable[Batch], core: Core) -> Iterable[Batch]:
+    return (_SizedBatches if isinstance(loader, Sized) else _Batches)(loader, core)

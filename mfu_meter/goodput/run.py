@@ -22,7 +22,7 @@ class Run:
     def __init__(self, options: Options, problems: Problems, started_at: float) -> None:
         self.rank_info: RankInfo = detect_rank()
         self.past = Past()
-        self.is_settled = False  # a checkpoint was loaded, or a step has begun without one
+        self.is_resolved = False  # a checkpoint was loaded, or a step has begun without one
         self.awaits_ledger = False
         self._options = options
         self._problems = problems
@@ -57,9 +57,9 @@ class Run:
                 self._leader = ledger
             self._work_out_past()
 
-    def settle(self) -> None:
+    def resolve_resume(self) -> None:
         with self._lock:
-            self.rank_info, self.is_settled = detect_rank(self.rank_info), True
+            self.rank_info, self.is_resolved = detect_rank(self.rank_info), True
             self._work_out_past()
 
     def load(self, state: State, reading: Reading) -> None:
@@ -67,7 +67,7 @@ class Run:
             is_own = self._saves_state and state.run_id == self.run_id and self._is_of_this_launch(state)
             if not is_own:
                 self._state, self._rollback = state, None
-                self.settle()
+                self.resolve_resume()
             if is_own or reading.sums.steps:
                 self._rollback = (state.totals if is_own else self.past.totals).kept, self._own(reading).kept
 
@@ -104,8 +104,8 @@ class Run:
             past, at_last_checkpoint = self.past, self._at_last_checkpoint or self.past.at_last_checkpoint
             return Ledger(
                 *(self.name, self.run_id, self.rank_info.launch, now, self.totals(reading)),
-                finished=finished and self.is_settled,
-                before_launch=past.totals if self.is_settled else None,
+                finished=finished and self.is_resolved,
+                before_launch=past.totals if self.is_resolved else None,
                 at_last_checkpoint=None if self._saves_state else at_last_checkpoint,
                 history=self.history(reading),
             )
@@ -126,5 +126,5 @@ class Run:
             return
         options = self._options
         self.past = past_of(self._ledger, self._state, self._started_at, options.run, options.price_per_hour)
-        if self.past.assumed and self.is_settled and not self.awaits_ledger and self.rank_info.rank == 0:
+        if self.past.assumed and self.is_resolved and not self.awaits_ledger and self.rank_info.rank == 0:
             self._problems.warn("; ".join(self.past.assumed) + ".")

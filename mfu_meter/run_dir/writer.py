@@ -58,7 +58,7 @@ class RunDirWriter:
             details = self._details()
             if is_leader and not self._write_ledger(details):
                 return
-            if self._run.is_settled and (details.closed or time.monotonic() >= self._rank_due):
+            if self._run.is_resolved and (details.closed or time.monotonic() >= self._rank_due):
                 self._rank_due = time.monotonic() + self._rank_seconds
                 self._folder.write_rank(details)
                 if is_leader and not self._has_tidied:
@@ -99,7 +99,7 @@ class RunDirWriter:
         """False while it is too early to tell whose folder this is."""
         run = self._run
         displaces = self._found is not None and self._found[0].run_id != run.past.run_id
-        if (displaces or self._is_busy) and not run.is_settled:
+        if (displaces or self._is_busy) and not run.is_resolved:
             return False
         if self._found and self._found[0].finished and not (displaces or details.reading.sums.steps):
             return False  # a relaunch that finds nothing left to do must not spoil the finished figures
@@ -125,7 +125,7 @@ class RunDirWriter:
         run = self._run
         if run.follows_leader or not self._following_tries:
             return
-        self._following_tries -= run.is_settled
+        self._following_tries -= run.is_resolved
         beside = self._home.beside(run.rank_info.launch)
         self._folder = beside if beside.path.is_dir() else self._home
         try:

@@ -9,6 +9,8 @@ from typing import Any
 
 
 class AfterImport:
+    """A finder on `sys.meta_path` that finds nothing itself. It wraps the loader that the other finders give."""
+
     def __init__(self, callbacks: dict[str, Callable[[ModuleType], None]]) -> None:
         self._callbacks = callbacks
         self._finding: set[str] = set()

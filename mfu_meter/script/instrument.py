@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import atexit
 import functools
-import sys
 import time
 from collections.abc import Callable
-from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from mfu_meter.adapters import lightning_private
 from mfu_meter.base.problems import Problems
+from mfu_meter.core.process import open_cores
 from mfu_meter.options import Options
 from mfu_meter.script.import_hook import AfterImport
 
 if TYPE_CHECKING:
     from mfu_meter.script.plain_loop import PlainLoop
 
-_LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
-_LAUNCHERS = "strategies.launchers.subprocess_script"
-
 
 class Instrumenter:
+    """A context around the script. Its wrappers stay for the life of the process, which is the script's."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._problems = Problems(options.strict)
@@ -38,16 +37,10 @@ class Instrumenter:
                 module.Trainer, "train", before=self._hugging_face_trains
             ),
             **dict.fromkeys(
-                (f"{package}.trainer.trainer" for package in _LIGHTNINGS),
+                lightning_private.TRAINER_MODULES,
                 lambda module: self._wrap(module.Trainer, "fit", before=self._lightning_fits),
             ),
-            **dict.fromkeys(
-                (
-                    f"{package}.{_LAUNCHERS}"
-                    for package in (*_LIGHTNINGS, "lightning.fabric", "lightning_fabric")
-                ),
-                _meter_other_ranks,
-            ),
+            **dict.fromkeys(lightning_private.LAUNCHER_MODULES, _meter_other_ranks),
         }
         if self._options.enabled:
             AfterImport(callbacks)
@@ -55,13 +48,13 @@ class Instrumenter:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """The meter closes at exit, once the script's other threads have ended too."""
-        if cores := sys.modules.get("mfu_meter.core.live"):
-            cores.script_ended(error)
+        for core in open_cores.newest_first():
+            core.note_script_ended(error)
         if error is not None and not isinstance(error, SystemExit):  # its traceback says why
             atexit.unregister(self._explain_no_meter)
 
     def _explain_no_meter(self) -> None:
-        if self._loop is None and not getattr(sys.modules.get("mfu_meter.core.live"), "cores_opened", 0):
+        if self._loop is None and not open_cores.has_had_any:
             self._problems.warn(
                 "no step was found: the script made no torch optimizer and started no Trainer in this process. "
                 "If it starts its own workers, launch those with `torchrun -m mfu_meter run`, or use attach."
@@ -97,29 +90,30 @@ class Instrumenter:
         self._get_loop().found(optimizer)
 
     def _lightning_fits(self, trainer: Any) -> None:
-        if callback := self._callback("lightning", "MFUCallback", trainer.callbacks):
+        from mfu_meter.lightning import MFUCallback
+
+        if callback := self._new_callback(MFUCallback, trainer.callbacks):
             trainer.callbacks.insert(0, callback)
 
     def _hugging_face_trains(self, trainer: Any) -> None:
-        if callback := self._callback(
-            "huggingface", "MFUTrainerCallback", trainer.callback_handler.callbacks
-        ):
+        from mfu_meter.huggingface import MFUTrainerCallback
+
+        if callback := self._new_callback(MFUTrainerCallback, trainer.callback_handler.callbacks):
             trainer.add_callback(callback)
 
-    def _callback(self, module: str, name: str, present: list[object]) -> object:
+    def _new_callback(self, kind: type, present: list[object]) -> object:
         """None if the script has a meter of its own."""
-        kind, loop = getattr(import_module(f"mfu_meter.{module}"), name), self._get_loop()
-        is_first = loop.hand_over()
-        if loop.is_metered_by_script() or any(isinstance(callback, kind) for callback in present):
+        is_first = self._get_loop().stand_down()
+        if open_cores or any(isinstance(callback, kind) for callback in present):
             return None
         callback = kind()
-        callback._birth.backdate(self._started_at if is_first else time.time())
+        callback._start_time.backdate(self._started_at if is_first else time.time())
         return callback
 
 
 def _meter_other_ranks(launcher: ModuleType) -> None:
     """Lightning starts the other ranks by running the script again."""
-    plain = getattr(launcher, "_basic_subprocess_cmd", None)
+    plain = getattr(launcher, lightning_private.LAUNCH_COMMAND, None)
 
     def command() -> list[str]:
         python, *rest = plain() if plain else []
@@ -128,4 +122,4 @@ def _meter_other_ranks(launcher: ModuleType) -> None:
         )
 
     if plain is not None:
-        launcher._basic_subprocess_cmd = command  # type: ignore[attr-defined]
+        setattr(launcher, lightning_private.LAUNCH_COMMAND, command)

@@ -10,7 +10,7 @@ from mfu_meter.timing.sums import Sums
 
 _SHORTEST_BLOCK_SECONDS = 0.05  # a cut copies the sums, so quick steps share one
 _WINDOW_SECONDS = 10.0  # about one scrape interval, so that each scrape shows new steps
-_MOST_BLOCKS = 120  # as many as the report's chart can show, in about 12 kB of a ledger
+_MOST_BLOCKS = 120  # as many as the report's chart can show, in about 15 kB of a ledger
 
 
 @dataclass(frozen=True)

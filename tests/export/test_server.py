@@ -87,7 +87,7 @@ def test_series_are_bounded_whatever_is_passed_to_phase(clock):
 
 def test_it_listens_on_loopback_and_frees_its_port():
     with Meter(port=(port := free_port())) as meter:
-        assert meter._core.exporters.server._listener.server_address == ("127.0.0.1", port)
+        assert meter._core._exporters.server._listener.server_address == ("127.0.0.1", port)
         scrape(port)
     assert not answers(f"http://127.0.0.1:{port}/metrics")
     with Meter(port=port) as again:
@@ -168,7 +168,7 @@ def test_a_finished_run_is_served_until_prometheus_next_comes_unless_the_port_is
 
     def finish():
         with Meter(port=port) as meter:
-            meter._core.exporters.server._scrapes = (time.monotonic() - 15, time.monotonic())
+            meter._core._exporters.server._scrapes = (time.monotonic() - 15, time.monotonic())
         assert meter.port == port and value(scrape(port), "finished") == 1
 
     port = free_port()

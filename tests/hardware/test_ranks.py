@@ -74,7 +74,7 @@ def rank_info(monkeypatch, **variables):
         for name, text in variables.items():
             patch.setenv(name, str(text))
         with Meter() as meter:
-            found = meter._core.run.rank_info
+            found = meter._core._run.rank_info
             return found.rank, found.local_rank, found.world_size, meter.snapshot().run
 
 

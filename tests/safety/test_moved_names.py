@@ -7,9 +7,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from mfu_meter import Meter, attach
-from mfu_meter.core import support
 from mfu_meter.lightning import MFUCallback
 from mfu_meter.torch_glue import events, private
+from mfu_meter.torch_glue import version as torch_version
 from tests.support.installed import differences_from, installed
 from tests.support.lin import LIN, layer, rows
 from tests.support.lit import Lit, batches, trainer
@@ -99,7 +99,7 @@ def test_lightnings_steps_are_timed_by_hooks_if_its_loops_have_moved(clock, warn
 
 @pytest.mark.parametrize("version", ["2.6.0+cu124", "2.8.0a0+git1234"])
 def test_on_an_old_torch_every_way_in_stands_down_with_one_warning(version, monkeypatch, warnings):
-    support._is_supported.cache_clear()
+    torch_version._is_supported.cache_clear()
     before, callback = installed(), MFUCallback()
     fitter = trainer(callback)
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))

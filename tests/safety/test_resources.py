@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mfu_meter import Meter, attach
-from mfu_meter.core import live as core
+from mfu_meter.core.process import open_cores
 from mfu_meter.flops.batches import samples_and_tokens, signature_of
 from tests.support.jobs import ledger_in
 from tests.support.lin import layer, rows
@@ -64,7 +64,7 @@ def test_a_sweep_that_never_closes_its_meters(sweep, no_collector):
     (trials, one_trial), (threads, files) = SWEEPS[sweep], held()
     results = [one_trial() for _ in range(trials)]
     most = 4 if "cycle" in sweep else 1  # of meters, each with a thread and at most three descriptors
-    assert len(core.open_cores) <= most
+    assert len(open_cores) <= most
     assert held()[0] <= threads + most and held()[1] <= files + 3 * most
     assert {meter.snapshot().steps for meter in results if meter} <= {1}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
@@ -13,10 +13,11 @@ from torch.optim import Optimizer
 from mfu_meter.adapters.hooks.hooked_model import HookedModel
 from mfu_meter.adapters.hooks.step_finder import StepFinder
 from mfu_meter.base.cleanup import Cleanup
-from mfu_meter.core.live import Core
-from mfu_meter.core.support import is_on
+from mfu_meter.core.interface import InferringCore
+from mfu_meter.core.null import NullCore
+from mfu_meter.core.opening import open_core
 from mfu_meter.flops.counting import graphs
-from mfu_meter.flops.estimating.models import Models, as_models
+from mfu_meter.flops.models import Models, as_models
 from mfu_meter.meter import Meter
 from mfu_meter.options import Keywords, read_options
 from mfu_meter.torch_glue import events
@@ -39,9 +40,9 @@ def attach(
     models, optimizers, checked = as_models(model), _as_optimizers(optimizer), read_options(options)
     if not models:
         raise TypeError("attach needs a model to put its hooks on; pass a torch.nn.Module")
-    if not is_on(checked):
-        return Meter._of(None)
-    core = Core(models, checked)
+    core = open_core(models, checked)
+    if isinstance(core, NullCore):
+        return Meter._of(core)
     with core.problems.guard("attaching hooks"):
         hooks = Hooks(core)
         for each in optimizers:
@@ -68,16 +69,20 @@ def _as_optimizers(value: Any) -> list[Optimizer]:
     return found
 
 
+class _GraphCall(NamedTuple):
+    """A compiled graph, seen as a pass of a model."""
+
+    model: HookedModel  # whose weights it takes
+    batch_positions: list[int]  # among its arguments
+
+
 class Hooks:
     """Reports to a `StepFinder` what the loop does, until the core closes."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: InferringCore) -> None:
         self.finder = finder = StepFinder(core)
-        self._core = core
-        # For each compiled graph: whose weights it takes, and which of its arguments are the batch.
-        self._graphs: WeakKeyDictionary[graphs.Graph, tuple[HookedModel, list[int]] | None] = (
-            WeakKeyDictionary()
-        )
+        self.core = core
+        self._graphs: WeakKeyDictionary[graphs.Graph, _GraphCall | None] = WeakKeyDictionary()
         self._unhook: dict[HookedModel, Cleanup] = {}
         safely, until = self._safely, core.closing
         until.add(self._unhook_all)
@@ -97,16 +102,16 @@ class Hooks:
             events.updates.use(until, safely(finder.after_update))
 
     def watch(self, model: nn.Module) -> None:
-        watched = self.finder.trained.watch(model)
-        for dead in self._unhook.keys() - set(self.finder.trained.watched):
+        hooked = self.finder.trained.watch(model)
+        for dead in self._unhook.keys() - set(self.finder.trained.hooked):
             self._unhook.pop(dead).run()
-        self._core.models.add(model)
+        self.core.models.add(model)
         self._graphs.clear()
-        until = self._unhook[watched] = Cleanup()
-        before = self._safely(partial(self.finder.before_pass, watched))
-        watched.hook(until, before, self._safely(self.finder.after_pass))
-        with self._core.problems.guard("keeping hooks out of copies"):
-            watched.keep_out_of_exports(until)
+        until = self._unhook[hooked] = Cleanup()
+        before = self._safely(partial(self.finder.before_pass, hooked))
+        hooked.hook(until, before, self._safely(self.finder.after_pass))
+        with self.core.problems.guard("keeping hooks out of copies"):
+            hooked.keep_out_of_exports(until)
 
     def _unhook_all(self) -> None:
         for cleanup in self._unhook.values():
@@ -117,16 +122,18 @@ class Hooks:
         if graph not in self._graphs:
             self._graphs[graph] = self._owner_and_inputs(args)
         found = self._graphs[graph]
-        if found is None or any(watched.is_being_called for watched in self.finder.trained.watched):
+        if found is None or any(hooked.is_being_called for hooked in self.finder.trained.hooked):
             return None
-        self.finder.before_pass(found[0], tuple(args[index] for index in found[1]), compiled=True)
+        self.finder.before_pass(
+            found.model, tuple(args[index] for index in found.batch_positions), compiled=True
+        )
         return self._safely(self.finder.after_pass)
 
-    def _owner_and_inputs(self, args: Sequence[Any]) -> tuple[HookedModel, list[int]] | None:
+    def _owner_and_inputs(self, args: Sequence[Any]) -> _GraphCall | None:
         owners = {
-            id(tensor): watched
-            for watched in sorted(self.finder.trained.watched, key=lambda watched: watched.is_trained)
-            if (model := watched.model()) is not None
+            id(tensor): hooked
+            for hooked in sorted(self.finder.trained.hooked, key=lambda hooked: hooked.is_trained)
+            if (model := hooked.model()) is not None
             for tensor in (*model.parameters(), *model.buffers())
         }
         used = [owners[id(arg)] for arg in args if id(arg) in owners]
@@ -135,14 +142,15 @@ class Hooks:
             for index, arg in enumerate(args)
             if isinstance(arg, Tensor) and not isinstance(arg, nn.Parameter) and id(arg) not in owners
         ]
-        return (max(used, key=lambda watched: watched.is_trained), inputs) if used else None
+        return _GraphCall(max(used, key=lambda hooked: hooked.is_trained), inputs) if used else None
 
     def _safely(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        recorder, problems = self._core.recorder, self._core.problems
+        """As a hook: it raises nothing of its own, does nothing once the core is closed, and is never compiled."""
+        loop, problems = self.core.loop, self.core.problems
 
         def call(*args: Any) -> Any:
             try:
-                return None if recorder.thread is None else function(*args)
+                return None if loop.thread is None else function(*args)
             except Exception as error:
                 return problems.failed("finding steps", error)
             except BaseException:

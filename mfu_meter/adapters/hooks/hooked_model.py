@@ -23,17 +23,21 @@ _WRAPPED = ("module", "_forward_module", "_orig_mod")
 
 
 class _Call(threading.local):
-    layer: int | None = (
-        None  # the id of the outermost one whose call is under way, which it must not keep alive
-    )
+    # The outermost layer whose call is under way. It is an id, so as not to keep the model alive.
+    layer: int | None = None
     last_raised = False
 
 
 class HookedModel:
+    """Its layers are the model and those inside it that it only wraps, as DDP does. Each gets the hooks."""
+
     def __init__(self, model: nn.Module) -> None:
         self.model = weakref.ref(model)
         self.is_trained = False
-        self.marks = new_tag(), new_tag()  # on a step's path, for a pass without a gradient and with one
+        self.tags = (
+            new_tag(),
+            new_tag(),
+        )  # for a step's fingerprint: of a pass without a gradient, and with one
         self._call = _Call()
         # Evaluation often calls the bare model, past its wrappers.
         self._layers = [weakref.ref(model)]
@@ -41,7 +45,7 @@ class HookedModel:
             (model,) = children.values()
             self._layers.append(weakref.ref(model))
         self._hooks = Cleanup()
-        self._put_on: Callable[[], None] = lambda: None
+        self.put_hooks_on: Callable[[], None] = lambda: None
 
     @property
     def in_train_mode(self) -> bool:
@@ -62,9 +66,7 @@ class HookedModel:
             # A checkpoint runs the model again in backward, and cuts that call short by an exception.
             if self._call.layer in (None, id(module)) and not private.in_backward():
                 self._call.last_raised, self._call.layer = self.is_being_called, id(module)
-                before(
-                    ((*args, kwargs) if args else kwargs) if kwargs else args[0] if len(args) == 1 else args
-                )
+                before(_batch_of(args, kwargs))
 
         def left(module: nn.Module, args: object, output: object) -> None:
             if self._call.layer == id(module):
@@ -80,9 +82,12 @@ class HookedModel:
                     self._hooks.add(first.remove)
                     self._hooks.add(module.register_forward_hook(_Hook(layer, left)).remove)
 
-        self._put_on = put_on
-        until.add(self._hooks.run)
+        self.put_hooks_on = put_on
+        until.add(self.take_hooks_off)
         put_on()
+
+    def take_hooks_off(self) -> None:
+        self._hooks.run()
 
     def keep_out_of_exports(self, until: Cleanup) -> None:
         _kept_out_of_exports.use(until, self)
@@ -105,6 +110,13 @@ class _Hook:
         return partial, (sys.audit, "mfu_meter.hook")
 
 
+def _batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call's arguments, as nearly as possible in the form that the loader gave them."""
+    if kwargs:
+        return (*args, kwargs) if args else kwargs
+    return args[0] if len(args) == 1 else args
+
+
 def _leaving_hooks_out(original: Callable[[nn.Module], dict[str, Any]]) -> Callable[..., Any]:
     return lambda module: private.without_hooks(original(module), lambda hook: type(hook) is _Hook)
 
@@ -117,13 +129,13 @@ def _with_hooks_lifted(original: Callable[..., Any]) -> Callable[..., Any]:
         models: tuple[HookedModel, ...] = () if depth else _kept_out_of_exports.users
         depth += 1
         try:
-            for watched in models:
-                watched._hooks.run()
+            for hooked in models:
+                hooked.take_hooks_off()
             return original(*args, **kwargs)
         finally:
             depth -= 1
-            for watched in models:
-                watched._put_on()
+            for hooked in models:
+                hooked.put_hooks_on()
 
     return lifted
 

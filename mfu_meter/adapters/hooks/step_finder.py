@@ -19,11 +19,8 @@ from mfu_meter.adapters.hooks.eval_heuristics import EvalHeuristics
 from mfu_meter.adapters.hooks.hooked_model import HookedModel
 from mfu_meter.adapters.hooks.saves import holds_weights
 from mfu_meter.adapters.hooks.trained_models import TrainedModels
-from mfu_meter.core.live import Core
+from mfu_meter.core.interface import InferringCore
 from mfu_meter.flops.batches import signature_of
-from mfu_meter.flops.counting.fingerprint import thread_offset
-from mfu_meter.flops.estimating.unsure import MISSED_PASS
-from mfu_meter.timing.marks import Note
 from mfu_meter.timing.phases import (
     AFTER_BACKWARD,
     AFTER_EVAL,
@@ -33,15 +30,22 @@ from mfu_meter.timing.phases import (
     FORWARD,
     IN_STEP,
     OTHER,
-    STEP,
 )
 from mfu_meter.torch_glue.patches import Call
 from mfu_meter.torch_glue.private import in_backward
 
-_MOST_SHAPED_PASSES = 8  # a step's cost is remembered by the shapes of this many of its passes
+_MOST_SHAPED_PASSES = (
+    8  # whose shapes go into a step's signature; those of later ones only tag its fingerprint
+)
+# With this many and no backward pass, what was taken for a step is none. A recurrent model may be called for
+# each position. Compiled graphs get a lower limit until a step has been found, since a step that is compiled
+# whole shows nothing else, and the user should hear of that soon.
 _MOST_PASSES = 4096
 _MOST_RUNS_OF_GRAPHS = 64
 _MOST_FETCHES = 64
+_UPDATES_BEFORE_WARNING = 3  # that no step was found; the first may come before any hook is on
+# A step with no backward pass is dropped if nothing has happened in it for as long as a stall takes.
+_IDLE_STEPS, _IDLE_SECONDS = 10, 1
 _TWO_THREADS = "two threads train at once, and only one of them is counted at a time."
 _USE_METER = "Use Meter, and put `with meter.step(batch):` around each step, outside any compiled function."
 
@@ -51,91 +55,98 @@ _this_thread = threading.local()  # tells threads apart, though a new one may ge
 @dataclass
 class _OpenStep:
     number: int
-    opener: HookedModel
+    first_model: HookedModel
     in_eval_mode: bool  # it is evaluation after all, unless a backward pass follows
     idle_since: float
     passes: int = 1
-    has_new_batch: bool = False
+    has_new_batch: bool = False  # a fetch has followed its last pass
     fetches: int = 0
-    has_grad: bool = False
+    has_grad: bool = False  # a trained model has had a pass with a gradient
     has_backward: bool = False
     may_have_ended: bool = False  # no pass with a gradient has followed its last backward
-    path_at_backward: int = 0
+    fingerprint_at_backward: int = 0
     thread_state: object = field(default_factory=lambda: vars(_this_thread))
-    updated: set[int] = field(default_factory=set)
+    updated: set[int] = field(default_factory=set)  # the ids of the optimizers that have stepped
     is_complete: bool = False  # its updates ran in gradient hooks, so it ends with the backward pass
 
 
 class StepFinder:
-    def __init__(self, core: Core) -> None:
+    """Hooks call it from any thread. It acts on the training thread's, and leaves the user's own steps alone."""
+
+    def __init__(self, core: InferringCore) -> None:
         self.trained = TrainedModels()
-        self.steps = self.passes = self.updates = 0
+        self.steps = self.passes = self.updates = 0  # found or seen so far
         self.explains_no_steps = True
-        self._recorder = core.recorder
-        self._recorder.always_split = True
-        self._problems = core.problems
-        self._awaited: set[int] = set()  # the optimizers whose updates complete a step
+        self._core = core
+        self._loop = core.loop
+        self._heuristics = EvalHeuristics()
+        self._awaited: set[int] = set()  # the ids of the optimizers whose updates complete a step
         self._step: _OpenStep | None = None
-        self._habits = EvalHeuristics()
-        self._evaluated_lead: tuple[int, int] | None = None  # after which step, and of how many passes
-        self._evaluating = self._no_grad_is_eval = self._in_update = self._awaits_backward = False
-        self._stray_backward = False
-        self._saving: Call | None = None
         self._owns_step = False  # also while it begins or ends, when `_step` does not say so
-        self._passed_over: int | None = None  # another thread, whose last pass was a teacher's
+        self._evaluating = False  # the open `eval` phase is ours
+        self._no_grad_is_eval = False  # until the next pass with a gradient
+        self._evaluated_prefix: tuple[int, int] | None = None  # after which step, and of how many passes
+        self._in_update = False
+        self._awaits_backward = False  # no step begins until the loop shows one
+        self._had_backward_outside_step = False
+        self._saving: Call | None = None  # the `torch.save` that opened the checkpoint phase
+        self._teacher_thread: int | None = (
+            None  # another thread, whose last pass was of a model that is not trained
+        )
+        core.split_every_step()
 
     def expect(self, optimizer: Any) -> None:
         if new := self.trained.add_optimizer(optimizer):
             self._awaited.add(id(new))
             weakref.finalize(new, self._awaited.discard, id(new))
 
-    def before_pass(self, watched: HookedModel, batch: Any, *, compiled: bool = False) -> None:
+    def before_pass(self, hooked: HookedModel, batch: Any, *, compiled: bool = False) -> None:
         if in_backward():
             return
-        trains = watched.is_trained and torch.is_grad_enabled()
-        if get_ident() != self._recorder.thread:
-            self._follow_thread(watched, trains)
+        trains = hooked.is_trained and torch.is_grad_enabled()
+        if get_ident() != self._loop.thread:
+            self._follow_thread(hooked, trains)
         if not self._is_ours():
             return
         self.passes += 1
-        had_lead = self._step is not None and not self._step.has_grad
+        had_prefix = self._step is not None and not self._step.has_grad
         if self._step:
-            self._close_if_over(self._step, watched, trains)
+            self._close_if_over(self._step, hooked, trains)
         if self._step:
             self._continue(self._step, batch, compiled)
-        elif self._evaluates(watched, trains):
-            self._habits.fetched(None)
+        elif self._evaluates(hooked, trains):
+            self._heuristics.fetched(None)
             self._set_evaluating(EVAL)
         elif not self._awaits_backward:
-            self._begin(watched, batch)
-            if trains and not had_lead:
-                self._habits.lead_was_evaluation(0)
+            self._begin(hooked, batch)
+            if trains and not had_prefix:
+                self._heuristics.prefix_was_evaluation(0)
         if self._step and trains:
             self._step.has_grad, self._no_grad_is_eval = True, False
         # Node numbers show neither a pass without a gradient, nor which of two like models ran.
-        if self._step and not (trains and watched is self.trained.main):
-            thread_offset().value += watched.marks[torch.is_grad_enabled()]
+        if self._step and not (trains and hooked is self.trained.main):
+            self._core.add_to_fingerprint(hooked.tags[torch.is_grad_enabled()])
 
     def after_pass(self) -> None:
         if self._step:
-            self._step.idle_since = self._recorder.now()
-            if self._step.may_have_ended and self._recorder.phase == FORWARD and self._is_ours():
-                self._recorder.switch(AFTER_BACKWARD)
-        elif self._recorder.phase == EVAL and self._evaluating and self._is_ours():
-            self._recorder.switch(AFTER_EVAL)
+            self._step.idle_since = self._core.now()
+            if self._step.may_have_ended and self._loop.phase == FORWARD and self._is_ours():
+                self._core.switch(AFTER_BACKWARD)
+        elif self._loop.phase == EVAL and self._evaluating and self._is_ours():
+            self._core.switch(AFTER_EVAL)
 
     def after_backward(self, call: Call, has_raised: bool) -> None:
         if not call.kwargs.get("accumulate_grad", True) or in_backward() or not self._is_ours():
             return
         step = self._step
-        self._awaits_backward, self._stray_backward = False, step is None
+        self._awaits_backward, self._had_backward_outside_step = False, step is None
         if step and has_raised:
-            self._abandon(Note.ABANDONED)
+            self._abandon()
         elif step and step.is_complete:
             self._end()
         elif step:
             step.has_backward = step.may_have_ended = True
-            step.path_at_backward = self._recorder.estimator.path
+            step.fingerprint_at_backward = self._core.fingerprint()
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._in_update = True  # L-BFGS runs many passes inside one
@@ -152,9 +163,9 @@ class StepFinder:
         step, key = self._step, id(optimizer)
         if step is None:
             self._awaited |= {key} if self.trained.optimizers else set()
-            if self._stray_backward and self._evaluating:
-                self._habits.trains_in_eval_mode = True
-            if self.updates == 3 and not self.steps and not self._evaluating:
+            if self._had_backward_outside_step and self._evaluating:
+                self._heuristics.trains_in_eval_mode = True
+            if self.updates == _UPDATES_BEFORE_WARNING and not self.steps and not self._evaluating:
                 self._explain_no_steps()
             return
         if key in step.updated:  # the others take turns with it, as a generator does with its critic
@@ -166,57 +177,57 @@ class StepFinder:
 
     def before_fetch(self, call: Call) -> None:
         source = call.args[0]
-        if get_ident() != self._recorder.thread:
+        if get_ident() != self._loop.thread:
             return
         if self._is_ours():
             self._in_update = False
             self._end_before_fetch()
-            self._habits.fetched(source)
+            self._heuristics.fetched(source)
             is_eval = self._no_grad_is_eval or (
-                self._habits.trains_in_eval_mode is False and self.trained.in_eval_mode
+                self._heuristics.trains_in_eval_mode is False and self.trained.in_eval_mode
             )
-            is_eval = is_eval and self._step is None and not self._habits.feeds_training(source)
+            is_eval = is_eval and self._step is None and not self._heuristics.feeds_training(source)
             self._set_evaluating(EVAL if is_eval else None)
-        self._recorder.enter(DATA_WAIT)
+        self._core.enter(DATA_WAIT)
 
     def after_fetch(self, call: Call, has_raised: bool) -> None:
-        if get_ident() == self._recorder.thread and self._recorder.phase == DATA_WAIT:
-            self._recorder.leave(DATA_WAIT)
+        if get_ident() == self._loop.thread and self._loop.phase == DATA_WAIT:
+            self._core.leave(DATA_WAIT)
             self.after_pass()
 
     def before_save(self, call: Call) -> None:
-        recorder = self._recorder
-        if recorder.has_lost_its_thread:
+        loop = self._loop
+        if loop.has_lost_its_thread():
             self._take_over()
-        if get_ident() != recorder.thread or self._saving is not None or recorder.phase == CHECKPOINT:
+        if get_ident() != loop.thread or self._saving is not None or loop.phase == CHECKPOINT:
             return
         saved = call.args[0] if call.args else call.kwargs.get("obj")
-        holds_state = recorder.checkpoints.awaits_save(recorder.steps_begun)
+        holds_state = self._core.awaits_save
         if not holds_state and not holds_weights(saved, self.trained.weights()):
             return
         if self._step and self._step.may_have_ended and self._is_ours():
             self._end_earlier()
-        if not recorder.in_step and recorder.phase != DATA_WAIT:
+        if not loop.in_step and loop.phase != DATA_WAIT:
             self._saving = call
-            recorder.enter(CHECKPOINT)
+            self._core.enter(CHECKPOINT)
 
     def after_save(self, call: Call, has_raised: bool) -> None:
         if self._saving is call:
-            if self._recorder.phase == CHECKPOINT:
-                self._recorder.leave(CHECKPOINT, has_raised)
+            if self._loop.phase == CHECKPOINT:
+                self._core.leave(CHECKPOINT, has_raised)
             self._saving = None
 
     def interrupted(self) -> None:
         """Ctrl-C came in the middle of one of these methods. The open step is dropped, whatever its state."""
-        if self._recorder.is_training_thread() and self._owns_step:
-            self._abandon(Note.ABANDONED)
+        if self._loop.is_training_thread() and self._owns_step:
+            self._abandon()
 
     def finish(self) -> None:
-        if self._step and self._step.may_have_ended and get_ident() != self._recorder.thread:
+        if self._step and self._step.may_have_ended and get_ident() != self._loop.thread:
             self._take_over()
         if self._step and self._step.has_backward and self._is_ours():
             self._end_earlier()
-        if not self.steps and (self.passes or self.updates) and self._recorder.last_step_at is None:
+        if not self.steps and (self.passes or self.updates) and self._loop.last_step_at is None:
             self._explain_no_steps()
 
     def why_no_steps(self) -> str:
@@ -228,102 +239,107 @@ class StepFinder:
 
     def _explain_no_steps(self) -> None:
         if self.explains_no_steps:
-            self._problems.warn(f"no step was found: {self.why_no_steps()}. {_USE_METER}", key="no steps")
+            self._core.problems.warn(
+                f"no step was found: {self.why_no_steps()}. {_USE_METER}", key="no steps"
+            )
 
     def _is_ours(self) -> bool:
         """False in another thread, and inside a step or phase that the user has opened."""
-        recorder = self._recorder
-        if not recorder.is_training_thread():
+        loop = self._loop
+        if not loop.is_training_thread():
             return False
-        if self._step and not (recorder.in_step and recorder.steps_begun == self._step.number):
+        if self._step and not (loop.in_step and loop.steps_begun == self._step.number):
             self._step, self._owns_step = None, False  # a step of the user's has taken its place
-        if recorder.in_step:
-            return self._step is not None and recorder.phase in IN_STEP
-        return self._evaluating if recorder.phase in (EVAL, AFTER_EVAL) else recorder.phase == OTHER
+        if loop.in_step:
+            return self._step is not None and loop.phase in IN_STEP
+        return self._evaluating if loop.phase in (EVAL, AFTER_EVAL) else loop.phase == OTHER
 
-    def _follow_thread(self, watched: HookedModel, trains: bool) -> None:
-        """A pass in another thread. Evaluation and actors run beside a loop, so most do not move it."""
-        recorder, step = self._recorder, self._step
-        if self._evaluates(watched, trains):
+    def _follow_thread(self, hooked: HookedModel, trains: bool) -> None:
+        """A pass in another thread. Evaluation and RL actors run beside a loop, so only training moves the meter."""
+        loop, step = self._loop, self._step
+        if self._evaluates(hooked, trains):
             return
-        if recorder.has_lost_its_thread:
+        if loop.has_lost_its_thread():
             self._take_over()
         elif not trains:
-            self._passed_over = None if watched.is_trained else get_ident()
-        elif recorder.in_step and (step is None or (step.has_grad and not step.may_have_ended)):
-            recorder.estimator.appraiser.doubt(_TWO_THREADS)
-        elif recorder.in_step or recorder.phase in (OTHER, AFTER_EVAL):
-            if self._passed_over == get_ident():
-                recorder.estimator.unsure.add(MISSED_PASS)
+            self._teacher_thread = None if hooked.is_trained else get_ident()
+        elif loop.in_step and (step is None or (step.has_grad and not step.may_have_ended)):
+            self._core.doubt(_TWO_THREADS)
+        elif loop.in_step or loop.phase in (OTHER, AFTER_EVAL):
+            if self._teacher_thread == get_ident():
+                self._core.note_missed_pass()
             self._take_over()
 
     def _take_over(self) -> None:
-        self._recorder.move_here()
-        self._passed_over = None
+        self._core.move_here()
+        self._teacher_thread = None
         if self._step and self._step.may_have_ended:
             self._end_earlier()
         elif self._step:
-            self._abandon(Note.ABANDONED)
+            self._abandon()
 
-    def _evaluates(self, watched: HookedModel, trains: bool) -> bool:
-        habit = self._habits.trains_in_eval_mode
-        if not trains and (self._no_grad_is_eval or watched.is_trained):
-            return self._no_grad_is_eval or not watched.in_train_mode
-        return not habit and (habit is False or not trains) and self.trained.in_eval_mode
+    def _evaluates(self, hooked: HookedModel, trains: bool) -> bool:
+        trains_in_eval_mode = self._heuristics.trains_in_eval_mode
+        if not trains and (self._no_grad_is_eval or hooked.is_trained):
+            return self._no_grad_is_eval or not hooked.in_train_mode
+        return (
+            not trains_in_eval_mode
+            and (trains_in_eval_mode is False or not trains)
+            and self.trained.in_eval_mode
+        )
 
-    def _close_if_over(self, step: _OpenStep, watched: HookedModel, trains: bool) -> None:
+    def _close_if_over(self, step: _OpenStep, hooked: HookedModel, trains: bool) -> None:
         """A pass is about to begin. It may belong to the next step, or show that this one was none."""
         if step.has_backward:
-            begins_anew = self._evaluates(watched, trains) or (watched is step.opener and not step.updated)
+            begins_anew = self._evaluates(hooked, trains) or (hooked is step.first_model and not step.updated)
             if begins_anew and step.may_have_ended and not self._in_update:
                 self._end_earlier()
-        elif self._was_evaluation(step, watched, trains):
-            self._abandon(Note.WAS_EVAL)
-        elif watched.last_pass_raised or self._has_gone_cold(step):
-            self._abandon(Note.ABANDONED)
+        elif self._was_evaluation(step, hooked, trains):
+            self._abandon(was_eval=True)
+        elif hooked.last_pass_raised or self._has_been_idle(step):
+            self._abandon()
 
-    def _has_gone_cold(self, step: _OpenStep) -> bool:
+    def _has_been_idle(self, step: _OpenStep) -> bool:
         """As after Ctrl-C, or a pass by hand in a notebook."""
-        return self._recorder.now() - step.idle_since > max(10 * self._recorder.estimator.step_seconds, 1)
+        return self._core.now() - step.idle_since > max(_IDLE_STEPS * self._core.step_seconds, _IDLE_SECONDS)
 
-    def _was_evaluation(self, step: _OpenStep, watched: HookedModel, trains: bool) -> bool:
-        if watched.is_trained and step.in_eval_mode and not self._habits.trains_in_eval_mode:
-            return watched.in_train_mode or not trains
+    def _was_evaluation(self, step: _OpenStep, hooked: HookedModel, trains: bool) -> bool:
+        if hooked.is_trained and step.in_eval_mode and not self._heuristics.trains_in_eval_mode:
+            return hooked.in_train_mode or not trains
         if step.has_grad:
             return False
         if not trains:
-            self._no_grad_is_eval = self._habits.lead_is_evaluation(step.passes)
-        return self._evaluates(watched, trains) or (trains and self._lead_was_evaluation(step.passes))
+            self._no_grad_is_eval = self._heuristics.prefix_is_evaluation(step.passes)
+        return self._evaluates(hooked, trains) or (trains and self._prefix_was_evaluation(step.passes))
 
-    def _lead_was_evaluation(self, passes: int) -> bool:
-        """One that was taken for evaluation and then comes before the next step too was a teacher's."""
-        if self._evaluated_lead == (self.steps - 1, passes):
-            self._recorder.estimator.unsure.add(MISSED_PASS)
-        if was_evaluation := self._habits.lead_was_evaluation(passes):
-            self._evaluated_lead = self.steps, passes
+    def _prefix_was_evaluation(self, passes: int) -> bool:
+        """A prefix that was taken for evaluation, and then comes before the next step too, was a teacher's work."""
+        if self._evaluated_prefix == (self.steps - 1, passes):
+            self._core.note_missed_pass()
+        if was_evaluation := self._heuristics.prefix_was_evaluation(passes):
+            self._evaluated_prefix = self.steps, passes
         return was_evaluation
 
-    def _begin(self, watched: HookedModel, batch: Any) -> None:
-        recorder = self._recorder
+    def _begin(self, hooked: HookedModel, batch: Any) -> None:
         self._set_evaluating(None)
         self._owns_step = True
-        self._owns_step = recorder.begin_step(batch)
+        self._owns_step = self._core.begin_step(batch)
         if self._owns_step:
-            in_eval_mode = watched.is_trained and not watched.in_train_mode
-            self._step = _OpenStep(recorder.steps_begun, watched, in_eval_mode, recorder.now())
+            in_eval_mode = hooked.is_trained and not hooked.in_train_mode
+            self._step = _OpenStep(self._loop.steps_begun, hooked, in_eval_mode, self._core.now())
 
     def _continue(self, step: _OpenStep, batch: Any, compiled: bool) -> None:
         step.passes += 1
         if step.may_have_ended:
             step.may_have_ended = not torch.is_grad_enabled()  # a teacher may come last
-            self._recorder.switch(FORWARD)
+            self._core.switch(FORWARD)
         if step.has_new_batch:  # one backward pass over several batches
             step.has_new_batch = False
-            self._recorder.add_batch(batch)
+            self._core.add_call(batch, is_new_batch=True)
         elif step.passes <= _MOST_SHAPED_PASSES:
-            self._recorder.estimator.extend(batch)
+            self._core.add_call(batch, is_new_batch=False)
         elif not compiled:
-            thread_offset().value += hash(signature_of(batch))
+            self._core.add_to_fingerprint(hash(signature_of(batch)))
         most = _MOST_RUNS_OF_GRAPHS if compiled and not self.steps else _MOST_PASSES
         if step.passes > most and not step.has_backward:
             self._give_up()
@@ -335,38 +351,43 @@ class StepFinder:
         step.fetches, step.has_new_batch = step.fetches + 1, True
         if step.has_backward:
             self._end_earlier()
-        elif not step.has_grad or (step.in_eval_mode and not self._habits.trains_in_eval_mode):
-            self._abandon(Note.WAS_EVAL)
+        elif not step.has_grad or (step.in_eval_mode and not self._heuristics.trains_in_eval_mode):
+            self._abandon(was_eval=True)
         elif step.fetches > _MOST_FETCHES:
             self._give_up()
 
     def _give_up(self) -> None:
         """Leave the loop alone until it shows a backward pass."""
-        self._abandon(Note.ABANDONED)
+        self._abandon()
         self._awaits_backward = True
         if not self.steps:
             self._explain_no_steps()
 
     def _end_earlier(self) -> None:
-        if self._step and self._step.thread_state is not vars(_this_thread):  # each numbers its nodes apart
-            self._recorder.estimator.path = self._step.path_at_backward
-        self._recorder.switch(STEP, Note.ENDED_EARLIER)
-        self._end()
+        step = self._pop_finished_step()
+        # Autograd numbers each thread's nodes apart, so on another thread the fingerprint cannot be read now.
+        has_moved = step is not None and step.thread_state is not vars(_this_thread)
+        self._core.end_step_earlier(step.fingerprint_at_backward if step and has_moved else None)
+        self._owns_step = False
 
     def _end(self) -> None:
+        self._pop_finished_step()
+        self._core.end_step()
+        self._owns_step = False
+
+    def _pop_finished_step(self) -> _OpenStep | None:
         step, self._step = self._step, None
         self.steps += 1
         if step and step.has_grad:
-            self._habits.trained(in_eval_mode=step.in_eval_mode)
-        self._recorder.end_step()
-        self._owns_step = False
+            self._heuristics.trained(in_eval_mode=step.in_eval_mode)
+        return step
 
-    def _abandon(self, note: Note) -> None:
+    def _abandon(self, *, was_eval: bool = False) -> None:
         self._step = None
-        self._recorder.abandon_step(note)
+        self._core.abandon_step(was_eval=was_eval)
         self._owns_step = False
 
     def _set_evaluating(self, phase: str | None) -> None:
         if phase is not None or self._evaluating:
             self._evaluating = phase is not None
-            self._recorder.switch(phase or OTHER)
+            self._core.switch(phase or OTHER)

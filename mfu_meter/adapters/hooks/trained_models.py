@@ -13,20 +13,20 @@ class TrainedModels:
     """It keeps no model or optimizer alive."""
 
     def __init__(self) -> None:
-        self.watched: list[HookedModel] = []
+        self.hooked: list[HookedModel] = []
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.main: HookedModel | None = None  # the first model that is trained
 
     @property
     def in_eval_mode(self) -> bool:
-        return not any(each.in_train_mode for each in self.watched if each.is_trained)
+        return not any(each.in_train_mode for each in self.hooked if each.is_trained)
 
     def watch(self, model: nn.Module) -> HookedModel:
-        self.watched = [
-            *(each for each in self.watched if each.model() is not None),
+        self.hooked = [
+            *(each for each in self.hooked if each.model() is not None),
             new := HookedModel(model),
         ]
-        self._find()
+        self._mark_trained()
         return new
 
     def add_optimizer(self, optimizer: Any) -> Optimizer | None:
@@ -36,13 +36,13 @@ class TrainedModels:
         if not isinstance(optimizer, Optimizer) or optimizer in self.optimizers:
             return None
         self.optimizers.add(optimizer)
-        self._find()
+        self._mark_trained()
         return optimizer
 
     def weights(self) -> list[list[nn.Parameter]]:
         """Those that are trained, of each model that is."""
         updated = self._updated_ids()
-        models = [model for each in self.watched if each.is_trained and (model := each.model()) is not None]
+        models = [model for each in self.hooked if each.is_trained and (model := each.model()) is not None]
         return [
             [weight for weight in model.parameters() if id(weight) in updated and weight.requires_grad]
             or [weight for weight in model.parameters() if weight.requires_grad]
@@ -52,14 +52,14 @@ class TrainedModels:
     def _updated_ids(self) -> set[int]:
         return {id(p) for each in self.optimizers for group in each.param_groups for p in group["params"]}
 
-    def _find(self) -> None:
+    def _mark_trained(self) -> None:
         updated = self._updated_ids()
         weights = [
-            list(model.parameters()) if (model := each.model()) is not None else [] for each in self.watched
+            list(model.parameters()) if (model := each.model()) is not None else [] for each in self.hooked
         ]
         trained = [any(id(weight) in updated for weight in own) for own in weights]
         if not any(trained):  # no optimizer was given, or it holds copies of the weights
             trained = [any(weight.requires_grad for weight in own) for own in weights]
-        for watched, is_trained in zip(self.watched, trained, strict=True):
-            watched.is_trained = is_trained or not any(trained)
-        self.main = next((watched for watched in self.watched if watched.is_trained), None)
+        for hooked, is_trained in zip(self.hooked, trained, strict=True):
+            hooked.is_trained = is_trained or not any(trained)
+        self.main = next((hooked for hooked in self.hooked if hooked.is_trained), None)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from mfu_meter.torch_glue.private import next_node_number
 
 MOST_NODES = 2**20  # more than any step makes, so a larger fingerprint holds a tag
-_LARGEST_TAG = 2**28  # sums of a few tags stay within one digit of a Python int, which is the quickest to add
+_LARGEST_TAG = 2**28  # so two steps that differ have one fingerprint by a chance of about one in this
 
 
 @dataclass(slots=True)

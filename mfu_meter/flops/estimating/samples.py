@@ -1,6 +1,7 @@
-"""Remembers counted steps by their batch's signature and their path, and says what an uncounted one cost."""
+"""Keeps counted steps by their batch's signature and their fingerprint, and says what an uncounted one cost."""
 
 from collections import deque
+from enum import IntEnum
 from typing import NamedTuple
 
 from mfu_meter.base.work import Work, blend, mean
@@ -8,48 +9,66 @@ from mfu_meter.flops.batches import Signature
 from mfu_meter.flops.counting.fingerprint import MOST_NODES
 from mfu_meter.flops.estimating.shape_fit import ShapeModel
 
-_MOST_SAMPLES = 256
-_SETTLED_AFTER = 6
-_MANY_PATHS = 6
+_MOST_SAMPLES = 256  # each new count refits them all in exact arithmetic, which must stay quick
+_COUNTS_FOR_A_CHANGE = 6  # in a row; work that takes two values at random does that once in 64 times
+_MANY_FINGERPRINTS = 6  # with equal work, after which one more is taken to have that work too
+
+
+class Variation(IntEnum):
+    """How counts at one signature have differed."""
+
+    NONE = 0
+    WITH_FINGERPRINT = 1
+    UNSEEN = 2  # even at one fingerprint
+
+
+class Estimate(NamedTuple):
+    work: Work
+    exact: bool
 
 
 class _Sample(NamedTuple):
     signature: Signature
-    path: int
+    fingerprint: int
     work: Work
 
 
 class CountedSamples:
     def __init__(self) -> None:
+        self.fingerprints: set[int] = set()
+        self.aliases: set[int] = (
+            set()
+        )  # the fingerprints that counted steps would have had without the counter
+        self.variation = Variation.NONE
         self._samples: deque[_Sample] = deque(maxlen=_MOST_SAMPLES)
         self._models: dict[int | None, ShapeModel] = {}
-        self.paths: set[int] = set()
-        self.aliases: set[int] = set()  # the paths that counted steps would have taken unwatched
-        self.varies = False  # two counts at one signature have differed
-        self.varies_unseen = False  # ... and on one path
 
-    def __bool__(self) -> bool:
+    @property
+    def has_flops(self) -> bool:
         return any(sample.work.flops for sample in self._samples)
 
-    def knows(self, signature: Signature, path: int) -> bool:
-        """Where many paths have not changed the work, as with routed experts, one more tells nothing."""
-        if path in self.paths or path in self.aliases:
-            return True
-        return (
-            not self.varies and len(self.paths) >= _MANY_PATHS and not self._model(None).is_refuted(signature)
-        )
+    @property
+    def varies(self) -> bool:
+        return self.variation > Variation.NONE
 
-    def add(self, signature: Signature, path: int, work: Work) -> None:
+    def knows(self, signature: Signature, fingerprint: int) -> bool:
+        """Whether a count at this fingerprint would tell nothing new. Routed experts have many, all with one work."""
+        if fingerprint in self.fingerprints or fingerprint in self.aliases:
+            return True
+        has_many = len(self.fingerprints) >= _MANY_FINGERPRINTS
+        return has_many and not self.varies and not self._model(None).is_refuted(signature)
+
+    def add(self, signature: Signature, fingerprint: int, work: Work) -> None:
         alike = [sample for sample in self._samples if sample.signature == signature]
-        unlike = [sample.path for sample in alike if not work.has_flops_of(sample.work)]
-        self.varies |= bool(unlike)
-        self.varies_unseen |= path in unlike
-        if _has_changed_for_good([sample.work for sample in alike if sample.path == path], work):
+        if differing := [sample.fingerprint for sample in alike if not work.has_flops_of(sample.work)]:
+            seen = Variation.UNSEEN if fingerprint in differing else Variation.WITH_FINGERPRINT
+            self.variation = max(self.variation, seen)
+        if _has_changed_for_good([each.work for each in alike if each.fingerprint == fingerprint], work):
             self._samples = deque(
                 (s for s in self._samples if s.work.has_flops_of(work)), maxlen=_MOST_SAMPLES
             )
-        self._samples.append(_Sample(signature, path, work))
-        self.paths = {sample.path for sample in self._samples}
+        self._samples.append(_Sample(signature, fingerprint, work))
+        self.fingerprints = {sample.fingerprint for sample in self._samples}
         self._models.clear()
 
     def wants_count(self, signature: Signature) -> bool:
@@ -60,41 +79,48 @@ class CountedSamples:
             return False
         return model.may_be_known(signature) or not model.has_close_neighbours(signature)
 
-    def recall(self, signature: Signature, path: int) -> tuple[Work, bool]:
-        """The step's work, and whether that is exact."""
-        model = self._model(None)
-        if self.varies and path not in self.paths and (between := self._between_paths(signature, path)):
-            return between, False
-        if (self.varies or model.is_refuted(signature)) and path in self.paths:
-            on_path = self._model(path)
-            if self.varies or on_path.exact(signature) is not None or on_path.has_close_neighbours(signature):
-                model = on_path
+    def estimate(self, signature: Signature, fingerprint: int) -> Estimate:
+        model, is_counted = self._model(None), fingerprint in self.fingerprints
+        if self.varies and not is_counted and (between := self._between_fingerprints(signature, fingerprint)):
+            return Estimate(between, exact=False)
+        if (self.varies or model.is_refuted(signature)) and is_counted:
+            own = self._model(fingerprint)
+            if self.varies or own.exact(signature) is not None or own.has_close_neighbours(signature):
+                model = own
         work = model.exact(signature)
-        return (model.estimate(signature), False) if work is None else (work, not self.varies)
+        return Estimate(work or model.estimate(signature), exact=work is not None and not self.varies)
 
-    def _between_paths(self, signature: Signature, path: int) -> Work | None:
-        """Where layers are dropped, work grows in step with the nodes that were made."""
-        low, high = min(self.paths), max(self.paths)
-        if len(self.paths) < 3 or not low - (high - low) <= path <= high + (high - low) <= MOST_NODES:
+    def _between_fingerprints(self, signature: Signature, fingerprint: int) -> Work | None:
+        """Where layers are dropped, work grows in step with the nodes that were made.
+
+        It takes three fingerprints to suggest that, and the line is followed for their own span past each end.
+        """
+        low, high = min(self.fingerprints), max(self.fingerprints)
+        span = high - low
+        if len(self.fingerprints) < 3 or not low - span <= fingerprint <= high + span <= MOST_NODES:
             return None
-        share = (path - low) / (high - low)
-        work = blend([(1 - share, self.recall(signature, low)[0]), (share, self.recall(signature, high)[0])])
+        share = (fingerprint - low) / span
+        work = blend(
+            [(1 - share, self.estimate(signature, low).work), (share, self.estimate(signature, high).work)]
+        )
         return work if work.is_possible else None
 
-    def _model(self, path: int | None) -> ShapeModel:
-        """From the samples on one path, or from all of them."""
-        if path not in self._models:
+    def _model(self, fingerprint: int | None) -> ShapeModel:
+        """From the samples with one fingerprint, or from all of them."""
+        if fingerprint not in self._models:
             works: dict[Signature, list[Work]] = {}
             for sample in self._samples:
-                if path in (None, sample.path):
+                if fingerprint in (None, sample.fingerprint):
                     works.setdefault(sample.signature, []).append(sample.work)
-            self._models[path] = ShapeModel({signature: mean(each) for signature, each in works.items()})
-        return self._models[path]
+            self._models[fingerprint] = ShapeModel(
+                {signature: mean(each) for signature, each in works.items()}
+            )
+        return self._models[fingerprint]
 
 
 def _has_changed_for_good(earlier: list[Work], latest: Work) -> bool:
     """One value, and then several counts in a row of another: old counts would only drag the mean."""
-    old, new = earlier[:-_SETTLED_AFTER], earlier[-_SETTLED_AFTER:]
+    old, new = earlier[:-_COUNTS_FOR_A_CHANGE], earlier[-_COUNTS_FOR_A_CHANGE:]
     return (
         bool(old)
         and all(work.has_flops_of(latest) for work in new)

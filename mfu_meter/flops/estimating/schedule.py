@@ -1,45 +1,48 @@
-"""Decides which steps are counted, so that counting is frequent when it teaches and rare when it cannot."""
+"""The budget for counting, and the calendar of counts that are due.
+
+An audit is a count of a step that seems known, in case its work has changed without a sign. A request is for a
+count of a step with a certain fingerprint.
+"""
 
 import math
 import random
-from collections.abc import Hashable
 
-_ALLOWANCE = 30  # counts that may be spent at once on new shapes and paths
-_SHARE_OF_TIME = 0.002  # for refilling the allowance, and as much again for audits
-_FIRST_AUDITS = 32
-_SAMPLING_GAP = 4
-_LONGEST_HUNT = 5
-_MOST_HUNTS = 8
-_MOST_FIRST_CALLS = 8  # enough for a short last batch; a fit takes over where shapes vary freely
+# Counts that may be spent at once on new shapes and fingerprints. A fit in three sizes has 17 terms, and needs
+# two more counts to confirm it.
+_ALLOWANCE = 30
+_SHARE_OF_TIME = (
+    0.002  # for refilling the allowance, and as much again for audits: under half a percent in all
+)
+_SHORTEST_AUDIT_GAP = 32  # steps, so that even a short run has most of its steps timed
+_SAMPLING_GAP = 4  # steps between the audits of work that varies, so that three in four are still timed
+_REQUEST_STEPS = 5  # for which a request stands, as a fingerprint's period is only a guess
+_MOST_REQUESTS = 8  # so that they cannot spend more than about one allowance
+_LEAST_COUNT_SECONDS = 1e-4  # setting up the counter costs this much, even for a step with no ops
 
 
 class Schedule:
+    """Steps are given by their numbers, and `seconds` is the time since the run began."""
+
     def __init__(self) -> None:
-        self.can_count = True
         self.next_audit = 0
-        self._first_calls: set[Hashable] = set()
         self._allowance = float(_ALLOWANCE)
         self._refilled_at = 0.0
-        self._cost_seconds = math.inf
+        self._cost_seconds = math.inf  # of the last count
         self._samples_owed = 0
-        self._hunts: dict[int, int] = {}  # by path: the step from which it is expected
+        self._requests: dict[int, int] = {}  # by fingerprint: the step from which it is expected
+
+    @property
+    def next_count(self) -> int:
+        return min([self.next_audit, *self._requests.values()])
 
     def afford(self, seconds: float) -> bool:
-        """Whether there is a count to spare, `seconds` into the run. If so it is spent."""
+        """Whether there is a count to spare. If so it is spent."""
         earned = (seconds - self._refilled_at) * _SHARE_OF_TIME / self._cost_seconds
         self._allowance, self._refilled_at = min(self._allowance + earned, _ALLOWANCE), seconds
         if self._allowance < 1:
             return False
         self._allowance -= 1
         return True
-
-    def wants_first_call(self, signature: Hashable) -> bool:
-        """A step that calls several models must be judged by its first call's shapes."""
-        return signature not in self._first_calls and len(self._first_calls) < _MOST_FIRST_CALLS
-
-    def note_first_call(self, signature: Hashable) -> None:
-        if self.wants_first_call(signature):
-            self._first_calls.add(signature)
 
     def start_over(self) -> None:
         """The model has changed, and every shape must be learnt again."""
@@ -49,29 +52,27 @@ class Schedule:
         """Take this many audits in quick succession."""
         self._samples_owed = max(self._samples_owed, times)
 
-    @property
-    def next_count(self) -> int:
-        return min([self.next_audit, *self._hunts.values()])
+    def request_count(self, fingerprint: int, step: int) -> None:
+        """From `step` on, count a few steps until one has this fingerprint."""
+        if fingerprint in self._requests or len(self._requests) < _MOST_REQUESTS:
+            self._requests[fingerprint] = step
 
-    def hunt(self, path: int, step: int) -> None:
-        """Some steps take a path that was never counted. From `step` on, count a few until one takes it."""
-        if path in self._hunts or len(self._hunts) < _MOST_HUNTS:
-            self._hunts[path] = step
+    def grants_request(self, step: int, seconds: float) -> bool:
+        self._requests = {
+            key: start for key, start in self._requests.items() if step < start + _REQUEST_STEPS
+        }
+        return any(start <= step for start in self._requests.values()) and self.afford(seconds)
 
-    def is_hunting(self, step: int, seconds: float) -> bool:
-        self._hunts = {path: start for path, start in self._hunts.items() if step < start + _LONGEST_HUNT}
-        return any(start <= step for start in self._hunts.values()) and self.afford(seconds)
-
-    def counted(self, step: int, path: int, cost_seconds: float, step_seconds: float) -> None:
-        self._cost_seconds = max(cost_seconds, 1e-4)
-        self._hunts.pop(path, None)
+    def counted(self, step: int, fingerprint: int, cost_seconds: float, step_seconds: float) -> None:
+        self._cost_seconds = max(cost_seconds, _LEAST_COUNT_SECONDS)
+        self._requests.pop(fingerprint, None)
         if self._samples_owed:
             self._samples_owed -= 1
             gap = _SAMPLING_GAP
         else:
             affordable = self._cost_seconds / _SHARE_OF_TIME / max(step_seconds, 1e-6)
             # Early audits come once per doubling of the run, whatever they cost.
-            gap = 2 ** math.ceil(math.log2(max(min(affordable, step), _FIRST_AUDITS)))
+            gap = 2 ** math.ceil(math.log2(max(min(affordable, step), _SHORTEST_AUDIT_GAP)))
         # One step at random from each block, so that no period in the work can hide. The draw depends on
         # the block alone, so that ranks audit together and do not each hold up all the others.
         block = step // gap + 1

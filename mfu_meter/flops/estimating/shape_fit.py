@@ -1,115 +1,19 @@
 """Predicts the work at a batch shape that was never counted, from shapes that were."""
 
 import math
-from collections.abc import Mapping, Sequence
-from fractions import Fraction
+from collections.abc import Mapping
 from functools import cached_property
-from itertools import product
-from operator import mul
 
 from mfu_meter.base.work import Work, blend
 from mfu_meter.flops.batches import Signature, sizes_in
+from mfu_meter.flops.estimating.polynomial import Point, Polynomial
 
-_MOST_VARIABLES = 3
-_CONFIRMATIONS = 2
-_AGREEMENTS = 5
-_CLOSE_ENOUGH = 1.25
-
-
-class Polynomial:
-    """An exact fit of FLOPs to the sizes that vary, such as b s^2 and b s for batch b and length s.
-
-    It answers only where the counts pin the answer down, and only once two more counts than were needed
-    have agreed with it.
-    """
-
-    def __init__(self, counts: Mapping[tuple[int, ...], Work]) -> None:
-        self._points = list(counts)
-        self._origin = self._points[0]
-        # Sizes that move together (ids and their mask, inputs and shifted labels) are one variable.
-        moves: dict[tuple[int, ...], int] = {}
-        self._leaders = [
-            moves.setdefault(move, index) if any(move) else None
-            for index, column in enumerate(zip(*self._points, strict=True))
-            for move in [tuple(size - column[0] for size in column)]
-        ]
-        self._variables = list(moves.values())
-        self._keys = sorted({key for work in counts.values() for key in work.amounts})
-        self.confirmed = False
-        self.refuted = len(self._variables) > _MOST_VARIABLES
-        if not self.refuted:
-            powers = product(range(3), repeat=len(self._variables))
-            self._powers = sorted((each for each in powers if sum(each) <= 3), key=sum)
-            self._solve(counts)
-
-    def covers(self, point: tuple[int, ...]) -> bool:
-        """Outside the counted range a model may do anything, such as truncate its input."""
-        return all(
-            min(seen[index] for seen in self._points)
-            <= point[index]
-            <= max(seen[index] for seen in self._points)
-            for index in self._variables
-        )
-
-    def predict(self, point: tuple[int, ...]) -> Work | None:
-        if not self.confirmed:
-            return None
-        moves = [size - start for size, start in zip(point, self._origin, strict=True)]
-        if moves != [0 if leader is None else moves[leader] for leader in self._leaders]:
-            return None
-        terms = self._terms(point)
-        if any(sum(map(mul, terms, direction)) for direction in self._undetermined):
-            return None
-        parts = {key: sum(map(mul, terms, weights)) / scale for key, (weights, scale) in self._fits.items()}
-        work = Work.from_amounts(parts)
-        return work if work.is_possible else None
-
-    def _terms(self, point: tuple[int, ...]) -> list[int]:
-        sizes = [point[index] for index in self._variables]
-        return [math.prod(map(pow, sizes, powers)) for powers in self._powers]
-
-    def _solve(self, counts: Mapping[tuple[int, ...], Work]) -> None:
-        """Gauss-Jordan elimination in exact arithmetic, one count at a time."""
-        width = len(self._powers)
-        rows: dict[int, list[Fraction]] = {}  # by the column of the row's leading 1
-        for point, work in counts.items():
-            row = [
-                Fraction(n) for n in (*self._terms(point), *(work.amounts.get(key, 0) for key in self._keys))
-            ]
-            for column, other in rows.items():
-                row = _minus(row, row[column], other)
-            lead = next((column for column, value in enumerate(row) if value), None)
-            if lead is None:
-                continue
-            if lead >= width:
-                self.refuted = True
-                return
-            row = [value / row[lead] for value in row]
-            rows = {column: _minus(other, other[lead], row) for column, other in rows.items()} | {lead: row}
-        self.confirmed = len(counts) - len(rows) >= _CONFIRMATIONS
-
-        def solved(index: int) -> list[Fraction]:
-            return [rows[lead][index] if lead in rows else Fraction(0) for lead in range(width)]
-
-        self._fits = {key: _integers(solved(width + index)) for index, key in enumerate(self._keys)}
-        self._undetermined = [
-            _integers([value - (index == free) for index, value in enumerate(solved(free))])[0]
-            for free in range(width)
-            if free not in rows
-        ]
-
-
-def _minus(row: Sequence[Fraction], times: Fraction, other: Sequence[Fraction]) -> list[Fraction]:
-    return [a - times * b for a, b in zip(row, other, strict=True)] if times else list(row)
-
-
-def _integers(values: Sequence[Fraction]) -> tuple[list[int], int]:
-    scale = math.lcm(*(value.denominator for value in values))
-    return [int(value * scale) for value in values], scale
+_AGREEMENTS = 5  # counts whose smaller tensors differed to no effect, before those are taken not to matter
+_CLOSE_RATIO = 1.25  # between two sizes this close, a straight line is within about 1% of a quadratic
 
 
 class ShapeModel:
-    """Counts by signature, and what can be said between them."""
+    """Counts by signature, and what can be said between them: exactly by a fit, or else by interpolation."""
 
     def __init__(self, counts: Mapping[Signature, Work]) -> None:
         self._counts = counts
@@ -120,8 +24,8 @@ class ShapeModel:
             return self._counts[signature]
         polynomial, point = self._polynomial(signature)
         fitted = polynomial.predict(point) if polynomial and polynomial.covers(point) else None
-        is_settled = len(self._counts) - len(self._by_largest) >= _AGREEMENTS
-        return fitted or (self._by_largest.get(_largest(signature)) if is_settled else None)
+        only_largest_matters = len(self._counts) - len(self._by_largest) >= _AGREEMENTS
+        return fitted or (self._by_largest.get(_largest(signature)) if only_largest_matters else None)
 
     def may_be_known(self, signature: Signature) -> bool:
         """Whether more counts could make this signature exact."""
@@ -133,7 +37,7 @@ class ShapeModel:
 
     def has_close_neighbours(self, signature: Signature) -> bool:
         below, above = self._neighbours(_extent(signature)[1])
-        return below is not None and above is not None and above <= _CLOSE_ENOUGH * below
+        return below is not None and above is not None and above <= _CLOSE_RATIO * below
 
     def estimate(self, signature: Signature) -> Work:
         """The best that can be said where nothing is exact."""
@@ -175,7 +79,7 @@ class ShapeModel:
             min((other for other in self._per_row if other >= size), default=None),
         )
 
-    def _polynomial(self, signature: Signature) -> tuple[Polynomial | None, tuple[int, ...]]:
+    def _polynomial(self, signature: Signature) -> tuple[Polynomial | None, Point]:
         form, point = _split(signature)
         if form not in self._polynomials:
             alike = {
@@ -190,8 +94,8 @@ class ShapeModel:
         return self._polynomials[form], point
 
 
-def _split(signature: Signature) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """A signature's form (each tensor's rank), and all of its sizes in a row."""
+def _split(signature: Signature) -> tuple[tuple[int, ...], Point]:
+    """A signature's form (each tensor's number of dimensions), and all of its sizes in a row."""
     shapes = sizes_in(signature)
     return tuple(map(len, shapes)), tuple(size for shape in shapes for size in shape)
 

@@ -1,81 +1,136 @@
-"""Turns counts into step records: on which device they ran, against what peak, and how far to trust them."""
+"""Turns work into step records: on which device it ran, against what peak, and how far it can be trusted."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from mfu_meter.base.problems import Problems
 from mfu_meter.base.work import Work, blend
+from mfu_meter.flops.batches import Signature
 from mfu_meter.flops.counting.count import Count
-from mfu_meter.flops.estimating.models import Models
+from mfu_meter.flops.models import Models
 from mfu_meter.hardware.peak import Peaks
 from mfu_meter.hardware.precision import precision_of
 from mfu_meter.options import Options
 from mfu_meter.timing.step import Step
 
-_MOST_NAMES = 50
+_MOST_UNCOUNTED_OPS = 50  # their names go into every rank's file
 _SEVERAL_DEVICES = "the work is spread over several devices, and what runs in other threads is not seen."
 
 
+class SeenStep(NamedTuple):
+    """All that can be read off a step without counting it."""
+
+    number: int
+    kind: str
+    signature: Signature
+    fingerprint: int
+    samples: float | None
+    tokens: float | None
+    given_flops: float | None
+
+
 class StepRecords:
+    """One for a meter, shared by all kinds of step. The training thread writes it, and any thread may read it."""
+
     def __init__(self, models: Models, options: Options, problems: Problems) -> None:
         self.peaks = Peaks(options.peak_flops, options.precision, problems)
         self.uncounted: tuple[str, ...] = ()
         self.doubts: tuple[str, ...] = ()
-        self.batch_replicas = options.batch_replicas or 1
-        self.is_blind = False
-        self.has_given = self.has_inferred = False  # where the FLOPs of any step came from
+        self.is_data_parallel = (
+            False  # `nn.DataParallel` runs replicas in threads that the counter cannot see
+        )
         self._models = models
-        self._options = options
         self._problems = problems
-        self._mix = Work({})  # the first count, whose precisions given FLOPs are taken to share
-        self._last_peaks: tuple[float | None, float | None] = (None, None)
+        self._given_replicas = options.batch_replicas
+        self._batch_replicas = options.batch_replicas or 1
+        self._has_given = self._has_inferred = False  # where the FLOPs of any step came from
+        self._first_work = Work()  # given FLOPs are taken to share its precisions
+        self._peak_flops: float | None = None
+        self._bf16_peak_flops: float | None = None
 
-    def take_in(self, count: Count, batch_device: torch.device | None, *, flops_are_given: bool) -> None:
+    @property
+    def flops_are_given(self) -> bool:
+        """For every step."""
+        return self._has_given and not self._has_inferred
+
+    def add_count(self, count: Count, batch_device: torch.device | None, *, flops_are_given: bool) -> None:
         replicas = self._models.data_parallel_devices()
-        self.is_blind = bool(replicas)
-        self.batch_replicas = self._options.batch_replicas or max(self.batch_replicas, count.batch_replicas)
+        self.is_data_parallel = bool(replicas)
+        self._batch_replicas = self._given_replicas or max(self._batch_replicas, count.batch_replicas)
         weight = self._models.largest_parameter()
         device = weight.device if weight is not None else batch_device or torch.device("cpu")
         if replicas or count.devices or self.peaks.device_info is None:
             self.peaks.use(replicas or count.devices or {device})
-        if not self._mix.flops:
-            self._mix = count.work if count.work.flops else Work({_likely_precision(weight, device): 1})
+        if not self._first_work.flops:
+            self._first_work = (
+                count.work if count.work.flops else Work({_likely_precision(weight, device): 1})
+            )
         if not flops_are_given:
-            self._own_up(count)
+            self._warn_uncounted(count)
 
     def doubt(self, sentence: str) -> None:
+        """Mark the run's count as inexact, for this reason."""
         if sentence not in self.doubts:
             self.doubts += (sentence,)
             self._problems.warn(sentence)
 
-    def given(self, flops: float) -> Work:
-        return blend([(flops / self._mix.flops, self._mix)]) if self._mix.flops else Work({})
+    def of_given_flops(self, step: SeenStep, flops: float) -> Step:
+        self._has_given, first = True, self._first_work
+        work = blend([(flops / first.flops, first)]) if first.flops else Work()
+        return self._record(step, flops, work, exact=True)
 
-    def record(self, work: Work | None, exact: bool, samples: float | None, tokens: float | None) -> Step:
-        step = Step(samples=self._share(samples), tokens=self._share(tokens))
-        if work is None:
-            return step
-        mix = work.flops_by_precision
-        if mix:  # a step that multiplied nothing still used up the device's time
-            peak = self.peaks.of_mix(mix)
-            self._last_peaks = peak, peak and self.peaks.of_half_precision(mix)
+    def of_work(self, step: SeenStep, work: Work, *, exact: bool) -> Step:
+        self._has_inferred = True
+        return self._record(step, work.flops, work, exact=exact)
+
+    def of_unknown_work(self, step: SeenStep, *, was_counted: bool) -> Step:
+        self._has_inferred = True
+        if (
+            was_counted and not self.uncounted and not self.peaks.several_devices
+        ):  # those have their own warnings
+            self._problems.warn(
+                "no matmul, convolution or attention was seen in a step, so there is no MFU. Run forward and "
+                "backward inside the step and on its thread, or pass flops_per_step."
+            )
+        return Step(kind=step.kind, samples=self._share(step.samples), tokens=self._share(step.tokens))
+
+    def with_batch(self, record: Step, samples: float | None, tokens: float | None) -> Step:
+        """For a step that fetched one more batch."""
+        samples, tokens = self._share(samples), self._share(tokens)
         return replace(
-            step,
-            flops=work.flops,
+            record,
+            samples=record.samples if samples is None else (record.samples or 0) + samples,
+            tokens=record.tokens if tokens is None else (record.tokens or 0) + tokens,
+        )
+
+    def _record(self, step: SeenStep, flops: float, work: Work, *, exact: bool) -> Step:
+        # A step that multiplied nothing still used up the device's time, and is held against the last peak.
+        if mix := work.flops_by_precision:
+            self._peak_flops = self.peaks.of_mix(mix)
+            self._bf16_peak_flops = self._peak_flops and self.peaks.of_half_precision(mix)
+        return Step(
+            flops=flops,
             work=work,
-            peak_flops=self._last_peaks[0],
-            bf16_peak_flops=self._last_peaks[1],
+            kind=step.kind,
+            peak_flops=self._peak_flops,
+            bf16_peak_flops=self._bf16_peak_flops,
             exact=exact,
+            samples=self._share(step.samples),
+            tokens=self._share(step.tokens),
         )
 
     def _share(self, amount: float | None) -> float | None:
-        return amount if amount is None or self.batch_replicas == 1 else amount / self.batch_replicas
+        """This rank's, of a batch that several ranks are given."""
+        return amount if amount is None or self._batch_replicas == 1 else amount / self._batch_replicas
 
-    def _own_up(self, count: Count) -> None:
-        if new := sorted(count.uncounted.difference(self.uncounted))[: _MOST_NAMES - len(self.uncounted)]:
+    def _warn_uncounted(self, count: Count) -> None:
+        if new := sorted(count.uncounted.difference(self.uncounted))[
+            : _MOST_UNCOUNTED_OPS - len(self.uncounted)
+        ]:
             self.uncounted = tuple(sorted((*self.uncounted, *new)))
             self._problems.warn(
                 f"the FLOPs inside {', '.join(new)} cannot be seen, so the count may be low. Give a formula "

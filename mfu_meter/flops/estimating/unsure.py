@@ -5,38 +5,41 @@ from collections.abc import Callable
 
 from mfu_meter.timing.sums import NEGLIGIBLE_SHARE
 
-_MOST_PATHS = 64
+_MOST_FINGERPRINTS = 64  # steps with further ones stay unsure for good
 
-UNCOUNTED_PATH = "some steps made other autograd nodes than any counted step, and are taken to cost the same."
-MISSED_PASS = "some passes of a model that seem to belong to steps were not counted."
+_UNCOUNTED = "some steps made other autograd nodes than any counted step, and are taken to cost the same."
+_MISSED_PASS = "some passes of a model that seem to belong to steps were not counted."
 
 
 class UnsureSteps:
     """The training thread writes it, and any thread may ask for the doubts."""
 
     def __init__(self) -> None:
-        self._by_reason: dict[str, int] = dict.fromkeys((UNCOUNTED_PATH, MISSED_PASS), 0)
-        self._by_path: Counter[int] = Counter()
+        self._missed_passes = self._uncounted = 0
+        self._by_fingerprint: Counter[int] = Counter()
         self._recompiled_in_step: int | None = None
 
-    def add(self, reason: str) -> None:
-        self._by_reason[reason] += 1
+    def add_missed_pass(self) -> None:
+        self._missed_passes += 1
 
-    def add_path(self, path: int, recompiled_in_step: int | None) -> None:
-        """Such a step is unsure only until one on its path has been counted.
+    def add_uncounted(self, fingerprint: int, recompiled_in_step: int | None) -> None:
+        """Such a step is unsure only until one with its fingerprint has been counted.
 
-        A recompile nearly always leaves the cost as it was, so that step is given the next one to prove it.
+        A recompile changes the fingerprint and nearly never the work. So a step that recompiled raises no doubt
+        while it is the latest, which gives the next step the chance to be counted.
         """
         self._recompiled_in_step = recompiled_in_step
-        self.add(UNCOUNTED_PATH)
-        if path in self._by_path or len(self._by_path) < _MOST_PATHS:
-            self._by_path[path] += 1
+        self._uncounted += 1
+        if fingerprint in self._by_fingerprint or len(self._by_fingerprint) < _MOST_FINGERPRINTS:
+            self._by_fingerprint[fingerprint] += 1
 
-    def clear_paths(self, is_known: Callable[[int], bool]) -> None:
-        for path in list(filter(is_known, self._by_path)):
-            self._by_reason[UNCOUNTED_PATH] -= self._by_path.pop(path)
+    def clear(self, is_known: Callable[[int], bool]) -> None:
+        for fingerprint in list(filter(is_known, self._by_fingerprint)):
+            self._uncounted -= self._by_fingerprint.pop(fingerprint)
 
     def doubts(self, steps: int) -> tuple[str, ...]:
-        unsure = dict(self._by_reason)
-        unsure[UNCOUNTED_PATH] -= self._recompiled_in_step == steps
+        unsure = {
+            _UNCOUNTED: self._uncounted - (self._recompiled_in_step == steps),
+            _MISSED_PASS: self._missed_passes,
+        }
         return tuple(reason for reason in unsure if unsure[reason] > NEGLIGIBLE_SHARE * steps)

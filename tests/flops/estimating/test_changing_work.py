@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from mfu_meter import Meter
-from mfu_meter.flops.estimating import estimator
-from mfu_meter.flops.estimating import samples as memory
+from mfu_meter.flops.estimating import samples, step_cache
 from mfu_meter.flops.estimating.schedule import Schedule
 from tests.support import lin, zoo
 
@@ -219,16 +218,16 @@ def test_counting_draws_from_none_of_the_users_generators():
 
 
 def test_memory_is_bounded(monkeypatch, clock):
-    monkeypatch.setattr(estimator, "_MOST_RECORDS", 32)
-    monkeypatch.setattr(memory, "_MOST_SAMPLES", 16)
+    monkeypatch.setattr(step_cache, "_MOST_ENTRIES", 32)
+    monkeypatch.setattr(samples, "_MOST_SAMPLES", 16)
     layer = lin.layer()
     with Meter(layer) as meter:
         for rows in range(1, 200):
             with meter.step(x := lin.rows(rows)):
                 layer(x).sum().backward()
                 clock.sleep(1)
-    kept = meter._core.recorder.estimator
-    assert meter.snapshot().counted_steps > 16 >= len(kept._memory._samples)
+    kept = meter._core._recorder.estimator
+    assert meter.snapshot().counted_steps > 16 >= len(kept.learner._sets.current._samples)
     assert len(kept._shapes) <= 32
 
 

@@ -5,13 +5,12 @@ from functools import cache
 import torch
 
 from mfu_meter.base.problems import log
-from mfu_meter.options import Options
 
 _OLDEST_TORCH = (2, 9)  # before it, any dispatch mode leaves a compiled model eager for good
 
 
-def is_on(options: Options) -> bool:
-    return options.enabled and _is_supported(str(torch.__version__))
+def is_supported() -> bool:
+    return _is_supported(str(torch.__version__))
 
 
 @cache  # so that it warns once

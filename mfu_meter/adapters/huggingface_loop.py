@@ -1,0 +1,97 @@
+"""Times the parts of the Hugging Face Trainer's loop. All of its private names that the meter leans on are here.
+
+The Trainer's own methods are wrapped, because no hook is given the batch, and none is around a fetch or a save.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from mfu_meter.adapters.trainers import in_phase
+from mfu_meter.core.exit_status import is_failure
+from mfu_meter.core.interface import Core
+from mfu_meter.timing.phases import CHECKPOINT, DATA_WAIT, EVAL
+from mfu_meter.torch_glue.patches import Wrap, patch
+
+# In `trainer_state.json`. Under the callback's class name, a resume could swap the user's callback for a new one.
+_STATE_KEY = "mfu_meter"
+
+
+def calling_instance_of(trainer_class: type) -> Any:
+    """No hook is given the Trainer, so it is found on the stack."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if "self" in frame.f_code.co_varnames and isinstance(
+            found := frame.f_locals.get("self"), trainer_class
+        ):
+            return found
+        frame = frame.f_back
+    raise LookupError("the callback was not called by a transformers.Trainer")
+
+
+def saved_state(trainer_state: Any) -> object:
+    """The meter's state in the checkpoint that is being resumed, or None."""
+    return trainer_state.stateful_callbacks.get(_STATE_KEY)
+
+
+def wrap_trainer(core: Core, trainer: Any, close: Callable[..., None]) -> None:
+    """Until the core closes. `close(failed=...)` is called if training raises, which no hook tells of."""
+
+    def beginning(original: Callable[..., Any]) -> Callable[..., Any]:
+        def training_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            core.begin_step(inputs)
+            return original(model, inputs, *args, **kwargs)
+
+        return training_step
+
+    def ending(original: Callable[..., Any]) -> Callable[..., Any]:
+        def on_step_end(*args: Any, **kwargs: Any) -> Any:
+            core.end_step()  # before any callback, wherever this one is in the list
+            return original(*args, **kwargs)
+
+        return on_step_end
+
+    def closing_on_error(original: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(*args, **kwargs)
+            except BaseException as error:
+                close(failed=is_failure(error))
+                raise
+
+        return guarded
+
+    def saving(original: Callable[..., Any]) -> Callable[..., Any]:
+        def save(*args: Any, **kwargs: Any) -> Any:
+            with core.problems.guard("saving the meter's state"):
+                trainer.state.stateful_callbacks[_STATE_KEY] = core.state_dict()
+            return original(*args, **kwargs)
+
+        return in_phase(core, CHECKPOINT)(save)
+
+    def logging(original: Callable[..., Any]) -> Callable[..., Any]:
+        def log(logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+            with core.problems.guard("logging to the Trainer"):
+                if "loss" in logs or "train_runtime" in logs:
+                    logs.update({**core.recent(), **logs})
+            return original(logs, *args, **kwargs)
+
+        return log
+
+    wraps: list[tuple[Any, str, Wrap]] = [
+        (trainer, "training_step", beginning),
+        (trainer.callback_handler, "on_substep_end", ending),
+        (trainer.callback_handler, "on_step_end", ending),
+        (trainer, "get_batch_samples", in_phase(core, DATA_WAIT)),
+        (trainer, "evaluate", in_phase(core, EVAL)),
+        (trainer, "predict", in_phase(core, EVAL)),
+        (trainer, "log", logging),
+        (trainer, "_save_checkpoint", saving),
+        # `train` has begun already. Early releases of version 5 have no method for an epoch.
+        (trainer, "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step", closing_on_error),
+    ]
+    for owner, name, wrap in wraps:
+        with core.problems.guard(f"wrapping the Trainer's {name}"):
+            patch(core.closing, owner, name, wrap)
+    core.models.add(trainer.model_wrapped)

@@ -1,0 +1,48 @@
+"""Every part of Lightning that the meter leans on and that Lightning does not promise to keep.
+
+It imports no Lightning, since `lightning.pytorch` and `pytorch_lightning` each have classes of their own, and a
+trainer shows which of them is in use.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from operator import attrgetter
+from typing import Any
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+TRAINER_MODULES = tuple(f"{package}.trainer.trainer" for package in _PACKAGES)
+# These start the other ranks by running the script again, with the command that this function of theirs gives.
+LAUNCHER_MODULES = tuple(
+    f"{package}.strategies.launchers.subprocess_script"
+    for package in (*_PACKAGES, "lightning.fabric", "lightning_fabric")
+)
+LAUNCH_COMMAND = "_basic_subprocess_cmd"
+FABRIC_WRAPPER_ATTRIBUTE = "_forward_module"  # under which Fabric keeps the model that it wraps
+
+# Of an epoch loop: the count by which Lightning times its own logging, and labels what it logs.
+logging_step: Callable[[Any], int] = attrgetter("_batches_that_stepped")
+
+
+def epoch_loop(trainer: Any) -> Any:
+    return getattr(trainer.fit_loop, "epoch_loop", None)
+
+
+def is_accumulating(trainer: Any) -> bool:
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def step_loops(trainer: Any) -> list[type]:
+    """The classes whose `run` is one training step. It is given the loop first, and the step's keywords last."""
+    loop = trainer.fit_loop.epoch_loop
+    return [type(loop.automatic_optimization), type(loop.manual_optimization)]
+
+
+def validation_loop(trainer: Any) -> type:
+    """The class whose `run` is a whole validation."""
+    return type(trainer.fit_loop.epoch_loop.val_loop)
+
+
+def combined_loader(trainer: Any) -> Any:
+    """The class through which every batch is fetched. Its `__next__` gives the batch first, and then two indices."""
+    package = type(trainer.fit_loop).__module__.partition(".loops")[0]
+    return import_module(f"{package}.utilities.combined_loader").CombinedLoader

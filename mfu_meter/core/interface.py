@@ -1,0 +1,105 @@
+"""All that an adapter may ask of a meter. `open_core` gives a live one, or a null one if the meter is off."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import nn
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.base.problems import Problems
+from mfu_meter.core.loop_state import LoopState
+from mfu_meter.flops.models import Models
+from mfu_meter.flops.overrides import NO_OVERRIDES, Overrides
+from mfu_meter.snapshot import Details
+from mfu_meter.timing.step import TRAIN
+
+
+class Core(Protocol):
+    """Steps and phases are for the training thread, and never raise or wait. The rest is for any thread."""
+
+    loop: LoopState  # to read, never to write
+    models: Models
+    problems: Problems  # where an adapter reports its own failures
+    closing: Cleanup  # what an adapter has installed, undone first as the core closes
+    # Whether this core can see no more steps, and may be closed. It is given the models of one that is opening.
+    is_left_over: Callable[[list[nn.Module]], bool]
+
+    @property
+    def is_open(self) -> bool: ...
+
+    @property
+    def port(self) -> int | None: ...
+
+    def begin_step(self, batch: Any, overrides: Overrides = NO_OVERRIDES, kind: str = TRAIN) -> bool:
+        """Whether a step was opened. If so, `end_step` or `abandon_step` must follow."""
+
+    def add_call(self, batch: Any, *, is_new_batch: bool) -> None:
+        """The open step's work depends on these shapes too. A new batch also adds its samples and tokens."""
+
+    def end_step(self) -> None: ...
+
+    def abandon_step(self, *, was_eval: bool = False) -> None:
+        """The open step will not end. Its time is `other`, or `eval` if it has turned out to be that."""
+
+    def enter(self, phase: str) -> bool:
+        """Whether the phase was opened. If so, `leave` must follow."""
+
+    def leave(self, phase: str, has_raised: bool = False) -> None:
+        """A `checkpoint` that has raised is not counted as saved."""
+
+    def recent(self) -> dict[str, float]:
+        """The figures for a progress bar or an experiment tracker. It is quick, and never waits for the device."""
+
+    def details(self) -> Details: ...
+
+    def report(self) -> str: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, data: object) -> None: ...
+
+    def close(self, failed: bool | None = None) -> None:
+        """None leaves it to the core to judge how the run ended, from where the caller is."""
+
+    def close_after(self, error: BaseException | None) -> None:
+        """The run has ended by this exception, or by none."""
+
+
+class InferringCore(Core, Protocol):
+    """What more it takes to infer steps from hooks, where a step's end is known only afterwards."""
+
+    @property
+    def step_seconds(self) -> float:
+        """Roughly, on the host's clock. It is infinite until a step has been seen."""
+
+    @property
+    def awaits_save(self) -> bool:
+        """Whether the meter's state was taken since the last step, and has not been seen to be saved."""
+
+    def now(self) -> float: ...
+
+    def move_here(self) -> None:
+        """The calling thread is the training thread from now on."""
+
+    def split_every_step(self) -> None:
+        """Mark each backward pass and update, which `end_step_earlier` needs."""
+
+    def switch(self, phase: str) -> None:
+        """Replace the open phase."""
+
+    def fingerprint(self) -> int:
+        """The open step's, so far."""
+
+    def add_to_fingerprint(self, tag: int) -> None:
+        """For something in the open step that changes its work, and that autograd's nodes do not show."""
+
+    def end_step_earlier(self, fingerprint: int | None = None) -> None:
+        """The open step ended with its last backward pass. If that was on another thread, give its fingerprint."""
+
+    def doubt(self, sentence: str) -> None:
+        """Mark the run's count as inexact, for this reason."""
+
+    def note_missed_pass(self) -> None:
+        """A pass that belongs to a step ran outside it. Enough of those make the count inexact."""
+
+    def skip_summary(self) -> None: ...

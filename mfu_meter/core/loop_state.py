@@ -1,0 +1,50 @@
+"""Where the training loop is now: on which thread, in which phase, and whether inside a step."""
+
+import sys
+from dataclasses import dataclass, field
+from threading import get_ident
+
+from mfu_meter.timing.phases import IN_STEP, OTHER
+from mfu_meter.torch_glue.private import in_backward
+
+
+@dataclass(slots=True)
+class LoopState:
+    """The core writes it, on the training thread. Adapters and other threads only read it.
+
+    Exactly one phase is open, and closing it goes back to the last of `outer_phases`. While `in_step` is true, one
+    of these phases is a part of a step.
+    """
+
+    thread: int | None = None  # the training thread; None when the meter is closed or off
+    phase: str = OTHER
+    outer_phases: list[str] = field(default_factory=list)
+    in_step: bool = False
+    steps_begun: int = 0
+    last_step_at: float | None = None  # when one last ended, on the host's monotonic clock
+    has_updated: bool = False  # since the latest step began
+    awaits_backward: bool = False  # the training thread is waiting for a backward pass
+
+    def is_training_thread(self) -> bool:
+        """Or the thread on which autograd runs a device's backward pass, while the training thread waits for it."""
+        return get_ident() == self.thread or bool(self.awaits_backward and self.thread and in_backward())
+
+    def has_lost_its_thread(self) -> bool:
+        """Whether the training thread has ended."""
+        return self.thread not in (None, get_ident()) and self.thread not in sys._current_frames()
+
+    def is_free(self) -> bool:
+        """Whether the calling thread may end the open step, or begin one."""
+        return get_ident() == self.thread or not self.in_step or self.has_lost_its_thread()
+
+    def close_phase(self, phase: str) -> None:
+        outer = self.outer_phases
+        if self.phase == phase and outer:
+            self.phase = outer.pop()
+        elif phase in outer[1:]:  # closed out of order
+            del outer[max(index for index, name in enumerate(outer) if name == phase)]
+
+    def close_step_phase(self) -> None:
+        """Wherever it is: under a phase that is still open, or half opened when an interrupt came."""
+        phases = [each for each in (*self.outer_phases, self.phase) if each not in IN_STEP]
+        *self.outer_phases, self.phase = phases or [OTHER]

@@ -1,0 +1,109 @@
+"""A live core's parts on the training thread, wired together: they start, stop and are read as one."""
+
+from __future__ import annotations
+
+import socket
+from threading import get_ident
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.base.problems import Problems
+from mfu_meter.base.text import as_text
+from mfu_meter.core.padding import Padding
+from mfu_meter.core.recorder import Recorder
+from mfu_meter.core.torch_listener import TorchListener
+from mfu_meter.flops.estimating.estimators import Estimators
+from mfu_meter.flops.models import Models
+from mfu_meter.goodput.run import Run
+from mfu_meter.hardware.peak import main_precision
+from mfu_meter.options import Options
+from mfu_meter.snapshot import Details
+from mfu_meter.timing.clocks import Time
+from mfu_meter.timing.mark_log import MarkLog
+from mfu_meter.torch_glue import mode_stack
+
+# How long the device may show no progress before it is taken to hang, when the job is ending. Schedulers
+# commonly leave 30 s between their SIGTERM and their SIGKILL.
+ENDING_PATIENCE_SECONDS = 4
+
+
+class Measurement:
+    def __init__(
+        self, models: Models, options: Options, problems: Problems, time: Time, started: float
+    ) -> None:
+        self.log = MarkLog(time, started, problems)
+        self._padding = Padding()
+        self.estimators = Estimators(models, options, problems, time.monotonic, self._padding.sample)
+        self.recorder = Recorder(self.log, self.estimators, options.flops_per_step, problems)
+        self._loop = self.recorder.loop
+        self._options = options
+        self._problems = problems
+        self._time = time
+        self._hostname = as_text(socket.gethostname())
+        self._cleanup = Cleanup()
+
+    def start(self) -> None:
+        TorchListener(self.recorder).listen(self._cleanup, self._problems)
+
+    def stop(self) -> None:
+        """For any thread, and as often as need be."""
+        self._cleanup.add(mode_stack.sweep)
+        self._cleanup.add(self._let_go)
+        try:
+            if self._loop.thread is not None and self._loop.is_free():
+                self.recorder.abandon_step()
+                self._loop.thread = None
+                self.log.catch_up(ENDING_PATIENCE_SECONDS)
+        finally:
+            self._cleanup.run()
+
+    def disown(self) -> None:
+        """In a forked child, which must touch neither the device nor a lock that a lost thread holds."""
+        self._loop.thread = None
+        self.log.reset_lock()
+        if counter := self.recorder.estimator.counter:
+            counter.paused = True
+
+    def catch_up(self, patience_seconds: float = 0) -> bool:
+        """False if the device has not got to the host's last mark. Only the training thread asks it."""
+        return get_ident() != self._loop.thread or self.log.catch_up(patience_seconds)
+
+    def details(self, run: Run) -> Details:
+        """For any thread."""
+        self.catch_up()
+        reading, rank_info = self.log.read(), run.rank_info
+        records, peaks = self.estimators.records, self.estimators.records.peaks
+        return Details(
+            run=run.name,
+            launch=rank_info.launch,
+            rank=rank_info.rank,
+            world_size=rank_info.world_size,
+            hostname=self._hostname,
+            reading=reading,
+            totals=run.totals(reading),
+            history=run.history(reading),
+            taken_at=self._time.wall(),
+            last_step_at=self._on_wall(self._loop.last_step_at),
+            last_checkpoint_at=self._on_wall(self.recorder.checkpoints.last_at),
+            errors=self._problems.errors,
+            device=peaks.device_info.name if peaks.device_info else None,
+            gpu_uuid=peaks.device_info.uuid if peaks.device_info else "",
+            peak_source=peaks.source,
+            peaks_by_precision=peaks.by_precision,
+            precision=self._options.precision or main_precision(reading.flops_by_precision),
+            attention=self._options.attention,
+            counted_steps=self.estimators.counted_steps,
+            flops_are_given=records.flops_are_given,
+            uncounted_ops=records.uncounted,
+            doubts=self.estimators.doubts,
+            padding_share=self._padding.share,
+        )
+
+    def _let_go(self) -> None:
+        self._loop.thread = None
+        self.recorder.estimator.abandon()
+        self._padding.release()
+        self.log.stop()
+
+    def _on_wall(self, moment: float | None) -> float | None:
+        # Against the wall clock as it is now, which is the one that Prometheus will subtract it from.
+        return None if moment is None else self._time.wall() - (self._time.monotonic() - moment)

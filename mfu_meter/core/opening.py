@@ -1,0 +1,55 @@
+"""Opens a core, and sees to it when the process exits or forks."""
+
+import atexit
+import multiprocessing.util
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import nn
+
+from mfu_meter.core.interface import InferringCore
+from mfu_meter.core.live import LiveCore
+from mfu_meter.core.null import NullCore
+from mfu_meter.core.process import open_cores
+from mfu_meter.export import server
+from mfu_meter.options import Options
+from mfu_meter.torch_glue import mode_stack, version
+
+
+def open_core(
+    models: list[nn.Module],
+    options: Options,
+    *,
+    created_at: float | None = None,
+    late_folder: Callable[[str], Path] | None = None,
+) -> InferringCore | NullCore:
+    """`created_at` backdates the start. `late_folder` gives a `run_dir` once the run's name is known."""
+    if not (options.enabled and version.is_supported()):
+        return NullCore()
+    open_cores.make_way_for(models, options)
+    core = LiveCore(models, options, created_at, late_folder)
+    open_cores.add(core)
+    # Registered anew, so that it runs before the exit handlers of whatever was set up earlier.
+    atexit.unregister(_close_at_exit)
+    atexit.register(_close_at_exit)
+    if core.is_in_forked_worker:  # which leaves by `os._exit`, past `atexit`
+        multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
+    core.start()
+    return core
+
+
+def _close_at_exit() -> None:
+    for core in open_cores.newest_first():
+        core.close_at_exit()
+    server.wait_for_last_scrapes()
+
+
+def _disown_in_child() -> None:
+    server.disown_all()
+    open_cores.disown_all()
+    mode_stack.forget_other_threads()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_in_child)

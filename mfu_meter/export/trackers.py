@@ -1,0 +1,14 @@
+"""The figures that go to a Trainer's loggers, and from there to experiment trackers."""
+
+from mfu_meter.timing.sums import Sums
+
+
+def tracker_figures(recent: Sums, goodput: float | None) -> dict[str, float]:
+    """Rates are one device's, over the recent window. What is unknown is left out."""
+    figures = {
+        "mfu": recent.mfu,
+        "tflops_per_second": recent.flops_per_second and recent.flops_per_second / 1e12,
+        "tokens_per_second": recent.tokens_per_second,
+        "goodput": goodput,
+    }
+    return {name: figure for name, figure in figures.items() if figure is not None}

@@ -1,0 +1,52 @@
+"""A meter's estimators, one for each kind of step, and what they can say together."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from mfu_meter.base.problems import Problems
+from mfu_meter.flops.estimating.estimator import Estimator
+from mfu_meter.flops.estimating.step_records import StepRecords
+from mfu_meter.flops.models import Models
+from mfu_meter.options import Options
+
+
+class Estimators:
+    """Two kinds of step may have one batch shape and differ in their work, so no count is shared between them."""
+
+    def __init__(
+        self,
+        models: Models,
+        options: Options,
+        problems: Problems,
+        now: Callable[[], float],
+        on_checkup: Callable[[Any], None],
+    ) -> None:
+        self.records = StepRecords(models, options, problems)
+        self._new = partial(
+            Estimator,
+            models=models,
+            records=self.records,
+            options=options,
+            problems=problems,
+            now=now,
+            on_checkup=on_checkup,
+        )
+        self._by_kind: dict[
+            str, Estimator
+        ] = {}  # replaced and never changed, since other threads go through it
+
+    def of_kind(self, kind: str) -> Estimator:
+        if kind not in self._by_kind:
+            self._by_kind = {**self._by_kind, kind: self._new(kind)}
+        return self._by_kind[kind]
+
+    @property
+    def counted_steps(self) -> int:
+        return sum(each.learner.planner.counted_steps for each in self._by_kind.values())
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        """Sentences on why the count is inexact."""
+        unsure = dict.fromkeys(doubt for each in self._by_kind.values() for doubt in each.doubts)
+        return (*self.records.doubts, *unsure)

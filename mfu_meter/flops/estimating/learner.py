@@ -1,0 +1,146 @@
+"""The estimator's slow side: it runs counts, learns from them, and works out the steps that were not counted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from mfu_meter.base.problems import Problems
+from mfu_meter.base.work import Work
+from mfu_meter.flops.batches import Signature, device_of
+from mfu_meter.flops.counting.count import Count
+from mfu_meter.flops.counting.step_counter import StepCounter
+from mfu_meter.flops.estimating.checkups import Checkups
+from mfu_meter.flops.estimating.planner import Planner
+from mfu_meter.flops.estimating.sample_sets import SampleSets
+from mfu_meter.flops.estimating.step_cache import StepCache
+from mfu_meter.flops.estimating.step_records import SeenStep, StepRecords
+from mfu_meter.flops.estimating.uncounted_fingerprints import Occurrence
+from mfu_meter.flops.estimating.unsure import UnsureSteps
+from mfu_meter.flops.models import Models
+from mfu_meter.timing.step import Step
+from mfu_meter.torch_glue import private
+
+_NOTABLE_SHARE = 0.01  # of a step's FLOPs; less than that cannot move MFU by a point
+_SECONDS_PER_SHAPE = 300e-6  # what it takes to work out a cached shape again, as each must be after a count
+_MOST_OCCURRENCES = 8  # of a fingerprint that no count has caught, after which its estimate is cached
+_VARIES = "the work differs between steps of one batch shape, so the count is an average of sampled steps."
+
+
+class Learner:
+    """For the training thread. It clears `cache` whenever what it knows has changed."""
+
+    def __init__(
+        self,
+        models: Models,
+        records: StepRecords,
+        cache: StepCache,
+        problems: Problems,
+        now: Callable[[], float],
+    ) -> None:
+        self.planner = Planner(now)
+        self.checkups = Checkups()
+        self.unsure = UnsureSteps()
+        self._models = models
+        self._records = records
+        self._cache = cache
+        self._problems = problems
+        self._now = now
+        self._sets = SampleSets(models)
+        self._batch_device: torch.device | None = None  # of the step that is being counted
+        if name := private.moved(private.NEEDED_TO_COUNT):
+            self.stop_counting(f"this torch has no {name}")
+
+    def check_up(self, number: int) -> None:
+        if not self.checkups.next_step:
+            self._models.refresh()
+        self.checkups.note(number, self._now())
+        self._notice_model_change()
+
+    def should_count(
+        self, number: int, signature: Signature, batch: Any, *, is_new: bool, is_given: bool
+    ) -> bool:
+        """`is_new` says that the step's shape was not cached, and `is_given` that the user gave its FLOPs."""
+        planner = self.planner
+        if not planner.can_count:
+            if self._records.peaks.device_info is None:  # given FLOPs need a peak, and the clock a device
+                self._records.add_count(Count(), device_of(batch), flops_are_given=True)
+            return False
+        # The first step is counted even if its FLOPs are given, for its device and its precision.
+        is_counted = not planner.counted_steps or (
+            not (is_given or self._records.is_data_parallel)
+            and planner.should_count(number, signature, self._sets.current, is_new=is_new)
+        )
+        if is_counted:
+            self._batch_device = device_of(batch)
+        return is_counted
+
+    def stop_counting(self, cause: str) -> None:
+        self.planner.can_count = False
+        self._problems.count(f"{cause}, so FLOPs are not counted. Pass flops_per_step.", key="counting")
+
+    def add_count(self, step: SeenStep, counter: StepCounter) -> Work:
+        count, before = counter.total(), self._sets.current.variation
+        self.planner.counted_steps += 1
+        self._models.refresh()
+        self._records.add_count(count, self._batch_device, flops_are_given=step.given_flops is not None)
+        if step.given_flops is None:
+            self._sets.for_new_count().add(step.signature, step.fingerprint, count.work)
+            self.unsure.clear(partial(self._sets.current.knows, step.signature))
+        samples = self._sets.current
+        if samples.varies:
+            self._records.doubt(_VARIES)
+        # Work that autograd does not record can come and go without a change of fingerprint.
+        is_unrecorded = counter.unrecorded_flops > _NOTABLE_SHARE * count.work.flops
+        may_vary = count.depends_on_data or is_unrecorded or not step.signature or not samples.has_flops
+        self.planner.plan_audits(before, samples.variation, may_vary=may_vary)
+        cost_seconds = counter.cost_seconds + len(self._cache.shapes) * _SECONDS_PER_SHAPE
+        self.planner.schedule.counted(step.number, step.fingerprint, cost_seconds, self.checkups.step_seconds)
+        self._cache.shapes.clear()
+        return count.work
+
+    def estimate(self, step: SeenStep, *, has_recompiled: bool) -> tuple[Step, bool]:
+        """The record of a step that was not counted, and whether it will hold for later steps like it."""
+        if step.given_flops is not None:
+            return self._records.of_given_flops(step, step.given_flops), True
+        occurrence, samples = self._check_fingerprint(step), self._sets.current
+        if self.planner.has_more_calls and samples.wants_count(step.signature):
+            self.planner.wants_count = True
+        work, exact = (
+            samples.estimate(step.signature, step.fingerprint) if samples.has_flops else (Work(), True)
+        )
+        record = self.record(step, work, exact=exact and not (occurrence and occurrence.is_recurring))
+        if occurrence is not None and record.exact:
+            self.unsure.add_uncounted(step.fingerprint, step.number if has_recompiled else None)
+        return record, occurrence is None or occurrence.times > _MOST_OCCURRENCES
+
+    def record(self, step: SeenStep, work: Work, *, exact: bool) -> Step:
+        if step.given_flops is not None:
+            return self._records.of_given_flops(step, step.given_flops)
+        if self._sets.current.has_flops and not self._records.is_data_parallel:
+            return self._records.of_work(step, work, exact=exact)
+        return self._records.of_unknown_work(step, was_counted=self.planner.can_count)
+
+    def _check_fingerprint(self, step: SeenStep) -> Occurrence | None:
+        """None if counted steps account for it."""
+        if step.fingerprint not in self._sets.current.fingerprints:
+            self._notice_model_change()
+        samples = self._sets.current
+        if samples.knows(step.signature, step.fingerprint):
+            return None
+        occurrence = self.planner.see_uncounted(step.fingerprint, step.number)
+        if not occurrence.changes_when_counted:
+            return occurrence
+        samples.aliases.add(step.fingerprint)
+        self.unsure.clear(step.fingerprint.__eq__)
+        return None
+
+    def _notice_model_change(self) -> None:
+        before = self._sets.current
+        if self._sets.notice_change():
+            self.planner.model_changed()
+        if self._sets.current is not before:
+            self._cache.shapes.clear()

@@ -1,0 +1,68 @@
+"""Decides which steps are counted: often while a count can teach something, and rarely once it cannot."""
+
+from collections.abc import Callable
+
+from mfu_meter.flops.batches import Signature
+from mfu_meter.flops.estimating.samples import CountedSamples, Variation
+from mfu_meter.flops.estimating.schedule import Schedule
+from mfu_meter.flops.estimating.uncounted_fingerprints import Occurrence, UncountedFingerprints
+
+_MOST_FIRST_CALLS = 8  # enough for a short last batch; a fit takes over where shapes vary freely
+_EARLY_AUDITS = 3  # for work that may vary with no sign, to see soon whether it does
+# Audits once work is seen to vary. A few will do where the fingerprint tells the variants apart. Where it does not,
+# the estimate is their mean, and 32 bring its error to under a fifth of the steps' spread.
+_AUDITS = {Variation.WITH_FINGERPRINT: 6, Variation.UNSEEN: 32}
+
+
+class Planner:
+    """It is told what happens and answers with decisions. It touches neither torch nor a model."""
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.can_count = True
+        self.counted_steps = 0
+        self.wants_count = False  # as soon as the budget allows
+        self.has_more_calls = (
+            False  # steps go on past their first call, so their signature is not known ahead
+        )
+        self.schedule = Schedule()
+        self._uncounted = UncountedFingerprints()
+        self._first_calls: set[Signature] = set()  # of counted steps
+        self._now = now
+        self._began = now()
+
+    def should_count(self, step: int, signature: Signature, samples: CountedSamples, *, is_new: bool) -> bool:
+        """For a step that is beginning, once one has been counted. `is_new` says that its shape is not cached."""
+        seconds = self._now() - self._began
+        if step >= self.schedule.next_audit or self.schedule.grants_request(step, seconds):
+            return True
+        if self.has_more_calls:
+            is_unknown = self._wants_first_call(signature)
+        else:
+            is_unknown = is_new and samples.wants_count(signature)
+        return (is_unknown or self.wants_count) and self.schedule.afford(seconds)
+
+    def count_began(self, signature: Signature) -> None:
+        self.wants_count = False
+        if self._wants_first_call(signature):
+            self._first_calls.add(signature)
+
+    def model_changed(self) -> None:
+        self.schedule.start_over()
+        self.wants_count = True
+
+    def plan_audits(self, before: Variation, after: Variation, *, may_vary: bool) -> None:
+        """After a count, which took the samples' variation from `before` to `after`."""
+        if after > before:
+            self.schedule.sample(_AUDITS[after])
+        elif may_vary and self.counted_steps == 1:
+            self.schedule.sample(_EARLY_AUDITS)
+
+    def see_uncounted(self, fingerprint: int, step: int) -> Occurrence:
+        """No counted step had this fingerprint, so plan to count the step in which it is next due."""
+        occurrence = self._uncounted.see(fingerprint, step, self.counted_steps)
+        if occurrence.is_worth_a_count and not occurrence.changes_when_counted:
+            self.schedule.request_count(fingerprint, step + occurrence.gap)
+        return occurrence
+
+    def _wants_first_call(self, signature: Signature) -> bool:
+        return signature not in self._first_calls and len(self._first_calls) < _MOST_FIRST_CALLS

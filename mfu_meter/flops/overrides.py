@@ -1,0 +1,32 @@
+"""What a user says of a step, in place of what the meter would infer."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mfu_meter.base.problems import Problems
+
+
+class Overrides(NamedTuple):
+    samples: float | None = None
+    tokens: float | None = None
+    flops: float | None = None
+
+
+NO_OVERRIDES = Overrides()
+
+
+def with_flops_per_step(
+    overrides: Overrides, option: float | Callable[[Any], float], batch: Any, problems: Problems
+) -> Overrides:
+    """With the FLOPs that the option `flops_per_step` gives for this batch, unless its function fails."""
+    if not callable(option):
+        return Overrides(overrides.samples, overrides.tokens, option)
+    try:
+        flops = float(option(batch))
+        if not 0 <= flops < math.inf:
+            raise ValueError(f"it returned {flops}")
+    except Exception as error:
+        problems.failed("calling flops_per_step, so such steps are counted instead", error)
+        return overrides
+    return Overrides(overrides.samples, overrides.tokens, flops)
