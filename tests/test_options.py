@@ -1,3 +1,4 @@
+import argparse
 import pickle
 import re
 from pathlib import Path
@@ -7,9 +8,10 @@ import torch
 
 from mfu_meter import Meter, attach
 from mfu_meter.base.quantities import parse_amount, parse_fraction, parse_price
+from mfu_meter.cli.arguments import add_meter_flags, meter_flags
 from mfu_meter.huggingface import MFUTrainerCallback
 from mfu_meter.lightning import MFUCallback
-from mfu_meter.options import Keywords, Options, read_options
+from mfu_meter.options import FLAGS, Keywords, Options, read_options
 from tests.support.lin import layer
 from tests.support.programs import ROOT
 
@@ -253,3 +255,15 @@ def test_a_word_for_none_is_none_and_as_an_argument_wins(monkeypatch, name, word
 def test_a_run_or_a_folder_can_still_be_called_none():
     options = read_options({"run": "none", "run_dir": "./none", "textfile_dir": Path("off")})
     assert (options.run, options.run_dir.name, options.textfile_dir.name) == ("none", "none", "off")
+
+
+def test_each_option_but_four_is_a_flag_that_reads_as_its_variable_does():
+    assert vars(Options()).keys() - FLAGS.keys() == {"enabled", "registry", "summary", "strict"}
+    add_meter_flags(parser := argparse.ArgumentParser())
+    arguments = parser.parse_args([f"--{name.replace('_', '-')}={TYPED[name][0]}" for name in FLAGS])
+    options = read_options(meter_flags(arguments))
+    assert {name: getattr(options, name) for name in FLAGS} == {name: TYPED[name][1] for name in FLAGS}
+
+
+def test_the_push_url_is_not_in_the_repr():
+    assert "hunter2" not in repr(read_options({"push_url": "me:hunter2@127.0.0.1:9091"}))

@@ -12,29 +12,12 @@ from mfu_meter.base.text import printable
 from mfu_meter.base.typed_text import unquoted
 from mfu_meter.base.versioned_json import Unreadable
 from mfu_meter.hardware.table import Card, cards, search_cards
-from mfu_meter.options import read_options
+from mfu_meter.options import FLAGS, read_options
 from mfu_meter.report.job import Job
 from mfu_meter.run_dir.folder import Folder
 from mfu_meter.snapshot import Details
 
 Value = TypeVar("Value")
-
-_METER_FLAGS = {
-    "run_dir": ("DIR", "a folder for the run's ledger and figures, which `report` reads"),
-    "run": ("NAME", "the run's name"),
-    "port": ("PORT", "for /metrics: 19400 by default, 0 for any, none for no server"),
-    "host": ("ADDRESS", "the address to listen on: 127.0.0.1 by default"),
-    "labels": ("A=B,C=D", "more labels for every series"),
-    "price_per_hour": ("PRICE", "of one device"),
-    "peak_flops": ("FLOP/S", "one device's peak, or `measure`"),
-    "precision": ("NAME", "pin the peak to this precision"),
-    "flops_per_step": ("FLOPS", "use this in place of the count"),
-    "batch_replicas": ("N", "ranks that share one batch"),
-    "attention": ("full|causal", "how attention is counted"),
-    "push_url": ("URL", "a Pushgateway"),
-    "textfile_dir": ("DIR", "node_exporter's textfile folder"),
-    "discovery_dir": ("DIR", "a folder for Prometheus's file_sd"),
-}
 
 
 class BadInput(Exception):
@@ -57,13 +40,13 @@ def typed(parse: Callable[[str], Value]) -> Callable[[str], Value]:
 
 
 def add_meter_flags(parser: argparse.ArgumentParser) -> None:
-    for name, (metavar, about) in _METER_FLAGS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=about)
+    for name, flag in FLAGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=flag.metavar, help=flag.help)
 
 
 def meter_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, by option name, once they and the environment have been checked."""
-    given = {name: text for name in _METER_FLAGS if (text := getattr(arguments, name)) is not None}
+    given = {name: text for name in FLAGS if (text := getattr(arguments, name)) is not None}
     try:
         read_options(given)
     except ValueError as error:
