@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 MOST_CONNECTIONS = 32  # a small share of the usual limits of 256 and 1,024 descriptors
 LONGEST_SECONDS = 10.0  # for the request and the response together; Prometheus's default timeout
-_LONGEST_REQUEST_BYTES = 2**16
+_LONGEST_REQUEST_BYTES = 2**16  # http.server's limit for one line; a scrape's request is under 1 kB
 
 # Held while a socket is opened or closed, so that a forked child knows of every socket that it has inherited.
 sockets_lock = threading.RLock()
@@ -44,7 +44,7 @@ class Connections:
         self._open: dict[socket.socket, _Exchange] = {}  # oldest first
 
     def accept(self, listener: socket.socket) -> None:
-        """At the cap the oldest makes room. A real scrape is answered long before it is the oldest."""
+        """At the limit the oldest connection is closed. A real scrape is answered long before it is the oldest."""
         with sockets_lock:
             if len(self._open) >= MOST_CONNECTIONS:
                 self._close(next(iter(self._open)))

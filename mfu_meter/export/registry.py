@@ -19,10 +19,10 @@ class _MergedCollector(Collector):
         return []
 
     def collect(self) -> Iterable[Metric]:
-        moments = [member.moment() for member in self.members]
-        newest = {(moment.details.run, moment.details.rank): moment for moment in moments}
+        scrapes = [member.scrape() for member in self.members]
+        newest = {(scrape.details.run, scrape.details.rank): scrape for scrape in scrapes}
         merged: dict[str, Metric] = {}
-        for family in (family for moment in newest.values() for family in moment.collect()):
+        for family in (family for scrape in newest.values() for family in scrape.collect()):
             if merged.setdefault(family.name, family) is not family:
                 merged[family.name].samples += family.samples
         return merged.values()
@@ -36,10 +36,10 @@ def join(registry: CollectorRegistry, collector: MeterCollector) -> None:
     """A closed meter's last figures stay until the next meter joins."""
     with _lock:
         if registry not in _joined:
-            registry.register(together := _MergedCollector())
-            _joined[registry] = together
-        together = _joined[registry]
-        together.members = [
-            *(member for member in together.members if not member.details().closed),
+            registry.register(merged := _MergedCollector())
+            _joined[registry] = merged
+        merged = _joined[registry]
+        merged.members = [
+            *(member for member in merged.members if not member.details().closed),
             collector,
         ]

@@ -18,8 +18,11 @@ from mfu_meter.base.problems import Problems, log
 from mfu_meter.export import connections
 from mfu_meter.export.connections import Connections, Response, sockets_lock
 
-_LONGEST_LINGER_SECONDS = 20
-_LONGEST_WAIT_SECONDS = 1  # for a scrape that is due later, `close` returns and the process's exit waits
+_LONGEST_LINGER_SECONDS = 20  # enough for the usual scrape interval of 15 s
+# Closing a meter blocks only for a scrape that is due this soon. For a later one, the process's exit waits.
+_LONGEST_WAIT_SECONDS = 1
+_GRACE_SECONDS = 1  # how late a scrape may come, or the server's thread may be in stopping
+_LONGEST_POLL_SECONDS = 3600  # stands for "no deadline", as the selector refuses an infinite timeout
 _PAUSE_SECONDS = 0.25  # between tries to accept, while the process has no descriptor to spare
 # Not epoll, which takes a descriptor and shares its state with forked children. Windows has only select.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -59,7 +62,7 @@ class Server:
 
     def __init__(self, registry: CollectorRegistry, host: str, port: int, problems: Problems) -> None:
         self._registry = registry
-        self._scrapes: tuple[float, ...] = ()  # when Prometheus last came, and the time before
+        self._scrapes: tuple[float, ...] = ()  # the times of Prometheus's last two scrapes
         self._closed_at = self._deadline = math.inf
         self._is_stopping = False
         self._selector: selectors.BaseSelector = _Selector()
@@ -69,12 +72,12 @@ class Server:
             lingering.close()  # its port may be the one that is wanted
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        taken = None
+        port_error = None
         with sockets_lock:
             try:
                 self._listener = _Listener(family, str(address[0]), port)
             except (OSError, OverflowError) as error:
-                self._listener, taken = _Listener(family, str(address[0]), 0), error
+                self._listener, port_error = _Listener(family, str(address[0]), 0), error
             self._wake, self._waker = socket.socketpair()
             self._waker.setblocking(False)
             _running.add(self)
@@ -86,9 +89,10 @@ class Server:
         except RuntimeError:  # the process may have no more threads
             self._close_sockets()
             raise
-        if taken:
+        if port_error:
+            reason = getattr(port_error, "strerror", port_error)
             problems.warn(
-                f"port {port} cannot be used ({getattr(taken, 'strerror', taken)}), so the metrics are at "
+                f"port {port} cannot be used ({reason}), so the metrics are at "
                 f"http://{address_of(host, self.port)}/metrics instead. Choose another with port=."
             )
 
@@ -97,20 +101,20 @@ class Server:
         if len(scrapes := self._scrapes) < 2:
             return False
         before, last = scrapes
-        due_in = last + (last - before) - time.monotonic()
-        if not -1 < due_in < _LONGEST_LINGER_SECONDS:
+        due_in_seconds = last + (last - before) - time.monotonic()
+        if not -_GRACE_SECONDS < due_in_seconds < _LONGEST_LINGER_SECONDS:
             return False
         self._closed_at = time.monotonic()
-        self._deadline = self._closed_at + due_in + 1
+        self._deadline = self._closed_at + due_in_seconds + _GRACE_SECONDS
         self._wake_up()
-        if due_in < _LONGEST_WAIT_SECONDS:
-            self._join(due_in + 2)
+        if due_in_seconds < _LONGEST_WAIT_SECONDS:
+            self._join(due_in_seconds + 2 * _GRACE_SECONDS)
         return self._thread.is_alive() and not self._is_stopping
 
     def close(self) -> None:
         self._is_stopping = True
         self._wake_up()
-        self._join(1)
+        self._join(_GRACE_SECONDS)
         self._close_sockets()  # the thread has done so, unless it is held up in making a response
 
     def _join(self, seconds: float) -> None:
@@ -132,7 +136,8 @@ class Server:
     def _serve(self) -> None:
         try:
             while not self._is_stopping and (left := self._deadline - time.monotonic()) > 0:
-                self._serve_ready(min(left, self._connections.seconds_to_next_timeout(), 3600))
+                timeout_seconds = self._connections.seconds_to_next_timeout()
+                self._serve_ready(min(left, timeout_seconds, _LONGEST_POLL_SECONDS))
                 self._connections.close_older_than(connections.LONGEST_SECONDS)
         except (OSError, ValueError):
             if not self._is_stopping:  # or else `close` has taken the sockets away
@@ -147,7 +152,7 @@ class Server:
                 self._connections.advance(each)
         if self._wake in ready:
             self._wake.recv(64)
-        # Last, and only one, so that a request that has arrived is answered before a newcomer can displace it.
+        # Accept last, and only one, so that a waiting request is answered before a new client can displace it.
         if self._listener.socket in ready:
             self._accept()
 
@@ -179,13 +184,14 @@ class Server:
 
 
 def wait_for_last_scrapes() -> None:
+    """At exit, wait for the servers that linger, since their daemon threads would die with the process."""
     with suppress(KeyboardInterrupt):
         for server in tuple(_running):
-            server._join(_LONGEST_LINGER_SECONDS + 1 if server._closed_at < math.inf else 0)
+            server._join(_LONGEST_LINGER_SECONDS + _GRACE_SECONDS if server._closed_at < math.inf else 0)
 
 
 def disown_all() -> None:
-    """In a forked child, which would otherwise keep the port and the connections after its parent had gone."""
+    """Close a forked child's copies of the sockets, or it would hold the port after its parent had gone."""
     for server in tuple(_running):
         server._close_sockets()
 

@@ -15,9 +15,9 @@ class Textfile:
         self._path: Path | None = None
 
     def __call__(self) -> None:
-        moment = self._collector.moment()
-        path = self._folder / f"mfu_meter-{file_name(moment.details.run)}-{moment.details.rank}.prom"
+        scrape = self._collector.scrape()
+        path = self._folder / f"mfu_meter-{file_name(scrape.details.run)}-{scrape.details.rank}.prom"
         if self._path not in (None, path):  # a resume has restored the run's name
             self._path.unlink(missing_ok=True)
         self._path = path
-        replace_file(path, generate_latest(moment))
+        replace_file(path, generate_latest(scrape))

@@ -10,10 +10,13 @@ import subprocess
 import threading
 import urllib.request
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
 from mfu_meter import Meter
+from mfu_meter.export.collector import MeterCollector
+from mfu_meter.export.push import Push
 from tests.support.lin import Loop
 from tests.support.programs import get, program, samples_in, serving, value
 from tests.support.time import eventually
@@ -57,6 +60,18 @@ def test_ranks_do_not_erase_each_other_and_the_last_push_is_finished(clock, monk
         samples = samples_in(get(f"{url}/metrics"))
     assert [value(samples, "steps_total", run=HOSTILE, rank=rank, job="mfu_meter") for rank in "01"] == [2, 3]
     assert [value(samples, "finished", rank=rank) for rank in "01"] == [1, 1]
+
+
+def test_any_name_is_one_group_that_a_rename_deletes():
+    names = ["a b", "a+b", "a/b", "..", "100%", "a=b", "名前", "???>>>", "two\nlines", HOSTILE]
+    details = replace(Meter()._core.details(), rank=3, world_size=4)
+    with gateway() as url:
+        push = Push(f"{url}/metrics/", MeterCollector(lambda: details, {}, "1.0"))
+        for name in names:
+            details = replace(details, run=name)
+            push()
+            groups = [group["labels"] for group in json.loads(get(f"{url}/api/v1/metrics"))["data"]]
+            assert groups == [{"job": "mfu_meter", "run": name, "rank": "3"}]
 
 
 def test_a_resume_deletes_the_group_of_the_provisional_name():

@@ -1,0 +1,46 @@
+"""The series of figures that are written out here, with no meter."""
+
+from mfu_meter.export.collector import MeterCollector
+from mfu_meter.snapshot import Details
+from mfu_meter.timing.reading import BUCKET_SECONDS, Reading
+from mfu_meter.timing.sums import Sums
+from tests.support.programs import value
+
+
+def details_of(steps_by_bound=None, **reading):
+    counts = [(steps_by_bound or {}).get(bound, 0) for bound in (*BUCKET_SECONDS, "over")]
+    return Details("a", rank=1, world_size=2, reading=Reading(steps_by_bucket=counts, **reading))
+
+
+def samples_of(collector):
+    return [sample for family in collector.collect() for sample in family.samples]
+
+
+def test_buckets_are_cumulative():
+    details = details_of({0.01: 2, 1: 3, "over": 1}, bucketed_seconds=2 * 0.01 + 3 * 1 + 700)
+    samples = samples_of(MeterCollector(lambda: details, {}, "1.0"))
+    bounds = ("0.005", "0.01", "1.0", "600.0", "+Inf")
+    assert [value(samples, "step_duration_seconds_bucket", le=le) for le in bounds] == [0, 2, 5, 5, 6]
+    assert value(samples, "step_duration_seconds_count") == 2 + 3 + 1
+    assert value(samples, "step_duration_seconds_sum") == 2 * 0.01 + 3 * 1 + 700
+
+
+def test_every_series_has_the_labels_and_an_unknown_one_is_absent():
+    details = details_of(sums=Sums(steps=4, samples=32))
+    collector = MeterCollector(lambda: details, {"team": "nlp"}, "1.2.3")
+    samples = samples_of(collector)
+    assert all({"team": "nlp", "run": "a", "rank": "1"}.items() <= s.labels.items() for s in samples)
+    assert (value(samples, "samples_total"), value(samples, "info", version="1.2.3")) == (32, 1)
+    types = {family.name.removeprefix("mfu_meter_"): family.type for family in collector.collect()}
+    assert (types["steps"], types["info"], types["step_duration_seconds"]) == (
+        "counter",
+        "gauge",
+        "histogram",
+    )
+    assert not types.keys() & {"tokens", "model_flops", "recomputed_flops", "timed_flops", "run_cost"}
+
+
+def test_a_phase_counter_never_falls():
+    readings = iter([details_of(seconds={"eval": seconds}) for seconds in (5, 4.9, 6)])
+    collector = MeterCollector(lambda: next(readings), {}, "1.0")
+    assert [value(samples_of(collector), "phase_seconds_total", phase="eval") for _ in range(3)] == [5, 5, 6]
