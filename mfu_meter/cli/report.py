@@ -6,7 +6,6 @@ from pathlib import Path
 
 from mfu_meter.cli.arguments import BadInput, read_job
 from mfu_meter.report.as_json import report_data
-from mfu_meter.report.html import report_html
 from mfu_meter.report.text import job_text, print_report
 
 
@@ -29,6 +28,8 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         _write(arguments.json, json.dumps(report_data(job), indent=2))
     if arguments.html:
+        from mfu_meter.report.html import report_html  # here, so that no other command imports jinja2
+
         _write(arguments.html, report_html(job).encode("ascii", "xmlcharrefreplace").decode())
     if "-" not in (arguments.json, arguments.html):
         print_report(job_text(job))

@@ -1,93 +1,99 @@
-"""The report as one page that needs no script and no network."""
+"""The report as one page that needs no script and no network. page.html has all the markup."""
 
 import math
-from html import escape
 from importlib import resources
-from string import Template
+from typing import NamedTuple
+
+import jinja2
 
 from mfu_meter.base.quantities import format_percent, format_seconds, format_si
 from mfu_meter.report import sentences
 from mfu_meter.report.findings import findings_of
-from mfu_meter.report.job import Job
+from mfu_meter.report.job import Job, Part
 
-_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 860, 220, 84, 10, 28
+# The chart's size and margins, in pixels. The width is that of the page's body.
+_WIDTH, _HEIGHT = 860, 220
+_LEFT, _RIGHT, _TOP, _BOTTOM = 84, 30, 10, 28
+_INTERVALS = 4  # between the ticks of each axis
+_SHORTEST_GAP_SECONDS = 1e-6  # blocks that are closer than this differ only by rounding
+
+
+class _Bar(NamedTuple):
+    """A row of the waterfall. `start` and `width` are shares of the row."""
+
+    part: Part
+    start: float
+    width: float
+
+
+class _Tick(NamedTuple):
+    pixel: float
+    label: str
+
+
+class _Chart(NamedTuple):
+    x_ticks: list[_Tick]
+    y_ticks: list[_Tick]
+    line: str  # the `d` of an SVG path
+    width: int = _WIDTH
+    height: int = _HEIGHT
 
 
 def report_html(job: Job) -> str:
-    page = Template(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    )
+    environment.filters.update(percent=format_percent, seconds=format_seconds)
+    page = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     has_peak = job.sums.peak_flops is not None
-    return page.substitute(
-        run=escape(job.first.run),
-        overview=escape(sentences.overview(job)),
-        headline="".join(f"<div><b>{figure}</b>{name}</div>" for name, figure in sentences.headline(job)),
-        findings=_findings(job),
-        whole="the peak" if job.effective_mfu is not None else "wall time",
-        unit="cost" if job.is_priced else "device-hours",
-        waterfall=_waterfall(job),
-        charted="MFU" if has_peak else "FLOP/s",
+    return page.render(
+        job=job,
+        sentences=sentences,
+        findings=findings_of(job),
+        bars=_bars(job),
+        has_peak=has_peak,
         chart=_chart(job, has_peak),
-        facts="".join(f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in sentences.facts(job)),
     )
 
 
-def _findings(job: Job) -> str:
-    items = "".join(
-        f"<li><b>{escape(finding.title)}</b><p>{escape(finding.evidence)} {escape(sentences.gain(job, finding))}"
-        f"</p><p><i>Next:</i> {escape(finding.action)}</p></li>"
-        for finding in findings_of(job)
-    )
-    return f"<ol>{items}</ol>" if items else '<p class="quiet">Nothing stands out.</p>'
-
-
-def _waterfall(job: Job) -> str:
-    rows, left = [], 1.0
+def _bars(job: Job) -> list[_Bar]:
+    """Each loss ends where the one before it starts, and the result starts at zero."""
+    bars, left = [], 1.0
     for part in job.waterfall:
-        is_result = part is job.waterfall[-1]
-        left = 0 if is_result else left - part.share
-        kind = "result" if is_result else "loss" if part.share else "quiet"
-        bar = f'<span style="margin-left:{max(left, 0):.2%};width:{min(max(part.share, 0), 1):.2%}"></span>'
-        cells = (
-            format_percent(part.share),
-            format_seconds(part.spend.seconds),
-            sentences.spent(job, part.spend),
-        )
-        figures = "".join(f"<td>{cell}</td>" for cell in cells)
-        rows.append(
-            f'<tr class="{kind}"><th>{escape(part.label)}</th>{figures}<td class="bar">{bar}</td></tr>'
-        )
-    return "".join(rows)
+        left = 0 if part is job.waterfall[-1] else left - part.share
+        bars.append(_Bar(part, max(left, 0), min(max(part.share, 0), 1)))
+    return bars
 
 
-def _chart(job: Job, has_peak: bool) -> str:
+def _chart(job: Job, has_peak: bool) -> _Chart | None:
+    """MFU over wall time, or FLOP/s with no peak. None if there is nothing to draw."""
     blocks = [block for block in job.first.history if block.train_seconds]
     values = [(block.ideal_seconds if has_peak else block.flops) / block.train_seconds for block in blocks]
-    if job.first.rank and not blocks:
-        return '<p class="quiet">Only the file of rank 0 has a history to draw.</p>'
     if not any(values):
-        return '<p class="quiet">Too few steps were timed to draw.</p>'
-    tick = _round_up(max(values) / 4)
+        return None
+    interval = _round_up(max(values) / _INTERVALS)
     seconds = max(job.wall_seconds, blocks[-1].end, 1e-9)
 
-    def x(at: float) -> str:
-        return f"{_LEFT + at / seconds * (_WIDTH - _LEFT - 30):.1f}"
+    def x(at: float) -> float:
+        return round(_LEFT + at / seconds * (_WIDTH - _LEFT - _RIGHT), 1)
 
-    def y(value: float) -> str:
-        return f"{_HEIGHT - _BOTTOM - value / (4 * tick) * (_HEIGHT - _BOTTOM - _TOP):.1f}"
+    def y(value: float) -> float:
+        return round(_HEIGHT - _BOTTOM - value / (_INTERVALS * interval) * (_HEIGHT - _BOTTOM - _TOP), 1)
 
-    shapes = []
-    for index in range(5):
-        label = f"{100 * index * tick:g}%" if has_peak else format_si(index * tick)
-        height, at = y(index * tick), index * seconds / 4
-        shapes.append(f'<path class="grid" d="M{x(0)} {height}H{x(seconds)}"/>')
-        shapes.append(f'<text x="{_LEFT - 8}" y="{height}" dy="4" text-anchor="end">{label}</text>')
-        shapes.append(f'<text x="{x(at)}" y="{_HEIGHT - 6}" text-anchor="middle">{format_seconds(at)}</text>')
+    x_ticks, y_ticks = [], []
+    for index in range(_INTERVALS + 1):
+        at, value = index * seconds / _INTERVALS, index * interval
+        x_ticks.append(_Tick(x(at), format_seconds(at)))
+        y_ticks.append(_Tick(y(value), f"{100 * value:g}%" if has_peak else format_si(value)))
     line, end = "", -math.inf
-    for block, value in zip(blocks, values, strict=True):  # a restart leaves a gap
-        line += f"{'L' if block.start - end < 1e-6 else 'M'}{x(block.start)} {y(value)}H{x(block.end)}"
+    for block, value in zip(blocks, values, strict=True):
+        command = "L" if block.start - end < _SHORTEST_GAP_SECONDS else "M"  # a restart leaves a gap
+        line += f"{command}{x(block.start)} {y(value)}H{x(block.end)}"
         end = block.end
-    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(shapes)}<path class="line" d="{line}"/></svg>'
+    return _Chart(x_ticks, y_ticks, line)
 
 
 def _round_up(value: float) -> float:
+    """To a number that reads well on an axis."""
     power = 10.0 ** math.floor(math.log10(value))
     return next(step * power for step in (1, 1.5, 2, 2.5, 5, 10) if step * power >= value)

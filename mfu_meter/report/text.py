@@ -1,6 +1,5 @@
 """The report as text of at most 80 columns."""
 
-import sys
 from collections.abc import Sequence
 
 from rich.cells import cell_len, set_cell_size
@@ -16,9 +15,9 @@ from mfu_meter.run_dir.rank_files import LeftOut
 from mfu_meter.snapshot import Details
 
 WIDTH = 80
-_BAR = 21
-_LABEL = 21
-_SMALLEST_SHARE = 0.00005
+# With its sign, its three figures and the gaps, a row of the waterfall then fits in WIDTH.
+_LABEL_COLUMNS = _BAR_COLUMNS = 21
+_SMALLEST_SHARE = 0.00005  # a smaller loss would print as 0.00%
 
 
 def report_text(ranks: Sequence[Details], left_out: Sequence[LeftOut] = ()) -> str:
@@ -44,10 +43,10 @@ def job_text(job: Job) -> str:
 
 
 def print_report(report: str) -> None:
-    """In colour on a terminal, and with plain bars where the output cannot carry others."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    if "█".encode(encoding, "ignore") == b"":
-        report = report.replace("█", "#").encode(encoding, "replace").decode(encoding)
+    """In colour on a terminal. Where stdout is not Unicode, bars are `#` and what it lacks is `?`."""
+    console = Console(force_jupyter=False)
+    if console.options.ascii_only:
+        report = report.replace("█", "#").encode(console.encoding, "replace").decode(console.encoding)
     text = Text(f"\n{report}")
     for pattern, style in (
         (r"(?m)^(mfu_meter: |MFU |\d\. |Where ).*", "bold"),
@@ -56,7 +55,6 @@ def print_report(report: str) -> None:
         (r"(?m)^(Speed|Count|Peak|Cost|Errors|Unused)  ?|   Next:", "cyan"),
     ):
         text.highlight_regex(pattern, style)
-    console = Console(force_jupyter=False)
     with console.capture() as captured:  # left to write by itself, rich exits the program on a broken pipe
         console.print(text, soft_wrap=True)
     print(captured.get(), end="", flush=True)
@@ -71,16 +69,16 @@ def _waterfall(job: Job) -> list[str]:
     *losses, result = job.waterfall
     whole = "the peak" if result.cause == "effective_mfu" else "wall time"
     unit = "cost" if job.is_priced else "device-hours"
-    lines = [f"{f'Where {whole} went':<{_LABEL + 2}}{'share':>8}{'time':>11}{unit:>14}"]
+    lines = [f"{f'Where {whole} went':<{_LABEL_COLUMNS + 2}}{'share':>8}{'time':>11}{unit:>14}"]
     left = 1.0
     for part in (*(part for part in losses if abs(part.share) >= _SMALLEST_SHARE), result):
         left = 0 if part is result else left - part.share
-        start, width = (round(min(max(share, 0), 1) * _BAR) for share in (left, part.share))
+        start, width = (round(min(max(share, 0), 1) * _BAR_COLUMNS) for share in (left, part.share))
         label = printable(part.label)
         label = (
-            set_cell_size(label, _LABEL - 3) + "..."
-            if cell_len(label) > _LABEL
-            else set_cell_size(label, _LABEL)
+            set_cell_size(label, _LABEL_COLUMNS - 3) + "..."
+            if cell_len(label) > _LABEL_COLUMNS
+            else set_cell_size(label, _LABEL_COLUMNS)
         )
         sign = "=" if part is result else "-"
         figures = f"{format_percent(part.share):>8}{format_seconds(part.spend.seconds):>11}"

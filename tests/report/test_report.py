@@ -1,6 +1,7 @@
 import io
 import json
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -10,9 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 from mfu_meter import Meter
 from mfu_meter.cli import main
+from mfu_meter.report.html import report_html
+from mfu_meter.report.job import Job
 from mfu_meter.report.text import print_report
 from tests.support.jobs import Attempt
 from tests.support.lin import LIN, Loop, rows
+from tests.support.programs import run_python
 from tests.support.time import eventually
 
 HOSTILE = '<script>alert("x")</script> [bold]$run \x1b[2J名前' * 4
@@ -108,6 +112,43 @@ def test_users_text_stays_text_and_inside_80_columns(clock, tmp_path):
     assert any('<script>alert("x")</script> [bold]$run' in text for text in texts)
 
 
+def test_run_phase_host_device_and_op_names_stay_text_in_the_page(clock):
+    ranks = []
+    for rank, wait_seconds in enumerate([0, 2]):  # rank 1 is a straggler, so that its host is named
+        loop = Loop(clock)
+        with Meter(run="<x-run>", peak_flops=10 * LIN) as meter:
+            for _ in range(10):
+                loop.spend(meter, "data_wait", wait_seconds)
+                loop.steps(meter, 1, 3 - wait_seconds)
+            loop.spend(meter, "<x-phase>{{ 6 * 7 }}", 1)
+        names = {"hostname": "<x-host>", "device": "<x-device>", "uncounted_ops": ("<x-op>",)}
+        ranks.append(replace(meter._core.details(), rank=rank, world_size=2, **names))
+    page = report_html(Job(ranks))
+    assert "<x-" not in page and "{{ 6 * 7 }}" in page
+    assert set(re.findall(r"&lt;x-(\w+)&gt;", page)) == {"run", "phase", "host", "device", "op"}
+
+
+def test_the_pages_bars_step_down_from_the_whole(clock):
+    page = report_html(Job([eventful(clock)._core.details()]))
+    bars = re.findall(r"margin-left:([\d.]+)%;width:([\d.]+)%", page)
+    # Of 1,000 s, 100 are downtime and 50 are lost work, and 241 remain.
+    assert [*bars[:2], bars[-1]] == [("90.00", "10.00"), ("85.00", "5.00"), ("0.00", "24.10")]
+
+
+def test_only_the_page_imports_jinja2(clock):
+    Attempt(clock).steps(3).meter.close()
+    script = """
+import sys
+from mfu_meter.cli import main
+main(["report", "run", "--json", "report.json"])
+assert "jinja2" not in sys.modules
+from mfu_meter import Meter  # torch may import jinja2 for itself
+Meter(summary=True).close()
+assert "mfu_meter.report.html" not in sys.modules
+"""
+    run_python("-c", script)
+
+
 def test_the_chart_covers_earlier_attempts_with_a_gap(clock, capsys):
     eventful(clock)
     main(["report", "--html", "run"])
@@ -121,6 +162,17 @@ def test_an_output_that_cannot_carry_bars_gets_plain_ones(clock, monkeypatch):
     print_report(report)
     output.seek(0)
     assert "####" in output.read()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "printed"),
+    [("ascii", "caf? ?? ##"), ("cp1252", "café ?? ##"), ("cp437", "café ?? ##"), ("utf-8", "café 名前 ██")],
+)
+def test_the_report_is_printed_in_any_encoding(monkeypatch, encoding, printed):
+    monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), encoding))
+    print_report("café 名前 ██")
+    output.seek(0)
+    assert output.read().strip() == printed
 
 
 @pytest.mark.parametrize(("age", "status"), [(0, "running"), (3600, "silent")])
