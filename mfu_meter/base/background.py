@@ -22,7 +22,7 @@ class Worker:
         self._work = work
         self._period_seconds = period_seconds
         self._problems = problems
-        # Not an Event: a signal handler may nudge in the middle of a nudge, and only this queue allows that.
+        # SimpleQueue.put is reentrant and Event.set is not: a signal handler may nudge during another nudge.
         self._nudges: SimpleQueue[None] = SimpleQueue()
         self._is_finishing = False
         self._thread = threading.Thread(target=self._loop, name="mfu_meter", daemon=True)
@@ -42,6 +42,7 @@ class Worker:
                 self._problems.count(message, key=self._doing)
             if is_last:
                 return
+            # Slow work still rests for a quarter of the period, so that it never runs back to back.
             with suppress(Empty):
                 self._nudges.get(
                     timeout=max(began + self._period_seconds - time.monotonic(), self._period_seconds / 4)

@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 class Cleanup:
     """A stack of things to undo. Unlike `ExitStack`, it forgets each only once that has been undone.
 
-    So add the undoing before the doing, and make it safe to call early or twice.
+    Add an action before making the change that it undoes, and make it safe to call early or twice.
     """
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Cleanup:
 
 
 def locked(lock: RLock, action: Callable[[], Result]) -> Result:
-    """`with lock:` keeps the lock for good if the interrupt comes just as the block ends."""
+    """Run `action` under `lock`. A plain `with` never releases it if a Ctrl-C comes just as the block ends."""
     try:
         lock.acquire()
         result = action()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 def replace_file(path: Path, data: bytes, *, durable: bool = False) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    # No reader's pattern matches this name, and no other writer shares it.
+    # Readers look for *.json or *.prom, so they skip the draft. The random part keeps writers apart.
     draft = path.with_name(f".{secrets.token_hex(6)}.draft")
     try:
         with draft.open("xb") as file:
@@ -27,6 +27,7 @@ def replace_file(path: Path, data: bytes, *, durable: bool = False) -> None:
 
 def file_name(text: str) -> str:
     """One path component. Texts that differ get names that differ."""
+    # Cut to 60, so that with prefixes and suffixes a name stays well under the usual limit of 255 bytes.
     safe = re.sub(r"[^A-Za-z0-9_.-]+", "_", text).strip("._-")[:60]
     return safe if safe == text else f"{safe or 'run'}-{digest(text, 8)}"
 

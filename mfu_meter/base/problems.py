@@ -1,4 +1,4 @@
-"""What a meter does about trouble: it says so once, counts its failures, and lets training go on."""
+"""Logs each of a meter's problems once, counts its failures, and lets training go on."""
 
 import logging
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 # No handler is added, so Python prints warnings to stderr until the program configures logging.
 log = logging.getLogger("mfu_meter")
 
-_MOST_WARNINGS = 100
+_MOST_WARNINGS = 100  # bounds the log and the set of keys, if a message differs at every step
 
 
 class Problems:

@@ -31,6 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except (BrokenPipeError, KeyboardInterrupt) as error:
         if arguments is not None and arguments.command is run:
-            raise  # the script's own
+            raise  # it came from the user's script, which must end as it would under plain Python
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
-        return 130 if isinstance(error, KeyboardInterrupt) else 141
+        return 130 if isinstance(error, KeyboardInterrupt) else 141  # as shells do: 128 + SIGINT or SIGPIPE

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from typing import NamedTuple
 
 from mfu_meter.base.quantities import format_money, format_percent, format_seconds, format_si, parse_fraction
 from mfu_meter.cli.arguments import BadInput, read_job, typed
@@ -10,19 +11,29 @@ from mfu_meter.report.compare import Incomparable, change_between
 from mfu_meter.report.job import Job
 from mfu_meter.timing.sums import ratio
 
-_FIGURES: dict[str, tuple[Callable[[Job], float | None], Callable[[float], str]]] = {
-    "FLOP/s per device": (lambda job: job.sums.flops_per_second, format_si),
-    "bf16 MFU": (lambda job: job.sums.bf16_mfu, format_percent),
-    "MFU": (lambda job: job.sums.mfu, format_percent),
-    "compute MFU": (lambda job: job.sums.compute_mfu, format_percent),
-    "HFU": (lambda job: job.sums.hfu, format_percent),
-    "goodput": (lambda job: job.totals.goodput, format_percent),
-    "effective MFU": (lambda job: job.effective_mfu, format_percent),
-    "tokens/s": (lambda job: job.tokens_per_second, format_si),
-    "FLOPs a step": (lambda job: ratio(job.sums.model_flops or 0, job.sums.steps) or None, format_si),
-    "train time a step": (lambda job: ratio(job.sums.timed_seconds, job.sums.timed_steps), format_seconds),
-    "cost per million tokens": (lambda job: job.cost_per_million_tokens, format_money),
-    "cost per exaFLOP": (lambda job: job.cost_per_exaflop, format_money),
+_SMALLEST_SHARE_CHANGE = 0.005  # half a point; a row for each smaller change would bury the real ones
+
+
+class _Figure(NamedTuple):
+    read: Callable[[Job], float | None]
+    show: Callable[[float], str]
+
+
+_FIGURES = {
+    "FLOP/s per device": _Figure(lambda job: job.sums.flops_per_second, format_si),
+    "bf16 MFU": _Figure(lambda job: job.sums.bf16_mfu, format_percent),
+    "MFU": _Figure(lambda job: job.sums.mfu, format_percent),
+    "compute MFU": _Figure(lambda job: job.sums.compute_mfu, format_percent),
+    "HFU": _Figure(lambda job: job.sums.hfu, format_percent),
+    "goodput": _Figure(lambda job: job.totals.goodput, format_percent),
+    "effective MFU": _Figure(lambda job: job.effective_mfu, format_percent),
+    "tokens/s": _Figure(lambda job: job.tokens_per_second, format_si),
+    "FLOPs a step": _Figure(lambda job: ratio(job.sums.model_flops or 0, job.sums.steps) or None, format_si),
+    "train time a step": _Figure(
+        lambda job: ratio(job.sums.timed_seconds, job.sums.timed_steps), format_seconds
+    ),
+    "cost per million tokens": _Figure(lambda job: job.cost_per_million_tokens, format_money),
+    "cost per exaFLOP": _Figure(lambda job: job.cost_per_exaflop, format_money),
 }
 
 
@@ -57,7 +68,7 @@ def main(arguments: argparse.Namespace) -> int:
     losses = [{part.label: part.share for part in job.waterfall[:-1]} for job in jobs]
     for label in {**losses[0], **losses[1]}:
         old, new = (shares.get(label, 0) for shares in losses)
-        if abs(new - old) >= 0.005:
+        if abs(new - old) >= _SMALLEST_SHARE_CHANGE:
             rows.append(
                 [
                     f"share of {label}",

@@ -3,7 +3,7 @@
 import argparse
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from mfu_meter.base.quantities import format_money, format_si, parse_amount, parse_fraction, parse_price
 from mfu_meter.cli.arguments import BadInput, one_card, read_job, typed
@@ -11,9 +11,14 @@ from mfu_meter.cli.tables import print_table
 from mfu_meter.hardware.table import parse_precision
 from mfu_meter.report.job import Job
 
-_USUAL = {"count": 1, "precision": "bf16", "mfu": 0.4, "goodput": 1.0}
+_DEFAULTS = {"count": 1, "precision": "bf16", "mfu": 0.4, "goodput": 1.0}
 # About the largest models and data sets. Beyond them, `6,738B` or `1,500T` more likely has a decimal comma.
 _MOST_PARAMS, _MOST_TOKENS = 1e12, 1e14
+
+
+class _Peak(NamedTuple):
+    device: str
+    flops_per_second: float
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     job = read_job(arguments.run_dir) if arguments.run_dir else None
     flops, measured = _work(arguments, job), _settings_of(job)
-    given = {name: value for name in _USUAL if (value := getattr(arguments, name)) is not None}
-    count, precision, mfu, goodput = {**_USUAL, **measured, **given}.values()
+    given = {name: value for name in _DEFAULTS if (value := getattr(arguments, name)) is not None}
+    count, precision, mfu, goodput = {**_DEFAULTS, **measured, **given}.values()
     peaks = _peaks(arguments, job, precision)
     own_price = job.totals.price_per_hour if job and not arguments.device else None
     prices = _prices(arguments) or [own_price]
@@ -79,7 +84,7 @@ def _work(arguments: argparse.Namespace, job: Job | None) -> float:
 def _settings_of(job: Job | None) -> dict[str, Any]:
     if job is None:
         return {}
-    # What is between steps lowers both MFU and goodput, and must be paid for once.
+    # Time between steps lowers both MFU and goodput. Effective MFU / MFU is a goodput that leaves it to MFU.
     mfu, effective = job.sums.mfu, job.effective_mfu
     goodput = min(effective / mfu, 1) if mfu and effective else job.totals.goodput
     settings = {
@@ -91,16 +96,16 @@ def _settings_of(job: Job | None) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value}
 
 
-def _peaks(arguments: argparse.Namespace, job: Job | None, precision: str) -> list[tuple[str, float]]:
+def _peaks(arguments: argparse.Namespace, job: Job | None, precision: str) -> list[_Peak]:
     if not arguments.device:
         if job is None or job.sums.peak_flops is None or precision != job.first.precision:
             raise BadInput('name a device, as in --device "H100 SXM"')
-        return [(str(job.first.device), job.sums.peak_flops)]
+        return [_Peak(str(job.first.device), job.sums.peak_flops)]
     cards = [one_card(name) for names in arguments.device for name in names.split(",")]
     for card in cards:
         if precision not in card.peaks:
             raise BadInput(f"{card.name} has no {precision} peak; use --precision {' or '.join(card.peaks)}")
-    return [(card.name, card.peaks[precision]) for card in cards]
+    return [_Peak(card.name, card.peaks[precision]) for card in cards]
 
 
 def _prices(arguments: argparse.Namespace) -> list[float | None]:

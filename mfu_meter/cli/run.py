@@ -13,7 +13,7 @@ from mfu_meter.cli.arguments import BadInput, add_meter_flags, meter_flags
 from mfu_meter.options import ENV_PREFIX, parse_option, read_options
 from mfu_meter.script.instrument import Instrumenter
 
-_replaced: list[ModuleType] = []  # kept alive, since its code is still running
+_replaced: list[ModuleType] = []  # keeps our own `__main__` alive, since its code is still running
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def main(arguments: argparse.Namespace) -> int:
     command = arguments.script[arguments.script[:1] == ["--"] :]
     if not command:
         raise BadInput("run needs a script, as in: mfu-meter run train.py --lr 3e-4")
-    # Through the environment, they also reach the script's own meter and the processes that it starts.
+    # Through the environment, the flags also reach the script's own meter and the processes that it starts.
     for name, text in meter_flags(arguments).items():
         # A folder is passed on as an absolute path, because the script may change directory.
         folder = parse_option(name, text, name) if name.endswith("_dir") else None

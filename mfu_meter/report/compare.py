@@ -8,8 +8,9 @@ from statistics import mean, stdev
 from mfu_meter.report.job import Job
 from mfu_meter.timing.history import Block
 
-_STRETCHES = 10  # few and long, since neighbouring steps are slow together
-_STANDARD_ERRORS = 2
+# Noise is taken from a few long stretches of a run, because neighbouring steps are not independent.
+_STRETCHES = 10
+_STANDARD_ERRORS = 2  # about 95% confidence
 
 
 class Incomparable(ValueError):
@@ -23,7 +24,7 @@ class Change:
     noise: float
 
     def is_regression(self, limit: float) -> bool:
-        return -self.relative > max(limit, self.noise) + 1e-9
+        return -self.relative > max(limit, self.noise) + 1e-9  # a drop of exactly the limit passes
 
 
 def change_between(before: Job, after: Job) -> Change:

@@ -14,9 +14,28 @@ from mfu_meter.snapshot import Details
 from mfu_meter.timing import phases
 from mfu_meter.timing.sums import ratio
 
-_MOST_FINDINGS = 3
-_FEWEST_STEPS = 3
+_MOST_FINDINGS = 3  # the summary ends every run, so it stays short
+
+# The thresholds are judgements of what is worth a user's time, not measurements. docs/commands.md lists them.
+_FEWEST_STEPS = 3  # timed ones; a mean of fewer says little
+# Of train time, or of the model's FLOPs: the fix could then make steps about a tenth faster.
+_DATA_WAIT_SHARE = _STRAGGLER_SHARE = _RECOMPUTED_SHARE = 0.1
+# Higher, since the fix wins back only a part: every loop has work between steps, and some ops must stay fp32.
+_BETWEEN_STEPS_SHARE = _FP32_SHARE = 0.25
+_PADDING_SHARE = 0.15  # batches that are grouped by length still have some
+# Of wall time. Lower, since these are the whole run's losses, and the fix can win back nearly all of each.
+_CHECKPOINT_SHARE = _STALL_SHARE = 0.05
+_RECOMPILE_SHARE = 0.02
+# In a tiny model's step, the loop's own Python is a large share. These floors keep that from being a finding.
 _SHORTEST_WAIT_SECONDS = 0.001
+_SHORTEST_IDLE_SECONDS = 0.005
+_STRAGGLER_RATIO = 1.5  # to the other ranks' time, so that ordinary differences between ranks name no host
+# In hardware/peaks.csv, a card's best 16-bit or TF32 peak is either twice its fp32 peak, or over three times.
+_FP32_SPEEDUP = 3
+_FEWEST_CHECKPOINTS = 2  # one alone may be the final save, which has no interval to tune
+_FEWEST_RECOMPILES = 3  # one or two are normal, as torch.compile finds out which sizes vary
+_HIGHEST_GEFORCE_MFU = 1.2  # these cards boost past the clock that their datasheets assume
+_MOST_OPS_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -33,14 +52,14 @@ def findings_of(job: Job) -> list[Finding]:
     return sorted(found, key=lambda finding: -finding.gain)[:_MOST_FINDINGS]
 
 
-def _starved(job: Job) -> Finding | None:
+def _data_wait(job: Job) -> Finding | None:
     ranks = _timed_ranks(job)
     if not ranks:
         return None
-    # The middle rank's, because one rank's slow loader is a straggler.
+    # Take the median rank's wait: one rank's slow loader is reported as a straggler instead.
     wait = sorted(map(_wait_seconds, ranks))[(len(ranks) - 1) // 2]
     share = wait / _train_seconds(job)
-    if share < 0.1 or wait < _SHORTEST_WAIT_SECONDS:
+    if share < _DATA_WAIT_SHARE or wait < _SHORTEST_WAIT_SECONDS:
         return None
     return Finding(
         "data_wait",
@@ -56,7 +75,7 @@ def _idle_between_steps(job: Job) -> Finding | None:
         return None
     idle = min(_between_seconds(rank) for rank in job.ranks)
     share = idle / _train_seconds(job)
-    if share < 0.25 or idle < 5 * _SHORTEST_WAIT_SECONDS:
+    if share < _BETWEEN_STEPS_SHARE or idle < _SHORTEST_IDLE_SECONDS:
         return None
     return Finding(
         "between_steps",
@@ -72,19 +91,19 @@ def _straggler(job: Job) -> Finding | None:
     if len(ranks) < 2:
         return None
     # The other ranks wait for a straggler in backward, so only the time before that tells them apart.
-    *others, slowest = sorted(ranks, key=_own_seconds)
-    usual, own = median(map(_own_seconds, others)), _own_seconds(slowest)
+    *others, slowest = sorted(ranks, key=_seconds_to_backward)
+    usual, own = median(map(_seconds_to_backward, others)), _seconds_to_backward(slowest)
     share = min((own - usual) / _train_seconds(job), 1)
-    if share < 0.1 or own < 1.5 * usual or own - usual < _SHORTEST_WAIT_SECONDS:
+    if share < _STRAGGLER_SHARE or own < _STRAGGLER_RATIO * usual or own - usual < _SHORTEST_WAIT_SECONDS:
         return None
-    waits = _forward_seconds(slowest) - median(map(_forward_seconds, others)) < (own - usual) / 2
+    is_input_bound = _forward_seconds(slowest) - median(map(_forward_seconds, others)) < (own - usual) / 2
     return Finding(
         "straggler",
         f"Rank {slowest.rank} on {slowest.hostname} holds the others up",
         f"It takes {format_seconds(own)} a step to get through forward, and the others {format_seconds(usual)}.",
         share * (job.share(phases.STEP) + job.share(phases.DATA_WAIT) + job.share(phases.OTHER)),
         "Check that host's storage, CPU load and num_workers."
-        if waits
+        if is_input_bound
         else "Check that device's clocks and temperature, and whether that rank gets larger batches.",
     )
 
@@ -94,11 +113,11 @@ def _slow_precision(job: Job) -> Finding | None:
     best = max(
         (name for name in ("bf16", "fp16", "tf32") if name in peaks), key=peaks.__getitem__, default=None
     )
-    if best is None or "fp32" not in peaks or peaks[best] < 3 * peaks["fp32"]:
+    if best is None or "fp32" not in peaks or peaks[best] < _FP32_SPEEDUP * peaks["fp32"]:
         return None
     seconds = {name: amount / peaks[name] for name, amount in flops.items() if name in peaks}
     share = ratio(seconds.get("fp32", 0), sum(seconds.values())) or 0
-    if share < 0.25:
+    if share < _FP32_SHARE:
         return None
     tf32 = ", or allow TF32 with torch.set_float32_matmul_precision('high')" if "tf32" in peaks else ""
     return Finding(
@@ -113,7 +132,7 @@ def _slow_precision(job: Job) -> Finding | None:
 
 def _recomputation(job: Job) -> Finding | None:
     extra = ratio(job.sums.checkpointed_flops, job.sums.model_flops or 0) or 0
-    if extra < 0.1:
+    if extra < _RECOMPUTED_SHARE:
         return None
     return Finding(
         "recomputation",
@@ -126,7 +145,7 @@ def _recomputation(job: Job) -> Finding | None:
 
 def _padding(job: Job) -> Finding | None:
     shares = [rank.padding_share for rank in job.ranks if rank.padding_share is not None]
-    if not shares or (share := sum(shares) / len(shares)) < 0.15:
+    if not shares or (share := sum(shares) / len(shares)) < _PADDING_SHARE:
         return None
     return Finding(
         "padding",
@@ -140,29 +159,28 @@ def _padding(job: Job) -> Finding | None:
 def _checkpoints(job: Job) -> Finding | None:
     totals, by_phase = job.totals, job.totals.by_phase
     saving, lost = job.share(phases.CHECKPOINT), job.share(phases.LOST)
-    if saving + lost < 0.05 or (totals.checkpoints < 2 and not lost):
+    if saving + lost < _CHECKPOINT_SHARE or (totals.checkpoints < _FEWEST_CHECKPOINTS and not lost):
         return None
-    alive = job.wall_seconds - by_phase[phases.DOWNTIME].seconds
-    each = ratio(by_phase[phases.CHECKPOINT].seconds, totals.checkpoints)
+    up_seconds = job.wall_seconds - by_phase[phases.DOWNTIME].seconds
+    save_seconds = ratio(by_phase[phases.CHECKPOINT].seconds, totals.checkpoints)
     evidence, action = [], "Save in the background (torch.distributed.checkpoint.async_save), or less often."
-    if each:
+    if save_seconds:
         evidence.append(
-            f"A checkpoint blocks training for {format_seconds(each)} every "
-            f"{format_seconds(alive / totals.checkpoints)}, {percent(saving)} of wall time."
+            f"A checkpoint blocks training for {format_seconds(save_seconds)} every "
+            f"{format_seconds(up_seconds / totals.checkpoints)}, {percent(saving)} of wall time."
         )
     if totals.restarts:
-        between = alive / totals.restarts
+        seconds_per_failure = up_seconds / totals.restarts
         evidence.append(
-            f"The run has failed once every {format_seconds(between)}, losing "
+            f"The run has failed once every {format_seconds(seconds_per_failure)}, losing "
             f"{format_seconds(by_phase[phases.LOST].seconds)} of steps."
         )
         # Saving for c every t costs c / t, and a failure every m loses t / 2m. The sum is least at sqrt(2 c m).
-        best = f"The best interval is about {format_seconds(math.sqrt(2 * each * between))}." if each else ""
-        action = (
-            f"{best} Saving in the background allows a shorter one."
-            if best
-            else "Save checkpoints regularly."
-        )
+        if save_seconds:
+            best = format_seconds(math.sqrt(2 * save_seconds * seconds_per_failure))
+            action = f"The best interval is about {best}. Saving in the background allows a shorter one."
+        else:
+            action = "Save checkpoints regularly."
     title = "Checkpoints block training" if saving >= lost else "Failures lose too much work"
     return Finding(
         "checkpoints", title, " ".join(evidence) or "Steps were rolled back.", saving + lost, action
@@ -172,7 +190,7 @@ def _checkpoints(job: Job) -> Finding | None:
 def _recompiles(job: Job) -> Finding | None:
     worst = max((rank.reading for rank in job.ranks), key=lambda reading: reading.recompile_seconds)
     share = ratio(worst.recompile_seconds, job.wall_seconds) or 0
-    if worst.recompiles < 3 or share < 0.02:
+    if worst.recompiles < _FEWEST_RECOMPILES or share < _RECOMPILE_SHARE:
         return None
     return Finding(
         "recompiles",
@@ -184,7 +202,7 @@ def _recompiles(job: Job) -> Finding | None:
 
 
 def _stalls(job: Job) -> Finding | None:
-    if job.share(phases.STALL) < 0.05:
+    if job.share(phases.STALL) < _STALL_SHARE:
         return None
     return Finding(
         "stalls",
@@ -200,7 +218,7 @@ def _untrusted(job: Job) -> Finding | None:
     if not sums.steps:
         return None
     if job.uncounted_ops:
-        evidence = f"The work inside {', '.join(job.uncounted_ops[:5])} is not counted."
+        evidence = f"The work inside {', '.join(job.uncounted_ops[:_MOST_OPS_NAMED])} is not counted."
         action = "Price it with mfu_meter.register_op, or pass flops_per_step."
     elif sums.model_flops is None:
         evidence, action = "No FLOPs were counted.", "Pass flops_per_step."
@@ -215,7 +233,7 @@ def _untrusted(job: Job) -> Finding | None:
             f"There is no figure for {job.first.device} in this precision.",
         )
         action = "Pass peak_flops. `mfu-meter calibrate` measures it."
-    elif (sums.compute_mfu or 0) > (1.2 if "GeForce" in str(job.first.device) else 1):
+    elif (sums.compute_mfu or 0) > (_HIGHEST_GEFORCE_MFU if "GeForce" in str(job.first.device) else 1):
         title, evidence = (
             "The peak or the count is wrong",
             f"Steps ran at {percent(sums.compute_mfu)} of peak.",
@@ -231,6 +249,7 @@ def _timed_ranks(job: Job) -> list[Details]:
 
 
 def _train_seconds(job: Job) -> float:
+    """Of the mean step, as are the seconds that the functions below give."""
     return max(job.sums.timed_seconds / job.sums.timed_steps, 1e-9)
 
 
@@ -250,12 +269,12 @@ def _forward_seconds(rank: Details) -> float:
     return ratio(sums.part_seconds[phases.FORWARD_PART], sums.split_steps) or 0
 
 
-def _own_seconds(rank: Details) -> float:
+def _seconds_to_backward(rank: Details) -> float:
     return _wait_seconds(rank) + _between_seconds(rank) + _forward_seconds(rank)
 
 
 _CHECKS: tuple[Callable[[Job], Finding | None], ...] = (
-    _starved,
+    _data_wait,
     _idle_between_steps,
     _straggler,
     _slow_precision,

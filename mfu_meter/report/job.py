@@ -1,4 +1,4 @@
-"""A whole job's figures, merged from its ranks', and the waterfall from its peak to what it bought."""
+"""A whole job's figures, merged from its ranks', and the waterfall from its peak down to its effective MFU."""
 
 from __future__ import annotations
 
@@ -12,6 +12,10 @@ from mfu_meter.run_dir.rank_files import LeftOut, stopped_early
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import phases
 from mfu_meter.timing.sums import Sums, ratio
+
+# A rank that has not written for this long is silent. Both terms are at least twice those of the period of
+# `RunDirWriter`, which is 1.5 s, plus 1 s for each 50 ranks.
+_SILENT_SECONDS, _SILENT_SECONDS_PER_RANK = 10, 1 / 25
 
 _LABELS = {
     phases.DOWNTIME: "downtime",
@@ -28,14 +32,16 @@ _LABELS = {
 
 @dataclass(frozen=True)
 class Part:
+    """One row of the waterfall."""
+
     cause: str
     label: str
     share: float  # of wall time, and so of the peak
     spend: Spend
 
 
-def _lasting(ranks: Sequence[Details]) -> list[Details]:
-    """Those whose wall time is the job's. One that ended early only adds its work."""
+def _full_length_ranks(ranks: Sequence[Details]) -> list[Details]:
+    """The ranks whose wall time is the job's. A rank that ended early only adds its work."""
     early = stopped_early(ranks)
     lasting = [rank for rank in ranks if rank.rank not in early]
     # In a job of a few seconds, even the usual delay between writes can be most of the wall time.
@@ -52,7 +58,7 @@ class Job:
         self.left_out = left_out
         self.first = ranks[0]
         self._is_from_rank = is_from_rank
-        lasting = _lasting(ranks)
+        lasting = _full_length_ranks(ranks)
         is_ledger_alone = left_out and not self.first.reading.seconds
         self.steps = None if is_ledger_alone else lasting[0].reading.sums.steps
         # Healthy ranks wait for a straggler inside their steps, so only the lowest goodput is true.
@@ -68,12 +74,12 @@ class Job:
             return "failed"
         if self._is_from_rank and not self.first.closed:
             return "running"
-        # As a rank prints its summary, the others are still closing, unless they have outlasted it.
+        # When a rank prints its summary, open ranks are taken to be closing too, unless it ended well before them.
         is_closing = self._is_from_rank and self.first.rank not in stopped_early(self.ranks)
         ages = [time.time() - rank.taken_at for rank in self.ranks if not (rank.closed or is_closing)]
         if not ages:
             return "silent" if any(file.kind == "stale" for file in self.left_out) else "finished"
-        limit = 10 + self.first.world_size / 25  # a large job's ranks write less often
+        limit = _SILENT_SECONDS + self.first.world_size * _SILENT_SECONDS_PER_RANK
         # A file from the future, by a host whose clock is ahead, decides only if there is no other.
         youngest = min((age for age in ages if age > -limit), default=0)
         return "running" if youngest < limit else "silent"
@@ -113,7 +119,7 @@ class Job:
         return ratio(self.totals.by_phase[phase].seconds, self.wall_seconds) or 0
 
     def share_of_passes(self, flops: float) -> float:
-        """The share of wall time that these FLOPs take, if all that forward and backward compute runs alike."""
+        """The share of wall time that these FLOPs take, if all FLOPs of forward and backward are as fast."""
         computed = (self.sums.model_flops or 0) + self.sums.recomputed_flops
         return self.share(phases.STEP) * (1 - self._optimizer_share) * (ratio(flops, computed) or 0)
 
@@ -121,10 +127,10 @@ class Job:
     def waterfall(self) -> list[Part]:
         """Its shares add up to 1. The last is effective MFU, or goodput where there is no peak."""
         by_phase = self.totals.by_phase
-        own = sorted(by_phase.keys() - {*phases.OF_A_RUN}, key=lambda phase: -by_phase[phase].seconds)
+        users = sorted(by_phase.keys() - {*phases.OF_A_RUN}, key=lambda phase: -by_phase[phase].seconds)
         parts = [
             Part(phase, _LABELS.get(phase, phase), ratio(spend.seconds, self.wall_seconds) or 0, spend)
-            for phase in (*_LABELS, *own)
+            for phase in (*_LABELS, *users)
             for spend in [by_phase[phase]]
         ]
         steps, useful = self.share(phases.STEP), self.effective_mfu

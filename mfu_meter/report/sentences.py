@@ -1,5 +1,7 @@
 """The wording that the text and HTML reports share."""
 
+from typing import NamedTuple
+
 from mfu_meter.base.quantities import format_money, format_percent, format_seconds, format_si
 from mfu_meter.goodput.totals import Spend
 from mfu_meter.report.findings import Finding
@@ -7,12 +9,18 @@ from mfu_meter.report.job import Job
 from mfu_meter.timing.phases import DOWNTIME
 
 _STATUS = {"finished": "finished after", "failed": "failed after", "running": "running for"}
-_MOST_FILES_NAMED = 5
+_MOST_FILES_NAMED = 5  # a large job can leave out thousands
+_SMALLEST_PRECISION_SHARE = 0.01  # shares are shown in whole percents
 _PEAK_SOURCES = {
     "datasheet": "from the datasheet (dense)",
     "measured": "measured here with matmuls",
     "user": "as given by peak_flops",
 }
+
+
+class Fact(NamedTuple):
+    name: str
+    text: str
 
 
 def overview(job: Job) -> str:
@@ -29,19 +37,19 @@ def overview(job: Job) -> str:
     return ", ".join(filter(None, facts))
 
 
-def headline(job: Job) -> list[tuple[str, str]]:
+def headline(job: Job) -> list[Fact]:
     figures = {"MFU": job.sums.mfu, "goodput": job.totals.goodput, "effective MFU": job.effective_mfu}
-    return [(name, format_percent(figure)) for name, figure in figures.items()]
+    return [Fact(name, format_percent(figure)) for name, figure in figures.items()]
 
 
-def facts(job: Job) -> list[tuple[str, str]]:
+def facts(job: Job) -> list[Fact]:
     rows = [("Speed", _speed(job)), ("Count", _count(job)), ("Peak", _peak(job)), ("Cost", _cost(job))]
     if errors := sum(rank.errors for rank in job.ranks):
         rows.append(("Errors", f"{errors:,} inside the meter; its warnings say which"))
     named, rest = job.left_out[:_MOST_FILES_NAMED], job.left_out[_MOST_FILES_NAMED:]
     rows += [("Unused", str(file)) for file in named]
     rows.append(("Unused", f"{_several(len(rest), 'more file')}, which --json lists" if rest else ""))
-    return [(name, text) for name, text in rows if text]
+    return [Fact(name, text) for name, text in rows if text]
 
 
 def spent(job: Job, spend: Spend) -> str:
@@ -51,6 +59,7 @@ def spent(job: Job, spend: Spend) -> str:
 def gain(job: Job, finding: Finding) -> str:
     if not finding.gain:
         return "No time is gained, but the figures here depend on it."
+    # Downtime costs nothing, so the gain is a larger share of the billed time than of wall time.
     total, billed = job.totals.total, finding.gain / (1 - job.share(DOWNTIME))
     worth = format_money(billed * total.cost) if job.is_priced else _hours(billed * total.device_seconds)
     return f"Gain: up to {format_percent(finding.gain)} of wall time ({worth} so far)."
@@ -96,7 +105,9 @@ def _peak(job: Job) -> str:
     shares = {
         name: flops[name] / sum(flops.values()) for name in sorted(flops, key=lambda name: -flops[name])
     }
-    mix = " + ".join(f"{share:.0%} {name}" for name, share in shares.items() if share >= 0.01)
+    mix = " + ".join(
+        f"{share:.0%} {name}" for name, share in shares.items() if share >= _SMALLEST_PRECISION_SHARE
+    )
     mix = mix if "+" in mix else str(first.precision)
     return f"{format_si(peak, 'FLOP/s')} for {mix}, {_PEAK_SOURCES.get(first.peak_source or '', 'of unknown origin')}"
 

@@ -23,8 +23,9 @@ from mfu_meter.run_dir.rank_files import RankFiles, rank_file_name, select_ranks
 from mfu_meter.snapshot import Details
 from mfu_meter.stored.formats import Stored, decode, encode
 
-_LARGEST_BYTES = 16 * 2**20
-# A POSIX lock does not exclude its own process, and closing any copy of the file would release it.
+_LARGEST_BYTES = 16 * 2**20  # our files have tens of kB, so a larger one is not read into memory
+# The descriptor of each lock file that this process holds, or -1 while it is being opened. A POSIX lock does not
+# exclude its own process, and opening and closing the file a second time would release it.
 _held: dict[Path, int] = {}
 _held_lock = threading.Lock()
 
@@ -36,6 +37,7 @@ class Folder:
         self._lock_path: Path | None = None
 
     def beside(self, launch: str) -> "Folder":
+        """The folder of a job that found this one locked."""
         return Folder(self.path / f"job-{file_name(launch)}")
 
     def lock(self) -> bool:
@@ -91,19 +93,19 @@ class Folder:
         replace_file(self._rank_path(details), encode(details))
 
     def read_ranks(self) -> RankFiles:
-        """Those of the latest launch."""
+        """The rank files of the latest launch."""
         ledger = None
         with suppress(Unreadable, OSError):  # the ranks' files are enough for a report
             ledger = self.read_ledger()
         return select_ranks(self._read_rank_files(None), ledger)
 
     def read_ranks_beside(self, own: Details) -> RankFiles:
-        """Those of this process's launch, with its own figures in place of its file."""
+        """The rank files of this process's launch, with its own figures in place of its file."""
         return select_ranks({**self._read_rank_files(own.launch), self._rank_path(own): own}, own=own)
 
     def remove_ranks(self, *, but_of_launch: str) -> None:
         for path in set(self._rank_paths(None)) - set(self._rank_paths(but_of_launch)):
-            with suppress(Unreadable, OSError):  # what is not plainly ours stays
+            with suppress(Unreadable, OSError):  # a file that is not a readable rank file may be the user's
                 if _read(Details, path):
                     path.unlink()
 
@@ -133,7 +135,7 @@ def _try_lock(descriptor: int) -> bool:
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            return error.errno not in (errno.EACCES, errno.EAGAIN)  # any other: a filesystem without locks
+            return error.errno not in (errno.EACCES, errno.EAGAIN)  # others mean that it cannot lock at all
     return True
 
 

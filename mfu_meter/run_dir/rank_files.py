@@ -16,6 +16,15 @@ from mfu_meter.timing.phases import STARTUP
 # `stale` is a rank of this attempt that stopped writing, and `earlier` is what another attempt left behind.
 Kind = Literal["damaged", "inconsistent", "newer", "duplicate", "earlier", "stale"]
 
+# How far a healthy rank's file can lag. `RunDirWriter` writes an open rank's every 1.4 s, plus 1 s for each 50
+# ranks up to 300 s, and checks only every 1.5 s whether that is due. Half a second is left for the write.
+_OPEN_LAG_SECONDS = 1.4 + 1.5 + 0.5
+_RANKS_PER_LAG_SECOND, _LONGEST_RANK_LAG_SECONDS = 50, 300
+_CLOSED_LAG_SECONDS = 1  # a rank writes as it closes, and ranks close at nearly the same time
+# NFS can show a file that is a minute old. A short run allows only a share of its length for that.
+_CACHE_LAG_SHARE, _LONGEST_CACHE_LAG_SECONDS = 0.01, 60
+_ROUNDING = 1e-3  # relative; sums that were added up in different orders differ by far less
+
 
 @dataclass(frozen=True)
 class LeftOut:
@@ -41,13 +50,17 @@ def select_ranks(
     files: Mapping[Path, Details | Unreadable], ledger: Ledger | None = None, own: Details | None = None
 ) -> RankFiles:
     """`own` is the calling process's figures, if they are among `files`. They are never out of date."""
-    left_out: dict[Path, tuple[Kind, str]] = {}
+    left_out: dict[Path, LeftOut] = {}
+
+    def leave_out(path: Path, kind: Kind, reason: str) -> None:
+        left_out[path] = LeftOut(f"{path.parent.name}/{path.name}", kind, reason)
+
     usable: dict[Path, Details] = {}
     for path, found in files.items():
         if isinstance(found, Unreadable):
-            left_out[path] = "newer" if isinstance(found, NewerVersion) else "damaged", str(found)
+            leave_out(path, "newer" if isinstance(found, NewerVersion) else "damaged", str(found))
         elif found is not own and (contradiction := _contradiction(found)):
-            left_out[path] = "inconsistent", f"is damaged: its figures do not fit together ({contradiction})"
+            leave_out(path, "inconsistent", f"is damaged: its figures do not fit together ({contradiction})")
         else:
             usable[path] = found
     launch = own.launch if own else _latest_launch(usable.values(), files.keys(), ledger)
@@ -55,26 +68,26 @@ def select_ranks(
     for path in sorted(usable, key=lambda path: _preference(path, usable[path], own), reverse=True):
         details = usable[path]
         if details.launch != launch:
-            left_out[path] = "earlier", "is stale: it is from another launch"
+            leave_out(path, "earlier", "is stale: it is from another launch")
         elif by_rank.setdefault(details.rank, path) != path:
-            left_out[path] = "duplicate", f"is a duplicate of {by_rank[details.rank].name}"
+            leave_out(path, "duplicate", f"is a duplicate of {by_rank[details.rank].name}")
     current = {path: usable[path] for _, path in sorted(by_rank.items())}
-    # A launch's name can outlast a restart. Rank 0 decides what the job continues, so it is the reference.
+    # Two attempts can share a launch's name. Rank 0 decides what the job continues, so it is the reference.
     leader = next(iter(current.values()), None)
     for path, details in list(current.items()):
         if leader and (
             details.world_size != leader.world_size or details.totals.restarts < leader.totals.restarts
         ):
-            left_out[path] = "earlier", "is stale: it is from an earlier attempt"
+            leave_out(path, "earlier", "is stale: it is from an earlier attempt")
             del current[path]
     lags = stopped_early(list(current.values()))
     for path, details in current.items():
         if details.rank in lags and not details.closed and details is not own:
             lag = format_seconds(lags[details.rank])
-            left_out[path] = "stale", f"is stale: rank {details.rank} stopped writing {lag} before the others"
+            leave_out(path, "stale", f"is stale: rank {details.rank} stopped writing {lag} before the others")
     return RankFiles(
         [details for path, details in current.items() if path not in left_out],
-        [LeftOut(f"{path.parent.name}/{path.name}", *left_out[path]) for path in sorted(left_out)],
+        [left_out[path] for path in sorted(left_out)],
     )
 
 
@@ -91,20 +104,24 @@ def stopped_early(ranks: Sequence[Details]) -> dict[int, float]:
     for details in ranks:
         elapsed = _seconds_since_startup if details.reading.sums.steps else _process_seconds
         lag = elapsed(longest) - elapsed(details)
-        # An open rank writes every 1.5 s + world_size / 50 (see Keeper), and can miss that by a tick of 1.5 s.
-        usual = 1 if details.closed else 3.4 + min(details.world_size / 50, 300)
-        usual += min(0.01 * _process_seconds(longest), 60)  # NFS can show a file that is a minute old
+        usual = _usual_lag_seconds(details, _process_seconds(longest))
         if lag > usual and abs(longest.taken_at - details.taken_at) > usual:
             lags[details.rank] = lag
     return lags
 
 
+def _usual_lag_seconds(details: Details, job_seconds: float) -> float:
+    for_size = min(details.world_size / _RANKS_PER_LAG_SECOND, _LONGEST_RANK_LAG_SECONDS)
+    for_writing = _CLOSED_LAG_SECONDS if details.closed else _OPEN_LAG_SECONDS + for_size
+    return for_writing + min(_CACHE_LAG_SHARE * job_seconds, _LONGEST_CACHE_LAG_SECONDS)
+
+
 def _latest_launch(usable: Iterable[Details], paths: Iterable[Path], ledger: Ledger | None) -> str | None:
-    """The ledger's word and the count of restarts come before the time of day, which hosts disagree on."""
+    """Go by the ledger and the count of restarts first, since hosts disagree on the time of day."""
     usable = list(usable)
     if ledger and any(path.name.startswith(f"{file_name(ledger.launch)}-") for path in paths):
         later = [d for d in usable if d.run == ledger.run and d.totals.restarts > ledger.totals.restarts]
-        if ledger.finished or not later:  # with later ones, rank 0 could not write after a restart
+        if ledger.finished or not later:  # a later file means that rank 0 failed to update the ledger
             return ledger.launch
         usable = later
     if not usable:
@@ -114,7 +131,7 @@ def _latest_launch(usable: Iterable[Details], paths: Iterable[Path], ledger: Led
 
 
 def _preference(path: Path, details: Details, own: Details | None) -> tuple[float, ...]:
-    """Of one rank's files, the latest is used, and of equal ones that with the name that the meter gives."""
+    """A sort key for one rank's files: the latest wins, and in a tie the original wins over a renamed copy."""
     is_original = path.name == rank_file_name(details)
     return details is own, details.totals.restarts, details.taken_at, details.closed, is_original
 
@@ -134,7 +151,7 @@ def _contradiction(details: Details) -> str | None:
         (sums.rated_seconds, sums.timed_seconds, "a part of train time is longer than the whole"),
         (totals.kept.spend.seconds, totals.total.seconds, "more time is kept than was spent"),
     ):
-        if part > whole and not math.isclose(part, whole, rel_tol=1e-3):
+        if part > whole and not math.isclose(part, whole, rel_tol=_ROUNDING):
             return contradiction
     return None
 

@@ -21,8 +21,8 @@ from mfu_meter.hardware.devices import default_device
 from mfu_meter.meter import Meter
 from mfu_meter.options import read_options
 
-_LONGEST_ROUND_SECONDS = 30
-_EVAL_BATCHES = 6
+_LONGEST_ROUND_SECONDS = 30  # between evaluations, so that a long demo shows them on a dashboard
+_EVAL_BATCHES = 6  # few, so that evaluation takes a small share of the demo
 
 
 def train(seconds: float, options: dict[str, Any]) -> None:
