@@ -7,6 +7,7 @@ from functools import cache, partial
 import torch
 
 from mfu_meter.hardware.precision import DTYPES, Kernel, precision_of
+from mfu_meter.torch_glue import private
 
 _QUICK_SECONDS = 0.3
 
@@ -89,7 +90,7 @@ def _convolution(
     values = _values(size, device).to(dtype)
     image = values.view(1, 8, size // 8, size).permute(0, 3, 1, 2)  # channels last, as tensor cores want
     return partial(
-        torch.ops.aten._convolution,
+        private.convolution,
         image,
         values.clone().view(size, size, 1, 1),
         bias=None,
@@ -111,10 +112,10 @@ def _matmul(size: int, dtype: torch.dtype, device: torch.device) -> Callable[[],
     left = (values * 100 if dtype == torch.int8 else values).to(dtype)
     right = left.clone()
     if dtype == torch.int8:
-        return partial(torch.ops.aten._int_mm, left, right.t())
+        return partial(private.int8_matmul, left, right.t())
     if dtype == torch.float8_e4m3fn:
         one = torch.ones((), dtype=torch.float32, device=device)
-        return partial(torch.ops.aten._scaled_mm, left, right.t(), one, one, out_dtype=torch.bfloat16)
+        return partial(private.fp8_matmul, left, right.t(), one, one, out_dtype=torch.bfloat16)
     return partial(torch.mm, left, right, out=torch.empty_like(left))
 
 

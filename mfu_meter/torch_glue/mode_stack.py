@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from sys import _getframe
 from types import CodeType, FrameType
 from typing import Any
 
@@ -112,7 +113,7 @@ def _own_entries() -> list[tuple[Any, _Entry]]:
 
 
 def _callers(frame: FrameType | None = None) -> Iterator[CodeType]:
-    frame = frame or sys._getframe()
+    frame = frame or _getframe()
     while frame is not None:
         yield frame.f_code
         frame = frame.f_back
@@ -179,7 +180,7 @@ def _matching_keys(edge: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if private.mode_keys_are_on() != (has_modes := bool(private.modes())):
             private.set_mode_keys(has_modes)
-        if outside := sys._getframe(1).f_back:
+        if outside := _getframe(1).f_back:
             _release(_callers(outside))
         return edge(*args, **kwargs)
 

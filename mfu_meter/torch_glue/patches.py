@@ -19,33 +19,33 @@ _lock = threading.RLock()  # meters in several threads share what is installed
 class _Patch:
     def __init__(self, owner: object, name: str, wrap: Wrap, static: bool) -> None:
         self._owner, self._name, self._wrap, self._static = owner, name, wrap, static
-        self._installed: object = None
+        self.installed: object = None
 
     def install(self) -> None:
         original = getattr(self._owner, self._name)
-        self._below = vars(self._owner).get(self._name, _INHERITED)
+        self.below = vars(self._owner).get(self._name, _INHERITED)
         wrapper = functools.wraps(original)(self._wrap(original))
         if isinstance(self._owner, ModuleType):
             wrapper.__module__ = self._owner.__name__  # so that pickle still finds it by name
-        self._installed = staticmethod(wrapper) if self._static else wrapper
-        _patches[id(self._installed)] = self
-        setattr(self._owner, self._name, self._installed)
+        self.installed = staticmethod(wrapper) if self._static else wrapper
+        _patches[id(self.installed)] = self
+        setattr(self._owner, self._name, self.installed)
 
     def undo(self) -> None:
         """Patches of ours that lie on top are put back without this one. Someone else's must survive."""
-        if id(self._installed) not in _patches:
+        if id(self.installed) not in _patches:
             return
         above, top = [], _patches.get(id(vars(self._owner).get(self._name)))
         while top is not None and top is not self:
             above.append(top)
-            top = _patches.get(id(top._below))
-        if top is self and self._below is _INHERITED:
+            top = _patches.get(id(top.below))
+        if top is self and self.below is _INHERITED:
             delattr(self._owner, self._name)
         elif top is self:
-            setattr(self._owner, self._name, self._below)
-        del _patches[id(self._installed)]
+            setattr(self._owner, self._name, self.below)
+        del _patches[id(self.installed)]
         for each in reversed(above) if top else ():
-            del _patches[id(each._installed)]
+            del _patches[id(each.installed)]
             each.install()
 
 

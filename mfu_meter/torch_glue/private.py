@@ -20,6 +20,20 @@ Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class Target(NamedTuple):
+    """An attribute to wrap, in the order in which `patches.patch` takes it."""
+
+    owner: Any
+    name: str
+
+
+class FrameName(NamedTuple):
+    """A function of torch's, as it shows on the Python stack."""
+
+    file: str  # the end of its path
+    function: str
+
+
 def _find(path: str, otherwise: Any = None) -> Any:
     try:
         return pkgutil.resolve_name(path)
@@ -52,14 +66,24 @@ is_dynamo_compiling: Callable[[], bool] = _find("torch.compiler:is_dynamo_compil
 next_node_number: Callable[[], int] = _find("torch._C:_autograd._get_sequence_nr", int)
 # Differs from one backward pass to the next, and is -1 outside them.
 backward_number: Callable[[], int] = _find("torch._C:_current_graph_task_id", lambda: -1)
+# The name of the one autograd node that runs a compiled graph's whole backward.
 COMPILED_BACKWARD = "CompiledFunctionBackward"
+# The `autograd.Function`s in which torch wraps a whole region: a compiled graph, and a reentrant checkpoint.
+REGION_FUNCTIONS = ("CompiledFunction", "CheckpointFunction")
+# The attributes under which DDP, FSDP and `torch.compile` keep the model that they wrap.
+WRAPPER_ATTRIBUTES = ("module", "_orig_mod")
 
-# Places that are wrapped, each as its owner and its name.
-BACKWARD = (torch.autograd, "_engine_run_backward")
-FETCH = (_find_or_empty("torch.utils.data.dataloader:_BaseDataLoaderIter"), "__next__")
-COMPILE_START = (_compile_callbacks, "run_start_callbacks")
-COMPILE_END = (_compile_callbacks, "run_end_callbacks")
-MODE_ENTRY = (TorchDispatchMode, "__enter__")
+# For measuring peaks: a convolution that takes `allow_tf32` in each call, and the int8 and fp8 matmuls.
+convolution: Callable[..., Any] = _find_or_empty("torch:ops.aten._convolution")
+int8_matmul: Callable[..., Any] = _find_or_empty("torch:ops.aten._int_mm")
+fp8_matmul: Callable[..., Any] = _find_or_empty("torch:ops.aten._scaled_mm")
+
+# What the meter wraps. Both `backward()` and `autograd.grad()` go through the first.
+BACKWARD = Target(torch.autograd, "_engine_run_backward")
+FETCH = Target(_find_or_empty("torch.utils.data.dataloader:_BaseDataLoaderIter"), "__next__")
+COMPILE_START = Target(_compile_callbacks, "run_start_callbacks")
+COMPILE_END = Target(_compile_callbacks, "run_end_callbacks")
+MODE_ENTRY = Target(TorchDispatchMode, "__enter__")
 # An `autograd.Function`'s node is made just before its forward runs, and one of these runs its backward.
 FUNCTION_NODE = _find_or_empty("torch.autograd.function:BackwardCFunction")
 FUNCTION_BACKWARDS = ["apply", *(["apply_boxed"] if hasattr(FUNCTION_NODE, "apply_boxed") else [])]
@@ -90,16 +114,17 @@ NEEDED_TO_COUNT = (
     "torch.utils._pytree:tree_leaves",
 )
 
-# Python frames that tell who is calling, each as the end of its file's path and its function's name.
-ENGINE_FRAME = ("torch/autograd/graph.py", "_engine_run_backward")
-MODULE_FRAME = ("torch/nn/modules/module.py", "_call_impl")
-REENTRANT_FRAME = ("torch/utils/checkpoint.py", "backward")
-RECOMPUTE_FRAME = ("torch/utils/checkpoint.py", "recompute_fn")
-OPTIMIZER_FRAME = ("torch/optim/optimizer.py", "wrapper")
-DYNAMO_FRAME = ("torch/_dynamo/eval_frame.py", "compile_wrapper")
-LAZY_GRAPH_FRAME = ("torch/fx/_lazy_graph_module.py", "_lazy_forward")
-SHARDING_FRAME = ("tensor/_sharding_prop.py", "_propagate_tensor_meta_non_cached")
-DYNAMO_FILE = DYNAMO_FRAME[0]
+# The Python frames that tell why an op is running.
+ENGINE_FRAME = FrameName("torch/autograd/graph.py", "_engine_run_backward")
+MODULE_FRAME = FrameName("torch/nn/modules/module.py", "_call_impl")
+REENTRANT_FRAME = FrameName("torch/utils/checkpoint.py", "backward")
+RECOMPUTE_FRAME = FrameName("torch/utils/checkpoint.py", "recompute_fn")
+OPTIMIZER_FRAME = FrameName("torch/optim/optimizer.py", "wrapper")
+DYNAMO_FRAME = FrameName("torch/_dynamo/eval_frame.py", "compile_wrapper")
+LAZY_GRAPH_FRAME = FrameName("torch/fx/_lazy_graph_module.py", "_lazy_forward")
+SHARDING_FRAME = FrameName("tensor/_sharding_prop.py", "_propagate_tensor_meta_non_cached")
+DYNAMO_FILE = DYNAMO_FRAME.file
+# Compiled code runs from these: fx's generated source, AOTAutograd's wrappers, and Inductor's.
 GRAPH_FILES = ("<eval_with_key>", "_aot_autograd/runtime_wrappers.py", "_inductor/output_code.py")
 
 # Higher-order ops, by which a captured graph holds a checkpoint, a repeated region and a Triton launch.
@@ -115,11 +140,16 @@ def moved(paths: Sequence[str]) -> str | None:
     return next((path.replace(":", ".") for path in paths if _find(path) is None), None)
 
 
-def compiler_entry() -> tuple[type, str]:
+def name_before_graph_break(function: str) -> str:
+    """After a graph break, Dynamo runs the rest of `step` as `torch_dynamo_resume_in_step_at_<line>`."""
+    return function.removeprefix("torch_dynamo_resume_in_").partition("_at_")[0]
+
+
+def compiler_entry() -> Target:
     """The method through which Dynamo hands each graph to its backend."""
     from torch._dynamo.output_graph import OutputGraph
 
-    return OutputGraph, "call_user_compiler"
+    return Target(OutputGraph, "call_user_compiler")
 
 
 def backend_attributes(compiled: object) -> dict[str, Any]:
@@ -239,13 +269,18 @@ def modes() -> list[Any]:
     return [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
 
 
+def _movable_modes() -> list[Any]:
+    """Fake tensors' and tracers' modes have slots of their own below the stack, and are left there."""
+    return [mode for mode in modes() if not hasattr(mode, "_mode_key")]
+
+
 def restack(arrange: Callable[[list[Any]], list[Any]], then: Callable[[], object] = int) -> None:
     """Replace this thread's modes with `arrange(modes)`, and call the built-in `then`, all in one go.
 
-    Fake tensors' and tracers' modes have slots of their own below the rest, and stay. The process-wide flags
-    that `with mode:` saves and restores are left alone, since they assume that blocks nest.
+    The process-wide flags that `with mode:` saves and restores are left alone, since they assume that blocks
+    nest.
     """
-    now = [mode for mode in modes() if not hasattr(mode, "_mode_key")]
+    now = _movable_modes()
     pop, push = torch._C._pop_torch_dispatch_stack, torch._C._push_on_torch_dispatch_stack
     in_one_go(*[partial(pop, None)] * len(now), *[partial(push, mode) for mode in arrange(now)], then)
 
@@ -275,7 +310,7 @@ def is_only_mode(mode: TorchDispatchMode) -> bool:
 
 def without_modes(action: Callable[[], Result]) -> Result:
     """Unlike torch's `_disable_current_modes`, this puts the user's modes back after a Ctrl-C at any line."""
-    before = [mode for mode in modes() if not hasattr(mode, "_mode_key")]
+    before = _movable_modes()
     try:
         restack(lambda _: [])
         result = action()
@@ -315,6 +350,20 @@ def quiet_fakes() -> Iterator[None]:
 
 def is_wrapper_tensor(tensor: torch.Tensor) -> bool:
     return bool(_python_dispatch.is_traceable_wrapper_subclass(tensor))
+
+
+def flatten_wrapper(wrapper: Any) -> tuple[dict[str, Any], Any]:
+    """What a subclass such as DTensor wraps, by attribute, and the rest of its state."""
+    names, state = wrapper.__tensor_flatten__()
+    return {name: getattr(wrapper, name) for name in names}, state
+
+
+def unflatten_wrapper(
+    kind: Any, inner: dict[str, Any], state: Any, shape: Sequence[int], stride: Sequence[int]
+) -> torch.Tensor:
+    """The reverse of `flatten_wrapper`."""
+    wrapper: torch.Tensor = kind.__tensor_unflatten__(inner, state, torch.Size(shape), stride)
+    return wrapper
 
 
 def dispatches_itself(kind: Any) -> bool:
@@ -386,15 +435,20 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def is_initialised(module: torch.nn.Module) -> bool:
+    """False until `Module.__init__` has run, before which `children()` and `parameters()` raise."""
+    return "_modules" in vars(module)
+
+
 def own_parameters(module: torch.nn.Module) -> Collection[torch.Tensor | None]:
     """Ten times as fast as `parameters(recurse=False)`."""
     table = getattr(module, "_parameters", None)
     return list(module.parameters(recurse=False)) if table is None else table.values()
 
 
-def compiled_call_edge() -> tuple[Any, str]:
+def compiled_call_edge() -> Target:
     """The function that a compiled call runs last, after it has put the dispatcher's keys back."""
-    return _find_or_empty("torch._dynamo.eval_frame"), "_maybe_set_eval_frame"
+    return Target(_find_or_empty("torch._dynamo.eval_frame"), "_maybe_set_eval_frame")
 
 
 class KeyGuard(NamedTuple):
@@ -439,9 +493,9 @@ def written_arguments(op: Any) -> list[str]:
     return [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
 
 
-def scripting_entry() -> tuple[Any, str]:
+def scripting_entry() -> Target:
     """The function through which `torch.jit` turns a module into a script module."""
-    return torch.jit._recursive, "create_script_module"
+    return Target(torch.jit._recursive, "create_script_module")
 
 
 def without_hooks(state: dict[str, Any], is_unwanted: Callable[[object], bool]) -> dict[str, Any]:

@@ -27,6 +27,13 @@ def nothing_compiled():
     torch.compiler.reset()
 
 
+@pytest.fixture
+def process_group(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
 def leaf():
     return torch.ones(2, 2, requires_grad=True)
 
@@ -172,6 +179,23 @@ def test_compiled_code_runs_from_known_files():
     assert any(generated in file for file, _ in frames_under(compile_once))
     root = Path(torch.__file__).parent
     assert all((root / name).exists() or (root / "_functorch" / name).exists() for name in real)
+
+
+def test_the_name_of_a_function_after_a_graph_break():
+    def step(x):
+        torch._dynamo.graph_break()
+        return x.sin()
+
+    names = {name for _, name in frames_under(lambda: torch.compile(step, backend="eager")(leaf()))}
+    (resumed,) = [name for name in names if "resume" in name]
+    assert private.name_before_graph_break(resumed) == private.name_before_graph_break("step") == "step"
+
+
+def test_the_functions_that_wrap_a_region():
+    compiled = torch.compile(torch.sin, backend="aot_eager")(leaf())
+    checkpointed = checkpoint(torch.sin, leaf(), use_reentrant=True)
+    names = tuple(private.function_of(each.grad_fn).__name__ for each in (compiled, checkpointed))
+    assert names == private.REGION_FUNCTIONS
 
 
 def test_nodes_are_numbered_in_order():
@@ -337,6 +361,23 @@ def test_kinds_of_tensor():
     assert not any(map(private.dispatches_itself, (torch.Tensor, nn.Parameter, private.FakeTensor)))
 
 
+def test_a_wrapper_tensor_is_taken_apart_and_put_together():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    pair = TwoTensor(torch.zeros(2), torch.ones(2))
+    inner, state = private.flatten_wrapper(pair)
+    assert {name: part.tolist() for name, part in inner.items()} == {"a": [0, 0], "b": [1, 1]}
+    again = private.unflatten_wrapper(TwoTensor, inner, state, (2,), (1,))
+    assert again.a is pair.a and again.b is pair.b
+
+
+def test_the_ops_that_measure_peaks():
+    assert "allow_tf32" in private.argument_names(private.convolution.default)
+    assert "out_dtype" in private.argument_names(private.fp8_matmul.default)
+    ones = torch.ones(32, 32, dtype=torch.int8)
+    assert private.int8_matmul(ones, ones).unique().tolist() == [32]
+
+
 def test_fake_tensors(caplog):
     logger = logging.getLogger(private.FakeTensor.__module__)
     logger.addHandler(caplog.handler)
@@ -425,6 +466,22 @@ def test_compiled_modules():
     assert compiled(leaf()).shape == (2, 2)
 
 
+def test_where_wrappers_keep_their_model(process_group):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    layer, (parallel, compiled) = nn.Linear(2, 2), private.WRAPPER_ATTRIBUTES
+    assert getattr(nn.parallel.DistributedDataParallel(layer), parallel) is layer
+    assert hasattr(FullyShardedDataParallel, parallel)  # making one takes an accelerator
+    assert getattr(torch.compile(layer, backend="eager"), compiled) is layer
+
+
+def test_a_module_whose_init_has_not_run():
+    bare = nn.Tanh.__new__(nn.Tanh)
+    assert private.is_initialised(nn.Tanh()) and not private.is_initialised(bare)
+    with pytest.raises(AttributeError):
+        list(bare.children())
+
+
 def test_hooks_can_be_left_out_of_a_modules_state():
     layer, calls = nn.Identity(), []
     layer.register_forward_pre_hook(unwanted := lambda *call: calls.append("unwanted"), with_kwargs=True)
@@ -452,9 +509,5 @@ def test_what_is_read_off_a_traced_graph():
     assert "aten::mul" in [node.kind() for node in private.traced_inside(nodes["prim::PythonOp"]).nodes()]
 
 
-def test_the_default_store(tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        assert private.default_store().compare_set("key", "", "first") == b"first"
-    finally:
-        torch.distributed.destroy_process_group()
+def test_the_default_store(process_group):
+    assert private.default_store().compare_set("key", "", "first") == b"first"

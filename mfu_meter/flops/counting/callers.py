@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-import sys
 import threading
 from enum import Enum, auto
+from sys import _getframe
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -34,8 +34,8 @@ class _Frame(Enum):
     DYNAMO = private.DYNAMO_FRAME
     LAZY_GRAPH = private.LAZY_GRAPH_FRAME
     SHARDING = private.SHARDING_FRAME
-    REPLAY = ("counting/replay.py", "replay")
-    GRAPH = None
+    GRAPH = "any function in private.GRAPH_FILES"
+    OUTERMOST = "a function under @outermost_caller"
 
 
 class _BackwardCall(threading.local):
@@ -45,6 +45,13 @@ class _BackwardCall(threading.local):
 
 
 backward_call = _BackwardCall()
+_outermost: set[tuple[str, str]] = set()  # each function's file and name
+
+
+def outermost_caller(function: private.Function) -> private.Function:
+    """A decorator: `find_caller` looks no further out than this function."""
+    _outermost.add((function.__code__.co_filename, function.__code__.co_name))
+    return function
 
 
 def find_caller() -> Caller:
@@ -57,12 +64,12 @@ def find_caller() -> Caller:
     role = _role_in_backward() if private.in_backward() else Role.MODEL
     calls_graph = in_graph = compiled = in_engine = False
     passed: set[CodeType] = set()
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = _getframe(1)
     while frame is not None:
         code = frame.f_code
         passed.add(code)
         kind = _kind_of(code.co_filename, code.co_name)
-        if kind is _Frame.REPLAY:
+        if kind is _Frame.OUTERMOST:
             break
         if kind is _Frame.SHARDING:
             return Caller(Role.SHAPES, False)
@@ -96,12 +103,17 @@ def _role_in_backward() -> Role | None:
 
 @functools.lru_cache(maxsize=4096)
 def _kind_of(file: str, function: str) -> _Frame | None:
+    if (file, function) in _outermost:
+        return _Frame.OUTERMOST
     file = file.replace("\\", "/")
     if any(name in file for name in private.GRAPH_FILES):
         return _Frame.GRAPH
-    function = function.removeprefix("torch_dynamo_resume_in_").partition("_at_")[0]
-    named = (kind for kind in _Frame if isinstance(kind.value, tuple))
-    return next((kind for kind in named if file.endswith(kind.value[0]) and function == kind.value[1]), None)
+    function = private.name_before_graph_break(function)
+    for kind in _Frame:
+        name = kind.value
+        if isinstance(name, private.FrameName) and file.endswith(name.file) and function == name.function:
+            return kind
+    return None
 
 
 def _closures(step_frame: FrameType) -> set[CodeType | None]:

@@ -138,8 +138,8 @@ def storages_of(*tensors: Tensor) -> list[Any]:
     found = []
     for tensor in tensors:
         if private.is_wrapper_tensor(tensor):
-            names = tensor.__tensor_flatten__()[0]  # type: ignore[attr-defined]
-            found += storages_of(*tensors_of([getattr(tensor, name) for name in names]))
+            inner, _ = private.flatten_wrapper(tensor)
+            found += storages_of(*tensors_of(inner))
         else:
             with suppress(RuntimeError):  # it has none
                 found.append(tensor.untyped_storage())

@@ -1,12 +1,12 @@
 """Knows which calls of an `autograd.Function` an op runs inside, and shows the op to each of them."""
 
 import inspect
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from sys import _getframe
 from types import FrameType
 from typing import Any
 
@@ -18,9 +18,6 @@ from mfu_meter.flops.counting.dataflow import ByIdentity, Op
 from mfu_meter.flops.counting.function_call import FunctionCall, Product
 from mfu_meter.torch_glue import private
 from mfu_meter.torch_glue.patches import Shared, patch
-
-# These wrap whole regions, which are priced in other ways.
-_NOT_FOLLOWED = ("CompiledFunction", "CheckpointFunction")
 
 
 @dataclass
@@ -108,11 +105,12 @@ class Functions:
         return forwards
 
     @private.never_compiled
-    def _node_made(self, node: Any, caller: FrameType) -> None:
+    def node_made(self, node: Any, caller: FrameType) -> None:
         function = private.function_of(node)
         if function is None or not private.is_active(self._counter):
             return
-        call = None if function.__name__ in _NOT_FOLLOWED else FunctionCall(function)
+        # A compiled graph is counted by its replay, and a checkpoint by the frames around its ops.
+        call = None if function.__name__ in private.REGION_FUNCTIONS else FunctionCall(function)
         if call is not None:
             self._calls.append(call)
             call.has_formula = self._formula_covers_backward is not None
@@ -124,13 +122,13 @@ class Functions:
         self._open.forwards = [*others, _Forward(weakref.ref(node), call, site)]
 
     @private.never_compiled
-    def _backward_begins(self, node: Any, gradients: object) -> None:
+    def backward_begins(self, node: Any, gradients: object) -> None:
         if (call := self._by_node.get(node)) is not None:
             self._open.backwards.append((node, call))
             self._safely(call, call.begin_backward, gradients)
 
     @private.never_compiled
-    def _backward_ended(self, node: Any, returned: list[Any]) -> None:
+    def backward_ended(self, node: Any, returned: list[Any]) -> None:
         self._open.backwards = [each for each in self._open.backwards if each[0] is not node]
         if returned and (call := self._by_node.get(node)) is not None:
             self._safely(call, call.end_backward, *returned)
@@ -145,7 +143,7 @@ class Functions:
 
 def _callees_by_caller() -> dict[tuple[int, int], FrameType]:
     # Not the frame that will hold the result: that cycle would keep every caller's tensors alive.
-    callees, frame = {}, sys._getframe(2)
+    callees, frame = {}, _getframe(2)
     while (caller := frame.f_back) is not None:
         callees[id(caller), caller.f_lasti], frame = frame, caller
     return callees
@@ -162,7 +160,7 @@ def _telling_of_nodes(original: Callable[..., None]) -> Callable[..., None]:
     def init(node: Any, *args: Any, **kwargs: Any) -> None:
         original(node, *args, **kwargs)
         for functions in _watched.users:
-            functions._node_made(node, sys._getframe(1))
+            functions.node_made(node, _getframe(1))
 
     return private.never_compiled(init)
 
@@ -173,12 +171,12 @@ def _telling_of_backward(original: Callable[..., Any]) -> Callable[..., Any]:
         try:
             backward_call.began_recording = torch.is_grad_enabled()
             for functions in listeners:
-                functions._backward_begins(node, gradients)
+                functions.backward_begins(node, gradients)
             returned.append(original(node, *gradients))
         finally:
             backward_call.began_recording = outer
             for functions in listeners:
-                functions._backward_ended(node, returned)
+                functions.backward_ended(node, returned)
         return returned.pop()
 
     return private.never_compiled(apply, nor_callees=False)

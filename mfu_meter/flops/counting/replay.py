@@ -4,18 +4,33 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.flops.counting.callers import outermost_caller
 from mfu_meter.flops.counting.count import Count
 from mfu_meter.flops.counting.op_counter import OpCounter
 from mfu_meter.torch_glue import private
 
 SKIPPED = "skipped"  # a node with this in its `meta` is not replayed
+
+
+class _Wrapper(NamedTuple):
+    """A tensor subclass that wraps other tensors, such as DTensor."""
+
+    kind: type
+    state: Any
+    inner: tuple[tuple[str, Any], ...]  # each wrapped tensor's attribute and layout
+
+
+class _Autocast(NamedTuple):
+    device_type: str
+    dtype: torch.dtype
+    enabled: bool
 
 
 @dataclass(frozen=True)
@@ -27,8 +42,7 @@ class _Layout:
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
-    # For a subclass that wraps other tensors, such as DTensor: its type, its own state, and theirs.
-    wrapper: tuple[Any, Any, tuple[tuple[str, Any], ...]] | None
+    wrapper: _Wrapper | None
     number: float | None  # Dynamo passes a Python float that varies as a tensor
 
     def build(self) -> Tensor:
@@ -38,7 +52,7 @@ class _Layout:
             return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
         kind, state, inner = self.wrapper
         built = {name: part.build() if isinstance(part, _Layout) else part for name, part in inner}
-        return kind.__tensor_unflatten__(built, state, torch.Size(self.shape), self.stride)  # type: ignore[no-any-return]
+        return private.unflatten_wrapper(kind, built, state, self.shape, self.stride)
 
 
 @dataclass(frozen=True)
@@ -47,13 +61,13 @@ class Inputs:
 
     arguments: tuple[Any, ...]
     grad_enabled: bool
-    autocast: tuple[tuple[str, torch.dtype, bool], ...]
+    autocast: tuple[_Autocast, ...]
 
     @staticmethod
     def of(args: Sequence[Any]) -> "Inputs":
         kinds = {"cpu"} | {arg.device.type for arg in args if isinstance(arg, Tensor)}
         autocast = tuple(
-            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            _Autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in sorted(kinds)
             if torch.amp.is_autocast_available(kind)
         )
@@ -67,8 +81,9 @@ def _layout_of(value: Any) -> Any:
         return value
     wrapper = None
     if private.is_wrapper_tensor(value):
-        names, state = value.__tensor_flatten__()  # type: ignore[attr-defined]
-        wrapper = type(value), state, tuple((name, _layout_of(getattr(value, name))) for name in names)
+        inner, state = private.flatten_wrapper(value)
+        layouts = tuple((name, _layout_of(part)) for name, part in inner.items())
+        wrapper = _Wrapper(type(value), state, layouts)
     is_float = type(value) is Tensor and value.is_cpu and value.dtype == torch.float64 and not value.dim()
     number = value.item() if is_float and not value.requires_grad else None
     return _Layout(
@@ -135,6 +150,7 @@ def outputs_of(result: Any, args: Sequence[Any]) -> list[Any]:
     return [*private.tree_leaves(result), *(arg for arg in args if isinstance(arg, Tensor))]
 
 
+@outermost_caller  # a step may end, and its graphs be replayed, inside `optimizer.step` or a backward pass
 def replay(
     module: fx.GraphModule, graph: fx.Graph, inputs: Inputs, used_outputs: frozenset[int], halve_causal: bool
 ) -> tuple[Count, Count]:
