@@ -18,7 +18,7 @@ class Peaks:
         self, peak_flops: float | str | Mapping[str, float] | None, precision: str | None, problems: Problems
     ) -> None:
         self._given = peak_flops
-        self._pinned = precision
+        self._given_precision = precision
         self._problems = problems
         self._card: Card | None = None
         self.device_info: DeviceInfo | None = None
@@ -65,7 +65,8 @@ class Peaks:
         if self.source is None or self.device_info is None or not total:
             return None
         flops = seconds = 0.0
-        for precision, amount in ({self._pinned: total} if self._pinned else flops_by_precision).items():
+        mix = {self._given_precision: total} if self._given_precision else flops_by_precision
+        for precision, amount in mix.items():
             negligible = amount < _NEGLIGIBLE_SHARE * total
             peak = None if negligible and self.source == "measured" else self._of(precision)
             if peak:

@@ -17,7 +17,7 @@ from mfu_meter.base.text import as_text
 from mfu_meter.torch_glue import private
 
 _STORE_SECONDS = 10
-_UNTELLING_JOB_NAMES = frozenset(
+_GENERIC_JOB_NAMES = frozenset(
     {"", "bash", "sh", "zsh", "interactive", "sbatch", "wrap", "python", "python3"}
 )
 _meters_in_job = itertools.count()
@@ -98,6 +98,6 @@ def _default_run(launch: str) -> str:
         script = as_text(stem) if re.match(r"\w", stem) else script
     if job := os.environ.get("SLURM_JOB_ID"):  # stays the same when the job is requeued
         name, step = os.environ.get("SLURM_JOB_NAME", ""), _number("SLURM_STEP_ID")
-        name = script if name in _UNTELLING_JOB_NAMES else as_text(name)
+        name = script if name in _GENERIC_JOB_NAMES else as_text(name)
         return f"{name}-{job}.{step}" if step and step < 2**31 else f"{name}-{job}"
     return f"{script}-{launch[:6]}"

@@ -75,7 +75,9 @@ def find_card(reported_name: str, sm_count: int | None = None) -> Card | None:
     name, *profile = re.split(r"\bMIG\b", reported_name, flags=re.IGNORECASE)
     words = _words(name)
     found = _named(words) or [
-        card for card in cards() if any(_sizeless(words) == _sizeless(own) for own in _spellings(card))
+        card
+        for card in cards()
+        if any(_without_memory(words) == _without_memory(own) for own in _spellings(card))
     ]
     found = [card for card in found if card.sm_count == sm_count] or found
     if profile and sm_count is None:
@@ -132,5 +134,5 @@ def _words(name: str) -> frozenset[str]:
     return frozenset(re.findall(r"[a-z0-9]+", name)) - _FILLER
 
 
-def _sizeless(words: frozenset[str]) -> frozenset[str]:
+def _without_memory(words: frozenset[str]) -> frozenset[str]:
     return frozenset(word for word in words if not _MEMORY.fullmatch(word))

@@ -33,7 +33,7 @@ class _Entry:
 
     thread: int
     pushed: set[bool] = field(default_factory=set)  # a set, so that a built-in can note it with the push
-    is_retired: bool = False
+    is_stopped: bool = False
     has_missed_ops: bool = False
 
 
@@ -48,9 +48,9 @@ def can_change() -> bool:
 
 def install(until: Cleanup, counter: private.TorchDispatchMode) -> None:
     sweep()
-    until.add(_retire, counter)
+    until.add(_stop, counter)
     entry = _entries[counter] = _Entry(threading.get_ident())
-    _guarded.add(counter)
+    _key_patches.add(counter)
     if not hasattr(_this_thread, "end"):
         _this_thread.end = _ThreadEnd()
     private.restack(lambda modes: [counter, *modes], then=partial(entry.pushed.add, True))
@@ -68,7 +68,7 @@ def sweep() -> None:
     The others stay, paused, until the thread's next backward pass, count or `close`, or until it ends.
     """
     for counter, entry in _own_entries():
-        if entry.is_retired and entry.pushed and private.is_active(counter) and can_change():
+        if entry.is_stopped and entry.pushed and private.is_active(counter) and can_change():
             private.restack(partial(_without, counter), then=entry.pushed.clear)
     _release(_callers())
 
@@ -76,15 +76,15 @@ def sweep() -> None:
 def forget_other_threads() -> None:
     """In a forked child, which counts nothing for its parent."""
     for counter, entry in tuple(_entries.items()):
-        entry.is_retired = True
+        entry.is_stopped = True
         if entry.thread != threading.get_ident():
             _forget(counter)
     sweep()
 
 
-def _retire(counter: object) -> None:
+def _stop(counter: object) -> None:
     if entry := _entries.get(counter):
-        entry.is_retired = True
+        entry.is_stopped = True
     sweep()
 
 
@@ -94,7 +94,7 @@ def _without(counter: object, modes: list[Any]) -> list[Any]:
 
 def _release(callers: Iterator[CodeType]) -> None:
     """The patches stay to the end of a compiled call, in case this torch saves its keys in some new way."""
-    gone = [counter for counter, entry in _own_entries() if entry.is_retired and not entry.pushed]
+    gone = [counter for counter, entry in _own_entries() if entry.is_stopped and not entry.pushed]
     if gone and not any(
         code.co_filename.replace("\\", "/").endswith(private.DYNAMO_FILE) for code in callers
     ):
@@ -103,7 +103,7 @@ def _release(callers: Iterator[CodeType]) -> None:
 
 
 def _forget(counter: object) -> None:
-    _guarded.remove(counter)
+    _key_patches.remove(counter)
     _entries.pop(counter, None)
 
 
@@ -187,7 +187,7 @@ def _matching_keys(edge: Callable[..., Any]) -> Callable[..., Any]:
     return private.never_compiled(call)
 
 
-def _guard(until: Cleanup) -> None:
+def _patch_key_guards(until: Cleanup) -> None:
     for guard in private.key_guards():
         for name in (*guard.entries, guard.exit):
             patch(until, guard.owner, name, _hiding_keys(guard, name))
@@ -207,7 +207,7 @@ def _after_backward(call: object, has_raised: bool) -> None:
     sweep()
 
 
-_guarded = Shared(_guard)
+_key_patches = Shared(_patch_key_guards)
 
 
 class _ThreadEnd:
@@ -219,6 +219,6 @@ class _ThreadEnd:
     def __del__(self) -> None:
         if not sys.is_finalizing() and threading.get_ident() == self._thread:
             for counter, entry in _own_entries():
-                entry.is_retired = True
+                entry.is_stopped = True
                 private.restack(partial(_without, counter))
                 _forget(counter)

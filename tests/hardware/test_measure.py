@@ -27,12 +27,12 @@ def tf32(monkeypatch):
             seconds.append(2 * result.numel() * args[0].shape[1] / RATES[name])
             return result
 
-    def seconds_of(work, place):
+    def seconds_of(work, device):
         with Timer():
             work()
         return seconds.pop()
 
-    monkeypatch.setattr(precision, "_uses_tf32", lambda place, kernel: kernel in kernels)
+    monkeypatch.setattr(precision, "_uses_tf32", lambda device, kernel: kernel in kernels)
     monkeypatch.setattr(measure, "_seconds_of", seconds_of)
     monkeypatch.setattr(measure, "_QUICK_SECONDS", 0.001)
     measure._measure_once.cache_clear()
@@ -81,7 +81,7 @@ def settings():
             found[getter] = eval(getter)
     return found
 
-def seconds_of(work, place):
+def seconds_of(work, device):
     work()
     seen.append(settings())
     if error:
@@ -89,7 +89,7 @@ def seconds_of(work, place):
     return 1
 
 owners = {"matmul": cuda.matmul, "conv": cudnn.conv, "rnn": cudnn.rnn}
-precision._uses_tf32 = lambda place, kernel: owners[kernel].fp32_precision == "tf32"
+precision._uses_tf32 = lambda device, kernel: owners[kernel].fp32_precision == "tf32"
 measure._seconds_of = seconds_of
 for setup in ("", "torch.set_float32_matmul_precision('high')", "cudnn.conv.fp32_precision = 'ieee'"):
     exec(setup)

@@ -28,7 +28,7 @@ def pretend_cuda(monkeypatch, name="NVIDIA A100-SXM4-80GB", major=8, sm_count=10
     properties = SimpleNamespace(
         name=name, major=major, multi_processor_count=sm_count, uuid="ab-12", gcnArchName=arch
     )
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda place: properties)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.version, "hip", hip)
 
 
@@ -122,7 +122,7 @@ def test_rocm_shows_one_die_of_an_mi250x(monkeypatch):
 
 def test_an_xpu_is_described_by_its_own_properties(monkeypatch):
     properties = SimpleNamespace(name="Intel(R) Data Center GPU Max 1550", gpu_eu_count=512)
-    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda place: properties)
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: properties)
     assert devices.describe_device(torch.device("xpu", 0)).sm_count == 512
     assert peaks_on({torch.device("xpu", 0)}).source == "datasheet"
 
@@ -160,6 +160,6 @@ def test_a_cpu_is_measured_without_touching_the_rng():
 
 def test_a_measurement_is_not_misled_by_a_fixed_wait_in_every_matmul(monkeypatch):
     """As on a busy host, where each call waits 10 ms for its threads. The true rate is 100 GFLOP/s."""
-    monkeypatch.setattr(measure, "_matmul", lambda size, dtype, place: size)
-    monkeypatch.setattr(measure, "_seconds_of", lambda size, place: 0.01 + 2 * size**3 / 100e9)
+    monkeypatch.setattr(measure, "_matmul", lambda size, dtype, device: size)
+    monkeypatch.setattr(measure, "_seconds_of", lambda size, device: 0.01 + 2 * size**3 / 100e9)
     assert 60e9 < measure.best_matmul_rate(torch.device("cpu"), "fp32", 0.3) < 100e9

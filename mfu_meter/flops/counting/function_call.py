@@ -19,8 +19,8 @@ from mfu_meter.flops.counting.dataflow import (
 from mfu_meter.flops.formulas.blind_spots import sounds_like_matmul
 from mfu_meter.torch_glue.private import view_base
 
-_LONGEST_CAST = 3  # nodes between a weight and what a Function is given: a cast, a transpose and a copy
-_SLACK = 0.01  # chunked kernels may pad or skip a few rows
+_MOST_CAST_NODES = 3  # nodes between a weight and what a Function is given: a cast, a transpose and a copy
+_FLOPS_TOLERANCE = 0.01  # chunked kernels may pad or skip a few rows
 
 
 class Product(NamedTuple):
@@ -44,7 +44,7 @@ class FunctionCall:
         self.name = function.__qualname__
         self.has_begun = False
         self.has_formula = False  # for its forward: its own, or that of a module around it
-        self._is_judged = not function.__module__.startswith("torch.")
+        self._is_checked = not function.__module__.startswith("torch.")
         self._is_suspect = sounds_like_matmul(function.__name__)
         self._origins = Origins()
         self._matrices: dict[int, _Input] = {}  # by position among the arguments
@@ -65,15 +65,15 @@ class FunctionCall:
             for index, x in matrices.items()
         }
         self._is_suspect |= len(matrices) > 1 and any(each.is_weight for each in self._matrices.values())
-        self._is_judged &= all(map(can_follow, matrices.values()))
+        self._is_checked &= all(map(can_follow, matrices.values()))
 
-    def priced_by_formula(self, flops: float) -> None:
+    def set_formula_flops(self, flops: float) -> None:
         self.has_formula, self._forward_flops = True, flops
-        self._is_judged &= flops > 0
+        self._is_checked &= flops > 0
 
-    def leave_unjudged(self) -> None:
+    def skip_check(self) -> None:
         """Something else answers for its backward: a formula, a graph, or a nested backward pass."""
-        self._is_judged = False
+        self._is_checked = False
 
     def in_forward(self, op: Op, product: Product | None) -> None:
         self._origins.name_inputs(op.reads)
@@ -89,7 +89,7 @@ class FunctionCall:
             self._product_bits |= bit
             self._multiplied |= self._origins.of(*product.operands)
             self._forward_flops += product.flops or 0
-            self._is_judged &= product.flops is not None
+            self._is_checked &= product.flops is not None
         self._origins.follow(op, bit and bit | PRODUCT)
 
     def begin_backward(self, gradients: object) -> None:
@@ -97,7 +97,7 @@ class FunctionCall:
         for gradient in tensors_of(gradients):
             self._origins.mark(gradient, GRADIENT)
             if not can_follow(gradient):
-                self._is_judged = False
+                self._is_checked = False
                 self._products.clear()
 
     def in_backward(self, op: Op, product: Product | None) -> bool:
@@ -105,7 +105,7 @@ class FunctionCall:
         repeated = self._repeated(product) if product else 0
         if product is not None and not repeated:
             self._backward_flops += product.flops or 0
-            self._is_judged &= product.flops is not None
+            self._is_checked &= product.flops is not None
         made = 0 if product is None else PRODUCT | (repeated or GRADIENT)
         self._origins.follow(op, NEW_IN_BACKWARD if op.allocates else made)
         return bool(repeated)
@@ -115,8 +115,8 @@ class FunctionCall:
         trained = {index: each for index, each in self._matrices.items() if each.needs_gradient}
         forward, backward = self._forward_flops, self._backward_flops
         # With all the matmuls in sight, a raw kernel that touches an input's gradient can only be elementwise.
-        is_balanced = forward > 0 and backward >= (1 - _SLACK) * min(len(trained), 2) * forward
-        seen = {index for index in trained if self._was_computed_in_sight(gradients.get(index))}
+        is_balanced = forward > 0 and backward >= (1 - _FLOPS_TOLERANCE) * min(len(trained), 2) * forward
+        seen = {index for index in trained if self._was_visibly_computed(gradients.get(index))}
         passes_straight_through = bool(seen) and not backward
         for index in trained.keys() - seen:
             if isinstance(gradients.get(index), Tensor):
@@ -125,12 +125,12 @@ class FunctionCall:
                 is_hidden = trained[index].is_weight and not (is_balanced or passes_straight_through)
             self._hides_in_backward |= is_hidden and (self._is_suspect or forward > 0 or backward > 0)
         # Gradients cost twice the forward. Any more, and part of the forward was not seen.
-        is_excessive = not self.has_formula and backward > (2 + _SLACK) * forward
+        is_excessive = not self.has_formula and backward > (2 + _FLOPS_TOLERANCE) * forward
         self._hides_in_backward |= is_excessive and (forward > 0 or bool(self._allocated))
 
     @property
     def hides_matmuls(self) -> bool:
-        return self._is_judged and (self._hides_in_backward or self._hides_in_forward())
+        return self._is_checked and (self._hides_in_backward or self._hides_in_forward())
 
     def _hides_in_forward(self) -> bool:
         """It made a matrix out of sight, and there is a weight that it never visibly computed with."""
@@ -141,7 +141,7 @@ class FunctionCall:
             return not self._multiplied & RAW  # or a raw kernel only dequantized the weight for a matmul
         return bool(unused) and len(unused) == len(self._matrices)
 
-    def _was_computed_in_sight(self, gradient: object) -> bool:
+    def _was_visibly_computed(self, gradient: object) -> bool:
         if not isinstance(gradient, Tensor):
             return False
         origins = self._origins.of(gradient)
@@ -167,7 +167,7 @@ def _is_weight(tensor: Tensor) -> bool:
     if isinstance(tensor, nn.Parameter) or isinstance(view_base(tensor), nn.Parameter):
         return True
     node: Any = tensor.grad_fn
-    for _ in range(_LONGEST_CAST):
+    for _ in range(_MOST_CAST_NODES):
         if node is None or len(node.next_functions) != 1:
             return False
         node = node.next_functions[0][0]

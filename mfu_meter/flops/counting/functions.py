@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from sys import _getframe
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,19 +20,29 @@ from mfu_meter.torch_glue import private
 from mfu_meter.torch_glue.patches import Shared, patch
 
 
+class _CallSite(NamedTuple):
+    frame_id: int
+    instruction: int
+
+
 @dataclass
 class _Forward:
     """Torch tells of no forward's end. It is over once its caller has moved on from the call."""
 
     node: weakref.ref[Any]
     call: FunctionCall | None
-    caller: tuple[int, int]  # the frame's id, and its instruction
+    caller: _CallSite  # of `Function.apply`
 
 
-class _Open(threading.local):
+class _Backward(NamedTuple):
+    node: Any
+    call: FunctionCall
+
+
+class _Running(threading.local):
     def __init__(self) -> None:
         self.forwards: list[_Forward] = []
-        self.backwards: list[tuple[Any, FunctionCall]] = []
+        self.backwards: list[_Backward] = []
 
 
 class Functions:
@@ -43,7 +53,7 @@ class Functions:
         self._failed = failed
         self._calls: list[FunctionCall] = []
         self._by_node: ByIdentity[FunctionCall] = ByIdentity()
-        self._open = _Open()
+        self._running = _Running()
         self._formula_covers_backward: bool | None = None  # None outside a class that has a formula
 
     def watch(self, until: Cleanup) -> None:
@@ -54,8 +64,8 @@ class Functions:
         return {call.name for call in self._calls if call.hides_matmuls}
 
     @property
-    def are_open(self) -> bool:
-        return bool(self._open.forwards or self._open.backwards)
+    def are_running(self) -> bool:
+        return bool(self._running.forwards or self._running.backwards)
 
     def in_forward(self) -> tuple[Any, FunctionCall | None]:
         """The node and the call of the innermost Function whose forward is running, or two Nones."""
@@ -68,13 +78,13 @@ class Functions:
             if forward.call is not None:
                 forward.call.in_forward(op, product)
         # A checkpoint's second forward runs inside whichever backward first asks for a saved tensor.
-        if not self._open.backwards or find_caller().role is Role.RECOMPUTED:
+        if not self._running.backwards or find_caller().role is Role.RECOMPUTED:
             return False
         is_repeat = False
-        for node, call in self._open.backwards:
+        for node, call in self._running.backwards:
             is_repeat = call.in_backward(op, product)
             if private.running_node() is not node:  # a backward pass that this one has started
-                call.leave_unjudged()
+                call.skip_check()
                 is_repeat = False
         return is_repeat
 
@@ -87,16 +97,16 @@ class Functions:
         finally:
             self._formula_covers_backward = outer
 
-    def leave_unjudged(self) -> None:
-        for _, call in self._open.backwards:
-            call.leave_unjudged()
+    def skip_check(self) -> None:
+        for _, call in self._running.backwards:
+            call.skip_check()
 
     def _running_forwards(self) -> list[_Forward]:
-        if not self._open.forwards:
+        if not self._running.forwards:
             return []
         callees = _callees_by_caller()
-        forwards = [each for each in self._open.forwards if each.caller in callees and each.node()]
-        self._open.forwards = forwards
+        forwards = [each for each in self._running.forwards if each.caller in callees and each.node()]
+        self._running.forwards = forwards
         if not private.in_function_forward() and not torch.is_inference_mode_enabled():
             return []  # between `forward` and its caller, where hooks pack the saved tensors
         for forward in forwards:
@@ -115,21 +125,21 @@ class Functions:
             self._calls.append(call)
             call.has_formula = self._formula_covers_backward is not None
             if self._formula_covers_backward:
-                call.leave_unjudged()
+                call.skip_check()
             self._by_node.set(node, call)
-        site = id(caller), caller.f_lasti
-        others = [each for each in self._open.forwards if each.caller != site and each.node()]
-        self._open.forwards = [*others, _Forward(weakref.ref(node), call, site)]
+        site = _CallSite(id(caller), caller.f_lasti)
+        others = [each for each in self._running.forwards if each.caller != site and each.node()]
+        self._running.forwards = [*others, _Forward(weakref.ref(node), call, site)]
 
     @private.never_compiled
     def backward_begins(self, node: Any, gradients: object) -> None:
         if (call := self._by_node.get(node)) is not None:
-            self._open.backwards.append((node, call))
+            self._running.backwards.append(_Backward(node, call))
             self._safely(call, call.begin_backward, gradients)
 
     @private.never_compiled
     def backward_ended(self, node: Any, returned: list[Any]) -> None:
-        self._open.backwards = [each for each in self._open.backwards if each[0] is not node]
+        self._running.backwards = [each for each in self._running.backwards if each.node is not node]
         if returned and (call := self._by_node.get(node)) is not None:
             self._safely(call, call.end_backward, *returned)
 
@@ -156,7 +166,7 @@ def _arguments(forward: FrameType, node: object) -> list[Any]:
     return [value for value in (*positional, *(values.get(rest, ()) if rest else ())) if value is not node]
 
 
-def _telling_of_nodes(original: Callable[..., None]) -> Callable[..., None]:
+def _reporting_nodes(original: Callable[..., None]) -> Callable[..., None]:
     def init(node: Any, *args: Any, **kwargs: Any) -> None:
         original(node, *args, **kwargs)
         for functions in _watched.users:
@@ -165,7 +175,7 @@ def _telling_of_nodes(original: Callable[..., None]) -> Callable[..., None]:
     return private.never_compiled(init)
 
 
-def _telling_of_backward(original: Callable[..., Any]) -> Callable[..., Any]:
+def _reporting_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def apply(node: Any, *gradients: Any) -> Any:
         listeners, returned, outer = _watched.users, [], backward_call.began_recording
         try:
@@ -183,9 +193,9 @@ def _telling_of_backward(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _watch(until: Cleanup) -> None:
-    patch(until, private.FUNCTION_NODE, "__init__", _telling_of_nodes)
+    patch(until, private.FUNCTION_NODE, "__init__", _reporting_nodes)
     for name in private.FUNCTION_BACKWARDS:
-        patch(until, private.FUNCTION_NODE, name, _telling_of_backward)
+        patch(until, private.FUNCTION_NODE, name, _reporting_backward)
 
 
 _watched = Shared(_watch)

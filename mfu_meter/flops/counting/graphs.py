@@ -9,13 +9,12 @@ from torch import Tensor, fx
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.flops.counting import fingerprint
 from mfu_meter.flops.counting.callers import Role, find_caller
-from mfu_meter.flops.counting.count import Count
-from mfu_meter.flops.counting.replay import SKIPPED, Inputs, replay
+from mfu_meter.flops.counting.replay import SKIPPED, GraphCounts, Inputs, replay
 from mfu_meter.flops.formulas import custom
 from mfu_meter.torch_glue import events, private
 from mfu_meter.torch_glue.patches import Shared, patch
 
-_MOST_PRICES = 64
+_MOST_REPLAYS = 64
 
 # Each user is called with the graph and its arguments before it runs, and returns what to call afterwards.
 runs = Shared(lambda until: None)
@@ -29,17 +28,17 @@ class Graph:
         for node in self._graph.nodes:
             node.meta = {SKIPPED: True} if private.was_traced_in_optimizer(node) else {}
         self._holds_update = any(node.meta for node in self._graph.nodes)
-        self._prices: dict[str, tuple[Count, Count]] = {}
+        self._replays: dict[str, GraphCounts] = {}
         self._tag = fingerprint.new_tag(_outline(module))
         self.is_update: bool | None = None
 
-    def price(self, inputs: Inputs, used_outputs: frozenset[int], halve_causal: bool) -> tuple[Count, Count]:
+    def count(self, inputs: Inputs, used_outputs: frozenset[int], halve_causal: bool) -> GraphCounts:
         key = repr((inputs, sorted(used_outputs), halve_causal, custom.OPS))
-        if key not in self._prices:
-            if len(self._prices) == _MOST_PRICES:
-                self._prices.clear()
-            self._prices[key] = replay(self._module, self._graph, inputs, used_outputs, halve_causal)
-        return self._prices[key]
+        if key not in self._replays:
+            if len(self._replays) == _MOST_REPLAYS:
+                self._replays.clear()
+            self._replays[key] = replay(self._module, self._graph, inputs, used_outputs, halve_causal)
+        return self._replays[key]
 
     def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """The wrapper stays in Dynamo's cache after the last meter closes, and then only passes calls on."""

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from mfu_meter.base.work import Work
+from mfu_meter.flops.counting.backward_overrides import BackwardOverride, BackwardOverrides, NewNodes
 from mfu_meter.flops.counting.callers import Role, find_caller
-from mfu_meter.flops.counting.claims import Claim, Claims, NewNodes
 from mfu_meter.flops.counting.count import Count
 from mfu_meter.flops.counting.dataflow import op_of, tensors_of
 from mfu_meter.flops.counting.function_call import Product
@@ -43,7 +43,9 @@ COMPOSITES = frozenset(
     )
     for name in names.split()
 )
-_SHAPED_BY_DATA = frozenset({"aten::nonzero", "aten::masked_select", "aten::_unique2", "aten::unique_dim"})
+_DATA_DEPENDENT_SHAPE = frozenset(
+    {"aten::nonzero", "aten::masked_select", "aten::_unique2", "aten::unique_dim"}
+)
 _PLAIN_MATMUL = re.compile(r"aten::(mm|bmm|addmm|baddbmm|addbmm)_?")
 _DISTRIBUTED_MATMULS = frozenset({"aten::mm", "aten::addmm", "aten::linear", "aten::_scaled_mm"})
 
@@ -55,18 +57,18 @@ class OpCounter(private.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.halve_causal = halve_causal
         self.count = Count()
-        self.claims = Claims()
+        self.overrides = BackwardOverrides()
         self.functions = Functions(self, self._failed)
         self.failures: list[tuple[str, Exception]] = []
         self.ops = 0
         self.unrecorded_flops = 0.0  # of eager forward ops that make no autograd node
         self.paused = False
         self.was_interrupted = False  # by Ctrl-C, which a loop may catch and carry on from
-        self.leave_ragged = False  # a replay has no values, so the real run prices what needs them
+        self.defers_guesses = False  # a replay has no values, so the real run prices what needs them
         self.saw_ragged = False  # inside a compiled graph
         self._replaying = replaying
         self._passthrough = Passthrough(self)
-        self._diverted: Count | None = None
+        self._redirected: Count | None = None
         self._in_graph = False
 
     @classmethod
@@ -88,15 +90,15 @@ class OpCounter(private.TorchDispatchMode):
             name, inner_kernel = _describe(func)
             is_watched = not self.paused and (self._replaying or private.FakeTensor not in types)
             if is_watched:
-                self.claims.settle()
+                self.overrides.mark_waiting()
                 if any(map(private.dispatches_itself, types)) and name not in custom.OPS:
                     self._note_replicas(name, args)
                     return NotImplemented  # the subclass runs, and its ops on plain tensors come back here
-            is_whole = name in custom.OPS or any(map(_has_own_kernel, args)) if inner_kernel else True
+            runs_as_one_op = name in custom.OPS or any(map(_has_own_kernel, args)) if inner_kernel else True
         except Exception as error:
             self._failed(str(func), error)
             name, inner_kernel, is_watched = "", None, False
-        if is_watched and inner_kernel and not is_whole:
+        if is_watched and inner_kernel and not runs_as_one_op:
             return self._passthrough.run_watched(func, name, inner_kernel, args, kwargs)
         result = self._passthrough.run(func, name, func, args, kwargs)
         if is_watched:
@@ -109,23 +111,23 @@ class OpCounter(private.TorchDispatchMode):
         return result
 
     @contextmanager
-    def diverted(self, elsewhere: Count, *, in_graph: bool) -> Iterator[None]:
+    def redirected(self, elsewhere: Count, *, in_graph: bool) -> Iterator[None]:
         """Book what runs inside to `elsewhere`, because a formula or a graph will stand for it."""
-        before = self._diverted, self._in_graph
-        self._diverted, self._in_graph = elsewhere, in_graph and self._diverted is None
+        before = self._redirected, self._in_graph
+        self._redirected, self._in_graph = elsewhere, in_graph and self._redirected is None
         try:
             yield
         finally:
-            self._diverted, self._in_graph = before
+            self._redirected, self._in_graph = before
 
     @property
-    def is_diverted(self) -> bool:
-        return self._diverted is not None
+    def is_redirected(self) -> bool:
+        return self._redirected is not None
 
     @private.never_compiled
     def run_custom(
         self,
-        formula: custom.Custom,
+        formula: custom.CustomFormula,
         forward: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -136,19 +138,19 @@ class OpCounter(private.TorchDispatchMode):
         """Run the forward of a class that has a formula. Its first `skipped` arguments are `ctx` or `self`."""
         new_nodes = None if is_function else NewNodes((args, kwargs))
         with (
-            self.diverted(Count(), in_graph=False),
+            self.redirected(Count(), in_graph=False),
             self.functions.under_formula(formula.backward is not None),
         ):
             result = forward(*args, **kwargs)
         try:
             if not self.paused:
-                price, claim = self._price_custom(formula, args[skipped:], kwargs, result)
-                self._book(price)
+                op_flops, override = self._custom_flops(formula, args[skipped:], kwargs, result)
+                self._add_flops(op_flops)
                 node, call = self.functions.in_forward()
                 if is_function and call is not None:
-                    call.priced_by_formula(price.flops)
-                if claim is not None and (new_nodes or node):
-                    self.claims.add(claim, new_nodes.behind(result) if new_nodes else [node])
+                    call.set_formula_flops(op_flops.flops)
+                if override is not None and (new_nodes or node):
+                    self.overrides.add(override, new_nodes.behind(result) if new_nodes else [node])
         except Exception as error:
             self._failed(formula.name, error)
         return result
@@ -161,7 +163,7 @@ class OpCounter(private.TorchDispatchMode):
         """Everything seen, once the step's backward passes have run."""
         total = Count(uncounted=self.functions.hiding_matmuls)
         total.add(self.count)
-        total.add(self.claims.total())
+        total.add(self.overrides.total())
         if self._passthrough.failure is not None:
             self.failures.append(("restoring autocast inside an op", self._passthrough.failure))
         return total
@@ -172,88 +174,93 @@ class OpCounter(private.TorchDispatchMode):
             self.count.batch_replicas = max(self.count.batch_replicas, *meshes, 1)
 
     def _observe(self, op: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        node, price = private.running_node(), None
-        if self.claims.on_running_node() is not None:
-            self.functions.leave_unjudged()
+        node, op_flops = private.running_node(), None
+        if self.overrides.on_running_node() is not None:
+            self.functions.skip_check()
         elif (
             node is not None and node.name() == private.COMPILED_BACKWARD and find_caller().role is Role.MODEL
         ):
             self.count.doubts.add(WATCHED_COMPILED)
-        self.claims.note_result(result)
+        self.overrides.note_result(result)
         if name in custom.OPS:
-            price, claim = self._price_custom(custom.OPS[name], args, kwargs, result)
-            if claim is not None:
-                self._claim_op(claim, result)
+            op_flops, override = self._custom_flops(custom.OPS[name], args, kwargs, result)
+            if override is not None:
+                self._override_op_backward(override, result)
         elif name in FORMULAS:
             named = {**dict(zip(private.argument_names(op), args, strict=False)), **kwargs}
-            price = FORMULAS[name](Call(args, named, result, self.halve_causal))
-        elif name in _SHAPED_BY_DATA or (name == "aten::index" and _is_masked(args[1])):
+            op_flops = FORMULAS[name](Call(args, named, result, self.halve_causal))
+        elif name in _DATA_DEPENDENT_SHAPE or (name == "aten::index" and _is_masked(args[1])):
             self.count.depends_on_data = True
         elif hiding := blind_spots.hiding_matmuls(name, args, kwargs):
             self.saw_raw_kernel(hiding)
-            self.functions.leave_unjudged()  # the op's name says more than its Function's would
-        if self.functions.are_open:
-            product = _product_of(name, args, price) if price and price.flops else None
-            if self.functions.observe(op_of(op, name, args, kwargs, result), product) and price:
-                price = replace(price, flops=0, recomputed=price.flops + price.recomputed)
-        if price is not None and self._book(price) is Role.MODEL and node is None and not self.is_diverted:
-            self.unrecorded_flops += 0 if name in custom.OPS or _is_recorded(args) else price.flops
+            self.functions.skip_check()  # the op's name says more than its Function's would
+        if self.functions.are_running:
+            product = _product_of(name, args, op_flops) if op_flops and op_flops.flops else None
+            if self.functions.observe(op_of(op, name, args, kwargs, result), product) and op_flops:
+                op_flops = replace(op_flops, flops=0, recomputed=op_flops.flops + op_flops.recomputed)
+        if (
+            op_flops is not None
+            and self._add_flops(op_flops) is Role.MODEL
+            and node is None
+            and not self.is_redirected
+        ):
+            self.unrecorded_flops += 0 if name in custom.OPS or _is_recorded(args) else op_flops.flops
 
-    def _claim_op(self, claim: Claim, result: object) -> None:
+    def _override_op_backward(self, override: BackwardOverride, result: object) -> None:
         """An op's backward is that of the Function that calls it, unless that is a checkpoint."""
         node, _ = self.functions.in_forward()
         if node is None:
-            self.claims.add_once_recorded(claim, result)
+            self.overrides.add_once_recorded(override, result)
         elif "checkpoint" not in type(node).__name__.lower():
-            self.claims.add(claim, [node])
+            self.overrides.add(override, [node])
 
-    def _book(self, price: OpFlops) -> Role:
+    def _add_flops(self, op_flops: OpFlops) -> Role:
         role, compiled = find_caller()
         if role in (Role.OPTIMIZER, Role.SHAPES):
             return role
         count = self._destination(role)
-        if price.guessed and self.leave_ragged:
-            count.guesses.append((_as_count(price), role is Role.RECOMPUTED))
+        if op_flops.guessed and self.defers_guesses:
+            count.guesses.append((_as_count(op_flops), role is Role.RECOMPUTED))
             return role
         if (
-            price.ragged
-            and price.kernel == "attention"
+            op_flops.ragged
+            and op_flops.kernel == "attention"
             and not self._replaying
             and self._graph_is_running(role)
         ):
             count, self.saw_ragged = self.count, True
-            if private.in_backward() and not price.backward:
+            if private.in_backward() and not op_flops.backward:
                 role = Role.RECOMPUTED
         elif compiled and count is self.count and not self._replaying and not private.in_backward():
             count.doubts.add(WATCHED_COMPILED)
-        count.add(_as_count(price), as_recomputed=role is Role.RECOMPUTED)
+        count.add(_as_count(op_flops), as_recomputed=role is Role.RECOMPUTED)
         return role
 
-    def _price_custom(
-        self, formula: custom.Custom, args: Any, kwargs: Any, result: Any
-    ) -> tuple[OpFlops, Claim | None]:
-        """Forward's price, and a claim on the backward if the formula covers that too."""
+    def _custom_flops(
+        self, formula: custom.CustomFormula, args: Any, kwargs: Any, result: Any
+    ) -> tuple[OpFlops, BackwardOverride | None]:
+        """Forward's op_flops, and a override on the backward if the formula covers that too."""
         tensors = tensors_of((args, kwargs, result))
         operand = next((x for x in tensors if x.is_floating_point() and x.dim() > 1), tensors[0])
 
         def evaluate(user_formula: custom.UserFormula) -> float:
             with torch.no_grad():  # a formula may compute, and that is no part of the step
-                return _checked(private.without_modes(lambda: user_formula(tuple(args), kwargs, result)))
+                return _valid_flops(private.without_modes(lambda: user_formula(tuple(args), kwargs, result)))
 
         forward, backward = evaluate(formula.forward), formula.backward and evaluate(formula.backward)
-        if backward is None or self.is_diverted:
+        if backward is None or self.is_redirected:
             return OpFlops(forward, operand), None
-        return OpFlops(forward, operand), Claim(_as_count(OpFlops(backward, operand)))
+        return OpFlops(forward, operand), BackwardOverride(_as_count(OpFlops(backward, operand)))
 
     def _destination(self, role: Role) -> Count:
-        if self._diverted is not None:
-            return self._diverted
-        claim = self.claims.on_running_node() if role is Role.MODEL else None
-        return claim.watched if claim else self.count
+        if self._redirected is not None:
+            return self._redirected
+        override = self.overrides.on_running_node() if role is Role.MODEL else None
+        return override.watched if override else self.count
 
     def _graph_is_running(self, role: Role) -> bool:
-        claim = self.claims.on_running_node() if role is Role.MODEL else None
-        return self._in_graph or (claim is not None and claim.price is None)
+        override = self.overrides.on_running_node() if role is Role.MODEL else None
+        return self._in_graph or (override is not None and override.count is None)
 
     def _failed(self, name: str, error: Exception) -> None:
         self.count.uncounted.add(name)
@@ -273,13 +280,13 @@ def _has_own_kernel(argument: object) -> bool:
     return isinstance(argument, torch.Tensor) and (argument.is_nested or argument.is_mkldnn)
 
 
-def _product_of(name: str, args: Any, price: OpFlops) -> Product:
+def _product_of(name: str, args: Any, op_flops: OpFlops) -> Product:
     """A plain matmul is known by its inner size, which chunking and a bias leave as it is."""
     matrices = [tensor for tensor in tensors_of(args) if tensor.dim() > 1]
     if _PLAIN_MATMUL.fullmatch(name):
         left, right = matrices[-2:]
-        return Product(int(left.size(-1)), (left, right), price.flops)
-    return Product(name, matrices, price.flops)
+        return Product(int(left.size(-1)), (left, right), op_flops.flops)
+    return Product(name, matrices, op_flops.flops)
 
 
 def _is_recorded(args: Any) -> bool:
@@ -291,21 +298,21 @@ def _is_masked(indices: Sequence[torch.Tensor | None]) -> bool:
     return any(index is not None and index.dtype == torch.bool for index in indices)
 
 
-def _checked(flops: Any) -> float:
+def _valid_flops(flops: Any) -> float:
     if not 0 <= float(flops) < math.inf:
         raise ValueError(f"the formula returned {flops!r}, which is no number of FLOPs")
     return float(flops)
 
 
-def _as_count(price: OpFlops) -> Count:
-    count = Count(depends_on_data=price.ragged, doubts={_GUESSED_LENGTHS} if price.guessed else set())
-    device = price.operand.device
-    precision = precision_of(price.operand.dtype, device, price.kernel)
-    count.add_work(device, Work({precision: _whole(price.flops)}, _whole(price.recomputed)))
+def _as_count(op_flops: OpFlops) -> Count:
+    count = Count(depends_on_data=op_flops.ragged, doubts={_GUESSED_LENGTHS} if op_flops.guessed else set())
+    device = op_flops.operand.device
+    precision = precision_of(op_flops.operand.dtype, device, op_flops.kernel)
+    count.add_work(device, Work({precision: _as_int(op_flops.flops)}, _as_int(op_flops.recomputed)))
     return count
 
 
-def _whole(flops: float) -> int:
+def _as_int(flops: float) -> int:
     if not isinstance(flops, int | float):
         raise TypeError("a size depends on the data")
     return round(flops)

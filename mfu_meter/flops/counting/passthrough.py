@@ -20,7 +20,12 @@ _CALLS_OTHER_OPS = {
     "aten::linalg_pinv": "aten::pinverse",
 }
 # By the position of the argument whose gradient would differ in its last bits. None of them multiplies.
-_SHY_GRADIENTS = {"aten::prod": 0, "aten::cumprod": 0, "aten::masked_fill": 2, "aten::masked_fill_": 2}
+_MODE_SENSITIVE_GRADIENTS = {
+    "aten::prod": 0,
+    "aten::cumprod": 0,
+    "aten::masked_fill": 2,
+    "aten::masked_fill_": 2,
+}
 
 
 class Passthrough:
@@ -29,7 +34,7 @@ class Passthrough:
         self._mode = mode
         self._hide_mode = private.never_compiled(lambda gradients: private.hide_mode(mode))
         self._autocast: dict[int, frozenset[Any] | None] = {}  # by thread, inside a kernel that is watched
-        self._shy_result: Tensor | None = None
+        self._mode_sensitive_result: Tensor | None = None
 
     def run(self, op: Any, name: str, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """`kernel` is `op` itself, or what implements it."""
@@ -38,9 +43,9 @@ class Passthrough:
         try:
             self._hide_from_backward()
             autocast: frozenset[Any] = frozenset()
-            if door := _CALLS_OTHER_OPS.get(name) or private.composite_name(op):
+            if autocast_op := _CALLS_OTHER_OPS.get(name) or private.composite_name(op):
                 enabled = private.autocast_keys_on_entry() if outer is None else outer
-                autocast = frozenset(key for key in enabled if not private.has_kernel(door, key))
+                autocast = frozenset(key for key in enabled if not private.has_kernel(autocast_op, key))
             restore_keys, self._autocast[thread] = private.dispatching(autocast), autocast
         except Exception as error:  # torch's internals have moved, and the op must run all the same
             self.failure = error.with_traceback(None)
@@ -50,8 +55,10 @@ class Passthrough:
             if restore_keys is not None:
                 restore_keys()
             self._autocast[thread] = outer
-        if name in _SHY_GRADIENTS and getattr(args[_SHY_GRADIENTS[name]], "requires_grad", False):
-            self._shy_result = result  # autograd gives it its node once this call has returned
+        if name in _MODE_SENSITIVE_GRADIENTS and getattr(
+            args[_MODE_SENSITIVE_GRADIENTS[name]], "requires_grad", False
+        ):
+            self._mode_sensitive_result = result  # autograd gives it its node once this call has returned
         return result
 
     def run_watched(
@@ -68,6 +75,6 @@ class Passthrough:
         return result
 
     def _hide_from_backward(self) -> None:
-        result, self._shy_result = self._shy_result, None
+        result, self._mode_sensitive_result = self._mode_sensitive_result, None
         if result is not None and result.grad_fn is not None:
             result.grad_fn.register_prehook(self._hide_mode)

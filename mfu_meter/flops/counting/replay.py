@@ -19,6 +19,11 @@ from mfu_meter.torch_glue import private
 SKIPPED = "skipped"  # a node with this in its `meta` is not replayed
 
 
+class GraphCounts(NamedTuple):
+    forward: Count
+    backward: Count
+
+
 class _Wrapper(NamedTuple):
     """A tensor subclass that wraps other tensors, such as DTensor."""
 
@@ -153,10 +158,10 @@ def outputs_of(result: Any, args: Sequence[Any]) -> list[Any]:
 @outermost_caller  # a step may end, and its graphs be replayed, inside `optimizer.step` or a backward pass
 def replay(
     module: fx.GraphModule, graph: fx.Graph, inputs: Inputs, used_outputs: frozenset[int], halve_causal: bool
-) -> tuple[Count, Count]:
+) -> GraphCounts:
     """The cost of forward, and of backward from the outputs that got a gradient."""
     cleanup, counter = Cleanup(), OpCounter(halve_causal, replaying=True)
-    counter.leave_ragged = True
+    counter.defers_guesses = True
     try:
         counter.functions.watch(cleanup)
         forward = private.without_modes(partial(_replay, counter, module, graph, inputs, used_outputs))
@@ -164,7 +169,7 @@ def replay(
         cleanup.run()
     for _, error in counter.failures:
         raise error
-    return forward, counter.total()
+    return GraphCounts(forward, counter.total())
 
 
 def _replay(

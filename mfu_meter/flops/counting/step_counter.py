@@ -11,14 +11,14 @@ from torch import Tensor
 
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import log
+from mfu_meter.flops.counting.backward_overrides import BackwardOverride, NewNodes
 from mfu_meter.flops.counting.callers import Role, find_caller
-from mfu_meter.flops.counting.claims import Claim, NewNodes
 from mfu_meter.flops.counting.count import Count
 from mfu_meter.flops.counting.dataflow import Op, tensors_of
 from mfu_meter.flops.counting.function_call import Product
 from mfu_meter.flops.counting.graphs import Graph
 from mfu_meter.flops.counting.op_counter import WATCHED_COMPILED, OpCounter
-from mfu_meter.flops.counting.replay import Inputs, outputs_of
+from mfu_meter.flops.counting.replay import GraphCounts, Inputs, outputs_of
 from mfu_meter.flops.counting.torch_2_9 import HideModeFromGuards
 from mfu_meter.flops.formulas import blind_spots, custom
 from mfu_meter.torch_glue import events, mode_stack, private
@@ -37,7 +37,7 @@ class _GraphRun:
     inputs: Inputs | None
     recomputed: bool
     watched: Count = field(default_factory=Count)
-    claim: Claim | None = None
+    override: BackwardOverride | None = None
     hooked_outputs: set[int] = field(default_factory=set)
     used_outputs: dict[int, set[int]] = field(default_factory=dict)  # in each backward pass
 
@@ -70,19 +70,19 @@ class StepCounter(OpCounter):
 
     def run_graph(self, graph: Graph, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Let compiled code run untouched, and note what is needed to price it once the step is over."""
-        if self.paused or self.is_diverted:
+        if self.paused or self.is_redirected:
             return compiled(*args)
         run, new_nodes = _GraphRun(graph, None, find_caller().role is Role.RECOMPUTED), None
         with suppress(Exception):  # without its inputs, the graph is priced by the calls that it makes
             new_nodes = NewNodes(args)
             run.inputs = private.without_modes(partial(Inputs.of, args))
         self._runs.append(run)
-        with self.diverted(run.watched, in_graph=True):
+        with self.redirected(run.watched, in_graph=True):
             result = compiled(*args)
         try:
             if new_nodes is not None:
-                self._claim_backward(run, new_nodes, outputs_of(result, args))
-            if self.functions.are_open:
+                self._override_backward(run, new_nodes, outputs_of(result, args))
+            if self.functions.are_running:
                 inputs = tensors_of(args)
                 op = Op(
                     "a graph", inputs, tensors_of(result), overwrites=False, allocates=False, computes=True
@@ -96,7 +96,7 @@ class StepCounter(OpCounter):
         started = time.perf_counter()
         total = super().total()
         for run in self._runs:
-            forward, backward = self._price(run)
+            forward, backward = self._count_graph(run)
             total.add(forward, as_recomputed=run.recomputed)
             total.add(backward)
         for guess, again in () if self.saw_ragged else tuple(total.guesses):  # a CUDA graph shows no ops
@@ -123,12 +123,12 @@ class StepCounter(OpCounter):
                     run.used_outputs[private.backward_number()] = run.hooked_outputs
                     self.count.doubts.add(_COMPILED_AUTOGRAD)
 
-    def _claim_backward(self, run: _GraphRun, new_nodes: NewNodes, results: list[Any]) -> None:
+    def _override_backward(self, run: _GraphRun, new_nodes: NewNodes, results: list[Any]) -> None:
         nodes = new_nodes.behind(results)
         # Some backends leave autograd as it is, and their backward is watched like any other.
         if any(node.name() == private.COMPILED_BACKWARD for node in nodes):
-            run.claim = Claim()
-            self.claims.add(run.claim, nodes)
+            run.override = BackwardOverride()
+            self.overrides.add(run.override, nodes)
             for index, output in enumerate(results):
                 if isinstance(output, Tensor) and output.grad_fn in nodes:
                     run.hooked_outputs.add(index)
@@ -136,19 +136,19 @@ class StepCounter(OpCounter):
                         output.register_hook(partial(_note_use, run.used_outputs, index)).remove
                     )
 
-    def _price(self, run: _GraphRun) -> tuple[Count, Count]:
+    def _count_graph(self, run: _GraphRun) -> GraphCounts:
         try:
             if run.inputs is not None:
                 passes = [frozenset(used) for used in run.used_outputs.values()] or [frozenset()]
-                prices = [run.graph.price(run.inputs, used, self.halve_causal) for used in passes]
+                replays = [run.graph.count(run.inputs, used, self.halve_causal) for used in passes]
                 backward = Count()
-                for _, each in prices:
-                    backward.add(each)
-                return prices[0][0], backward
+                for each in replays:
+                    backward.add(each.backward)
+                return GraphCounts(replays[0].forward, backward)
         except Exception:
             log.debug("mfu_meter: a graph could not be replayed", exc_info=True)
         run.watched.doubts.add(WATCHED_COMPILED)
-        return run.watched, run.claim.watched if run.claim else Count()
+        return GraphCounts(run.watched, run.override.watched if run.override else Count())
 
 
 @private.never_compiled

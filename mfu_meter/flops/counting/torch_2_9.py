@@ -24,8 +24,8 @@ class HideModeFromGuards:
         self._counter = counter
         self._doubts = doubts
         self._hidden_at: int | None = None  # the fingerprint so far
-        self._outside_backward: list[bool] = []
-        self._left_in_thread: int | None = None
+        self._was_hidden: list[bool] = []
+        self._popped_in_thread: int | None = None
 
     def install(self, until: Cleanup) -> None:
         patch(until, *private.compiled_call_edge(), self._wrap)
@@ -44,20 +44,20 @@ class HideModeFromGuards:
         """Under DDP, guards are built with the modes still on."""
         if has_begun and private.is_only_mode(self._counter):
             private.hide_mode(self._counter)
-            self._left_in_thread = get_ident()
-        elif not has_begun and self._left_in_thread == get_ident():
+            self._popped_in_thread = get_ident()
+        elif not has_begun and self._popped_in_thread == get_ident():
             private.show_mode(self._counter)
             private.set_mode_keys(self._hidden_at is None)
-            self._left_in_thread = None
+            self._popped_in_thread = None
 
     @private.never_compiled
     def _before_backward(self, call: object) -> None:
-        self._outside_backward.append(self._hidden_at is not None)
+        self._was_hidden.append(self._hidden_at is not None)
         self._hide(False)
 
     @private.never_compiled
     def _after_backward(self, call: object, has_raised: bool) -> None:
-        self._hide(bool(self._outside_backward and self._outside_backward.pop()))
+        self._hide(bool(self._was_hidden and self._was_hidden.pop()))
 
     @private.never_compiled
     def _hide(self, hidden: bool) -> None:

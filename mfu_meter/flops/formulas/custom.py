@@ -17,14 +17,14 @@ UserFormula = Callable[[tuple[Any, ...], dict[str, Any], Any], float]
 
 
 @dataclass(frozen=True)
-class Custom:
+class CustomFormula:
     name: str
     forward: UserFormula
     backward: UserFormula | None
 
 
-OPS: dict[str, Custom] = {}
-CLASSES: dict[type, Custom] = {}
+OPS: dict[str, CustomFormula] = {}
+CLASSES: dict[type, CustomFormula] = {}
 # Its users are the counters that are watching a step now.
 watching = Shared(lambda until: None)
 _patches = Cleanup()
@@ -52,10 +52,10 @@ def register_op(op: object, formula: UserFormula, *, backward: UserFormula | flo
     if isinstance(op, type) and issubclass(op, torch.autograd.Function | torch.nn.Module):
         if classes_watched.users and op not in CLASSES:
             _watch(op)
-        CLASSES[op] = Custom(op.__qualname__, formula, backward)
+        CLASSES[op] = CustomFormula(op.__qualname__, formula, backward)
     else:
         name = _name_of(op)
-        OPS[name] = Custom(name, formula, backward)
+        OPS[name] = CustomFormula(name, formula, backward)
 
 
 @private.never_compiled

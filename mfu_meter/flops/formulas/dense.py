@@ -18,7 +18,7 @@ with warnings.catch_warnings():
     from fvcore.nn import jit_handles
 
 
-class _Shaped:
+class _ShapeOnlyValue:
     """Stands in for a traced value, of which fvcore's handles read only the shape."""
 
     def __init__(self, *shape: int) -> None:
@@ -27,7 +27,7 @@ class _Shaped:
     def isCompleteTensor(self) -> bool:
         return True
 
-    def type(self) -> _Shaped:
+    def type(self) -> _ShapeOnlyValue:
         return self
 
     def sizes(self) -> list[int]:
@@ -42,10 +42,14 @@ def _product(left: Tensor, right: Tensor) -> OpFlops:
     elif right.layout != torch.strided:
         flops = 2 * _stored(right) * left.shape[-2]
     elif left.dim() == 3:
-        flops = 2 * jit_handles.bmm_flop_jit([_Shaped(*left.shape), _Shaped(*right.shape)], [])
+        flops = 2 * jit_handles.bmm_flop_jit(
+            [_ShapeOnlyValue(*left.shape), _ShapeOnlyValue(*right.shape)], []
+        )
     else:
         inner = left.shape[-1]
-        flops = 2 * jit_handles.matmul_flop_jit([_Shaped(*left.shape), _Shaped(inner, columns)], [])
+        flops = 2 * jit_handles.matmul_flop_jit(
+            [_ShapeOnlyValue(*left.shape), _ShapeOnlyValue(inner, columns)], []
+        )
     return OpFlops(flops * _real_products(left), left, ragged=left.layout != right.layout)
 
 

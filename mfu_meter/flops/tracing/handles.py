@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mfu_meter.flops.counting.dataflow import tensors_of
 from mfu_meter.flops.counting.op_counter import COMPOSITES, OpCounter
 from mfu_meter.flops.formulas import blind_spots, custom
 from mfu_meter.flops.formulas.registry import FORMULAS, Call
@@ -14,6 +15,11 @@ from mfu_meter.torch_glue import private
 
 FORWARD, BACKWARD = "forward", "backward"
 _FUNCTION = "prim::PythonOp"
+
+
+class PassFlops(NamedTuple):
+    forward: float
+    backward: float
 
 
 class Handles:
@@ -24,7 +30,7 @@ class Handles:
         self._functions = set(_subclasses(torch.autograd.Function))
         self._kinds = {*FORMULAS, *COMPOSITES, *custom.OPS, "aten::linear_cross_entropy"}
         self._fake_mode = private.new_fake_mode()
-        self._prices: dict[str, tuple[float, float]] = {}
+        self._known: dict[str, PassFlops] = {}  # by op and arguments, since layers repeat
         self._reached: set[int] | None = None
 
     def by_kind(self) -> dict[str, Any]:
@@ -36,25 +42,25 @@ class Handles:
         if self._reached is None:
             self._reached = _reached_by_gradients(node.owningBlock())
         trains = any(output.unique() in self._reached for output in outputs)
-        forward, backward = self._price_function(node) if node.kind() == _FUNCTION else self._price_op(node)
+        forward, backward = self._function_flops(node) if node.kind() == _FUNCTION else self._op_flops(node)
         return Counter({FORWARD: round(forward), BACKWARD: round(backward) * trains})
 
-    def _price_op(self, node: Any, learning: set[int] | None = None) -> tuple[float, float]:
+    def _op_flops(self, node: Any, need_grad: set[int] | None = None) -> PassFlops:
         try:
-            arguments = [self._rebuild(value, learning) for value in node.inputs()]
+            arguments = [self._rebuild(value, need_grad) for value in node.inputs()]
             key = f"{node.kind()}{private.tree_map(_layout, arguments)}"
-            if key not in self._prices:
-                self._prices[key] = self._run(node, arguments)
-            return self._prices[key]
+            if key not in self._known:
+                self._known[key] = self._run(node, arguments)
+            return self._known[key]
         except Exception:
             self.uncounted.add(node.kind())
-            return 0, 0
+            return PassFlops(0, 0)
 
-    def _run(self, node: Any, arguments: list[Any]) -> tuple[float, float]:
+    def _run(self, node: Any, arguments: list[Any]) -> PassFlops:
         formula = custom.OPS.get(node.kind())
         if "grouped_mm" in node.kind() and not formula:  # its fake kernel takes only what a GPU would
             flops = FORMULAS[node.kind()](Call(arguments, {}, None, False)).flops
-            return flops, flops * len(_learning(arguments[:2]))
+            return PassFlops(flops, flops * len(_requiring_grad(arguments[:2])))
         try:
             with self._fake_mode:
                 return self._count(node, arguments)
@@ -64,12 +70,12 @@ class Handles:
         with self._fake_mode:  # the tracer notes an op's operands before autocast gives them one dtype
             return self._count(node, private.tree_map(_as_float, arguments))
 
-    def _count(self, node: Any, arguments: list[Any]) -> tuple[float, float]:
+    def _count(self, node: Any, arguments: list[Any]) -> PassFlops:
         forward, backward = OpCounter(False, replaying=True), OpCounter(False, replaying=True)
-        backward.claims = forward.claims
+        backward.overrides = forward.overrides
         with forward:
             result = private.call_traced(node, arguments)
-        roots, sources = _learning(result), _learning(arguments)
+        roots, sources = _requiring_grad(result), _requiring_grad(arguments)
         if roots and sources:
             gradients = [torch.empty_like(root) for root in roots]
             with backward:
@@ -78,23 +84,23 @@ class Handles:
         self.uncounted.update(*(count.uncounted for count in counts))
         if any(count.doubts for count in counts):  # document lengths are not in a trace
             self.uncounted.add(node.kind())
-        return counts[0].work.flops, counts[1].work.flops
+        return PassFlops(*(count.work.flops for count in counts))
 
-    def _price_function(self, node: Any) -> tuple[float, float]:
+    def _function_flops(self, node: Any) -> PassFlops:
         """A user's code may launch raw kernels, so it is never run on fake tensors.
 
         Its backward is taken to cost what autograd's would for the ops inside its forward.
         """
         inputs = list(node.inputs())
         graph = private.traced_inside(node)
-        learning = {value.unique() for value in graph.inputs() if value.requires_grad()}
+        need_grad = {value.unique() for value in graph.inputs() if value.requires_grad()}
         forward = backward = 0.0
         for inner in graph.nodes():
-            if any(value.unique() in learning for value in inner.inputs()):
-                learning.update(value.unique() for value in inner.outputs())
+            if any(value.unique() in need_grad for value in inner.inputs()):
+                need_grad.update(value.unique() for value in inner.outputs())
             if inner.kind() in self._kinds:
-                price = self._price_op(inner, learning)
-                forward, backward = forward + price[0], backward + price[1]
+                flops = self._op_flops(inner, need_grad)
+                forward, backward = forward + flops.forward, backward + flops.backward
             elif blind_spots.is_suspect(inner.kind()):
                 self.uncounted.add(inner.kind())
         function = getattr(node.pyobj(), "__self__", None)
@@ -105,27 +111,28 @@ class Handles:
         weighted = len(inputs) > 1 and any(_is_weight(value) for value in inputs)
         if not forward and (weighted or blind_spots.sounds_like_matmul(node.pyname())):
             self.uncounted.add(node.pyname())
-        return forward, backward
+        return PassFlops(forward, backward)
 
     def _by_formula(
-        self, formula: custom.Custom, node: Any, arguments: list[Any], seen_backward: float | None
-    ) -> tuple[float, float]:
+        self, formula: custom.CustomFormula, node: Any, arguments: list[Any], seen_backward: float | None
+    ) -> PassFlops:
         results = tuple(map(self._rebuild, node.outputs()))
         call = tuple(arguments), dict[str, Any](), results[0] if len(results) == 1 else results
         forward = formula.forward(*call)
-        return forward, formula.backward(*call) if formula.backward else seen_backward or 2 * forward
+        backward = formula.backward(*call) if formula.backward else seen_backward or 2 * forward
+        return PassFlops(forward, backward)
 
-    def _rebuild(self, value: Any, learning: set[int] | None = None) -> Any:
+    def _rebuild(self, value: Any, need_grad: set[int] | None = None) -> Any:
         node, kind = value.node(), value.type()
         if node.kind() == "prim::ListConstruct":
-            return [self._rebuild(item, learning) for item in node.inputs()]
+            return [self._rebuild(item, need_grad) for item in node.inputs()]
         if not value.isCompleteTensor():
             return _evaluate(value)
         with self._fake_mode:
             tensor = torch.empty(kind.sizes(), dtype=kind.dtype(), device=kind.device())
-            learns = value.requires_grad() if learning is None else value.unique() in learning
+            requires_grad = value.requires_grad() if need_grad is None else value.unique() in need_grad
             # Not a leaf, because the op may change it in place.
-            return tensor.requires_grad_().clone() if learns and _is_real_number(tensor) else tensor
+            return tensor.requires_grad_().clone() if requires_grad and _can_require_grad(tensor) else tensor
 
 
 def _evaluate(value: Any) -> Any:
@@ -162,12 +169,12 @@ def _is_weight(value: Any) -> bool:
     return bool(value.node().kind() == "prim::Param" and value.isCompleteTensor() and value.type().dim() == 2)
 
 
-def _is_real_number(tensor: Tensor) -> bool:
+def _can_require_grad(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _learning(values: Any) -> list[Tensor]:
-    return [leaf for leaf in private.tree_leaves(values) if isinstance(leaf, Tensor) and leaf.requires_grad]
+def _requiring_grad(values: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_of(values) if tensor.requires_grad]
 
 
 def _layout(value: Any) -> Any:

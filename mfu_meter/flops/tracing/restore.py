@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 @contextmanager
-def untouched(model: nn.Module, inputs: Iterable[Tensor]) -> Iterator[None]:
+def restoring_state(model: nn.Module, inputs: Iterable[Tensor]) -> Iterator[None]:
     held = [value for module in model.modules() for value in vars(module).values()]
     tensors = {*model.parameters(), *model.buffers(), *inputs, *(x for x in held if isinstance(x, Tensor))}
     with ExitStack() as undo:

@@ -19,7 +19,7 @@ from mfu_meter.flops.batches import tensors_in
 from mfu_meter.flops.formulas import blind_spots, custom
 from mfu_meter.flops.formulas.dense import FlopCountAnalysis
 from mfu_meter.flops.tracing.handles import BACKWARD, FORWARD, Handles
-from mfu_meter.flops.tracing.restore import untouched
+from mfu_meter.flops.tracing.restore import restoring_state
 from mfu_meter.torch_glue import private
 from mfu_meter.torch_glue.patches import patch
 
@@ -78,7 +78,7 @@ def trace_flops(model: nn.Module, /, *args: Any, **kwargs: Any) -> Trace:
         model = model.module
     inputs = tensors_in((args, kwargs))
     handles, call = Handles(), _Call(model, args, kwargs)
-    with untouched(model, inputs), ExitStack() as tracing:
+    with restoring_state(model, inputs), ExitStack() as tracing:
         tracing.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         tracing.enter_context(torch.inference_mode(False))
@@ -108,6 +108,13 @@ def trace_flops(model: nn.Module, /, *args: Any, **kwargs: Any) -> Trace:
     return Trace(*by_module[""], by_module, uncounted)
 
 
+class _FormulaFlops(NamedTuple):
+    """One call of a module that has a formula."""
+
+    forward: float
+    backward: float | None  # None leaves it to the traced ops
+
+
 class _Call(nn.Module):
     """The tracer takes and gives only tensors. This calls the model with anything, and takes back anything."""
 
@@ -116,7 +123,7 @@ class _Call(nn.Module):
         self.model = model
         self._call = partial(model, *args, **kwargs)
         self._kept: list[Tensor] = []
-        self._by_formula: dict[str, list[tuple[float, float | None]]] = {}
+        self._by_formula: dict[str, list[_FormulaFlops]] = {}  # by the module's name
 
     def prepare(self) -> None:
         for name, module in self.model.named_modules(prefix="model"):
@@ -125,7 +132,7 @@ class _Call(nn.Module):
                 module.register_forward_hook(partial(self._after, name), with_kwargs=True)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with _Retyping():
+        with _FixConvolutionTypes():
             result = self._call()
         return (*(output.clone() for output in tensors_in(result)), *self._kept)
 
@@ -133,45 +140,40 @@ class _Call(nn.Module):
         return {}  # the tracer would choke on extra state, and is given the weights as inputs
 
     def by_module(self, counts: Mapping[str, Mapping[str, int]]) -> dict[str, ModuleFlops]:
-        flops = {
-            name: [count.get(FORWARD, 0), count.get(BACKWARD, 0)] for name, count in counts.items() if name
-        }
-        for name in sorted(self._by_formula, key=len, reverse=True):  # an outer formula has the last word
+        """fvcore's counts, with formulas in place of what was traced, under the user's own module names."""
+        forward = {name: count.get(FORWARD, 0) for name, count in counts.items() if name}
+        backward = {name: counts[name].get(BACKWARD, 0) for name in forward}
+        # Inner modules first, so that an outer module's formula overrides theirs.
+        for name in sorted(self._by_formula, key=len, reverse=True):
             forwards, backwards = zip(*self._by_formula[name], strict=True)
-            forward, backward = flops[name]
-            more = (
-                round(sum(forwards)) - forward,
-                0 if None in backwards else round(sum(backwards)) - backward,
-            )
-            for owner, own in flops.items():
+            more_forward = round(sum(forwards)) - forward[name]
+            more_backward = 0 if None in backwards else round(sum(backwards)) - backward[name]
+            for owner in forward:
                 if f"{name}.".startswith(f"{owner}."):
-                    own[:] = own[0] + more[0], own[1] + more[1]
+                    forward[owner] += more_forward
+                    backward[owner] += more_backward
         found: dict[str, ModuleFlops] = {}
-        for name, (
-            forward,
-            backward,
-        ) in flops.items():  # a compiled module comes before the one that it wraps
+        # A compiled module and the one that it wraps get one name. The outer comes first, and is kept.
+        for name in forward:
             plain = private.uncompiled_name(name).partition(".")[2]
-            found.setdefault(plain, ModuleFlops(forward, forward + backward))
+            found.setdefault(plain, ModuleFlops(forward[name], forward[name] + backward[name]))
         return found
 
     def _after(self, name: str, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         outputs = tensors_in(result)
-        self._kept += [
-            output.detach() for output in outputs
-        ]  # or the tracer drops work whose result is unused
+        # Returned with the model's outputs, because the tracer drops work whose result is unused.
+        self._kept += [output.detach() for output in outputs]
         formula = next(
             (custom.CLASSES[kind] for kind in type(module).__mro__ if kind in custom.CLASSES), None
         )
         if formula is not None:
             trains = any(output.requires_grad for output in outputs)
             backward = formula.backward and trains * float(formula.backward(args, kwargs, result))
-            self._by_formula.setdefault(name, []).append(
-                (float(formula.forward(args, kwargs, result)), backward)
-            )
+            forward = float(formula.forward(args, kwargs, result))
+            self._by_formula.setdefault(name, []).append(_FormulaFlops(forward, backward))
 
 
-class _Retyping(TorchFunctionMode):
+class _FixConvolutionTypes(TorchFunctionMode):
     """The tracer notes a convolution's result before autograd has marked it as needing a gradient.
 
     Under a function mode, `nn.TransformerEncoder` also stays off its fused path for inference.

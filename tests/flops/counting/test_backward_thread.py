@@ -65,15 +65,15 @@ class Layer(nn.Module):
 
 @pytest.mark.parametrize("checkpoint", [zoo.reentrant, zoo.non_reentrant])
 @pytest.mark.parametrize("part", ["compiled", "op", "function", "module"])
-def test_a_part_that_is_priced_apart_inside_checkpointed_blocks(part, checkpoint):
-    priced, call = {
+def test_a_part_that_has_its_own_count_inside_checkpointed_blocks(part, checkpoint):
+    registered, call = {
         "compiled": (None, torch.compile(Layer(), backend="aot_eager")),
         "op": (product, Product.apply),
         "function": (Product, Product.apply),
         "module": (Layer, Layer()),
     }[part]
-    if priced:
-        register_op(priced, lambda args, kwargs, result: FORWARD, backward=2)
+    if registered:
+        register_op(registered, lambda args, kwargs, result: FORWARD, backward=2)
     plain = layer()
 
     def step():

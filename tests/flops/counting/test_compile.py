@@ -396,7 +396,7 @@ def test_a_graph_from_before_the_meter_is_watched_and_marked(inner, warnings):
     assert inexact_with_one_warning(figures, warnings)
 
 
-def test_a_later_meter_prices_the_graphs_of_an_earlier_one():
+def test_a_later_meter_counts_the_graphs_of_an_earlier_one():
     model, x = compiled(lin.layer()), lin.rows()
     for _ in range(2):
         figures = count(lambda: model(x).sum().backward(), x, model)

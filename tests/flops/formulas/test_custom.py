@@ -1,4 +1,4 @@
-"""What the counter cannot see is named, and `register_op` prices it."""
+"""What the counter cannot see is named, and `register_op` gives it a formula."""
 
 import sys
 from types import SimpleNamespace

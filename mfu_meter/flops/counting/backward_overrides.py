@@ -6,7 +6,7 @@ nodes on the device's thread, which numbers them from zero again.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,10 +16,19 @@ from mfu_meter.torch_glue import private
 
 
 @dataclass(eq=False)
-class Claim:
-    price: Count | None = None  # credited for each backward pass that runs its nodes
-    passes: set[int] = field(default_factory=set)
-    watched: Count = field(default_factory=Count)  # what its ops came to
+class BackwardOverride:
+    """Stands for the ops that some autograd nodes run."""
+
+    count: Count | None = None  # added once for each pass. None for a graph, whose replay gives it later.
+    passes: set[int] = field(default_factory=set)  # the backward passes that have run its nodes
+    watched: Count = field(default_factory=Count)  # the ops that its nodes really ran, in case a replay fails
+
+
+class _Waiting(NamedTuple):
+    """An op's override, and the tensors of which one is about to get the op's node as its `grad_fn`."""
+
+    override: BackwardOverride
+    results: list[Tensor]
 
 
 class NewNodes:
@@ -40,52 +49,51 @@ class NewNodes:
         return found
 
 
-class Claims:
+class BackwardOverrides:
     """One step's."""
 
     def __init__(self) -> None:
         self._key = object()  # in `node.metadata`
-        self._all: list[Claim] = []
-        # An op's claim, and the results among which autograd is about to give its node to one.
-        self._waiting: list[tuple[Claim, list[Tensor]]] = []
+        self._all: list[BackwardOverride] = []
+        self._waiting: list[_Waiting] = []
 
-    def add(self, claim: Claim, nodes: Iterable[Any]) -> None:
-        self._all.append(claim)
+    def add(self, override: BackwardOverride, nodes: Iterable[Any]) -> None:
+        self._all.append(override)
         for node in nodes:
-            node.metadata.setdefault(self._key, []).append(claim)
+            node.metadata.setdefault(self._key, []).append(override)
 
-    def add_once_recorded(self, claim: Claim, result: object) -> None:
+    def add_once_recorded(self, override: BackwardOverride, result: object) -> None:
         """For an op whose node is made in C++, which shows only after the op has returned."""
-        self._waiting.append((claim, []))
+        self._waiting.append(_Waiting(override, []))
         self.note_result(result)
 
     def note_result(self, result: object) -> None:
         for _, results in self._waiting:
             results += tensors_of(result)
 
-    def settle(self) -> None:
+    def mark_waiting(self) -> None:
         """Before each op."""
         if self._waiting:
             waiting, self._waiting = self._waiting, []
-            for claim, results in waiting:
+            for override, results in waiting:
                 if nodes := _nodes_of(results):
-                    self.add(claim, nodes[:1])
+                    self.add(override, nodes[:1])
                 elif private.in_function_forward():  # a C++ Function, which may return a later result
-                    self._waiting.append((claim, results))
+                    self._waiting.append(_Waiting(override, results))
 
-    def on_running_node(self) -> Claim | None:
+    def on_running_node(self) -> BackwardOverride | None:
         node = private.running_node() if self._all else None
-        claims: list[Claim] = [] if node is None else node.metadata.get(self._key, [])
-        for claim in claims:
-            claim.passes.add(private.backward_number())
-        return claims[0] if claims else None
+        overrides: list[BackwardOverride] = [] if node is None else node.metadata.get(self._key, [])
+        for override in overrides:
+            override.passes.add(private.backward_number())
+        return overrides[0] if overrides else None
 
     def total(self) -> Count:
         self._waiting.clear()
         total = Count()
-        for claim in self._all:
-            for _ in claim.passes:
-                total.add(claim.price or Count())
+        for override in self._all:
+            for _ in override.passes:
+                total.add(override.count or Count())
         return total
 
 
