@@ -13,14 +13,19 @@ from torch import Size, Tensor
 
 # The shape of each array, in order. Adapters may add plain tags.
 Signature = tuple[Hashable, ...]
-_Leaf = tuple[object, Any]  # with the name that it is under
+# A value's key or attribute name, and the value. A named tuple would be slower to make, on every step.
+_Leaf = tuple[object, Any]
 
 _TEXT_NAME = re.compile(r"(?!decoder)\w*input_ids\w*")
 _TOKEN_NAMES = ("tokens", "token_ids", "idx")
-_DEEPEST = 5
+# These limits bound what reading a batch can cost a steady step, whatever object the batch is.
+_DEEPEST = 5  # levels of containers
+_DEEPEST_SAVED = _DEEPEST + 2  # a checkpoint, or a call's (args, kwargs), has containers around its contents
 _MOST_ITEMS = 4096  # looked at in one batch, arrays or not, which takes about 3 ms
 _MOST_SAVED_ITEMS = 2**18  # in what is saved or traced, which is no steady step's cost
-_LONG = 256  # a longer container inside a batch is judged by its first few items
+# A container inside a batch that is longer than `_LONG`, and has no array among its first `_FEW` items, is taken
+# for metadata such as a vocabulary, and skipped.
+_LONG = 256
 _FEW = 8
 _PLAIN = (str, bytes, int, float, type(None))
 
@@ -59,6 +64,7 @@ def samples_and_tokens(batch: Any) -> tuple[int | None, int | None]:
     named = [leaf for wanted in _TOKEN_NAMES for name, leaf in arrays if name == wanted and _holds_ids(leaf)]
     named = [leaf for leaf in named if leaf.ndim > 1]
     inputs = [leaf for name, leaf in arrays if leaf.ndim > 1 and not str(name).endswith(("mask", "index"))]
+    # The main tensor is the first of: ids under a known name, a matrix that is no mask or index, anything.
     main = next(iter(named + inputs + [leaf for _, leaf in arrays] + [leaf for _, leaf in leaves]), None)
     if main is None or getattr(main, "ndim", 1) == 0:
         return None, None
@@ -88,7 +94,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def arrays_and_modules_in(value: Any) -> list[Any]:
     found: list[_Leaf] = []
-    _walk(None, value, _DEEPEST + 2, (), _MOST_SAVED_ITEMS, found)
+    _walk(None, value, _DEEPEST_SAVED, (), _MOST_SAVED_ITEMS, found)
     return [leaf for _, leaf in found if not isinstance(leaf, list | tuple)]
 
 
@@ -112,7 +118,10 @@ def _leaves(batch: Any) -> list[_Leaf]:
 def _walk(
     name: object, value: Any, depth: int, inside: tuple[int, ...], budget: int, found: list[_Leaf]
 ) -> int:
-    """Adds to `found`, and returns how many items it looked at, which is at most `budget` or 1."""
+    """Adds to `found`, and returns how many items it looked at, which is at most `budget` or 1.
+
+    `inside` holds the ids of the containers around `value`, so that one which contains itself ends the walk.
+    """
     if isinstance(value, Tensor | torch.nn.Module) or hasattr(type(value), "__array_interface__"):
         found.append((name, value))
         return 1

@@ -1,1 +1,1 @@
-"""Devices, precisions and their peaks."""
+"""Devices, ranks, precisions and peaks."""

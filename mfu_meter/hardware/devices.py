@@ -43,5 +43,5 @@ def _cpu_name() -> str:
     with suppress(OSError):
         if match := re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             model = match[1].strip()
-    threads = torch.get_num_threads()
+    threads = torch.get_num_threads()  # part of the name, because the measured peak depends on it
     return f"CPU ({model}, {threads} thread{'s' * (threads != 1)})"

@@ -9,7 +9,12 @@ import torch
 from mfu_meter.hardware.precision import DTYPES, Kernel, precision_of
 from mfu_meter.torch_glue import private
 
-_QUICK_SECONDS = 0.3
+_QUICK_SECONDS = 0.3  # for each precision; short, because training waits while it is measured
+_SMALLEST_SIZE = 128  # the first side to try, which then doubles
+_LARGEST_SIZE = 8192  # bounds the memory that is taken from training: 256 MiB for each fp32 matrix
+_LARGEST_CPU_SIZE = 1024  # 2 GFLOP a call. Over `_FEW_THREADS` threads get twice the side, to keep them busy.
+_FEW_THREADS = 4
+_COPIED_FLOATS = 2**26  # 256 MiB
 
 
 def measured_peak(device: torch.device, precision: str) -> float | None:
@@ -28,8 +33,10 @@ def best_matmul_rate(device: torch.device, precision: str, seconds: float) -> fl
     if (kernel := _kernel_for(device, precision)) is None:
         return None
     make = _matmul if kernel == "matmul" else partial(_convolution, allow_tf32=precision == "tf32")
-    largest = 1024 * (1 + (torch.get_num_threads() > 4)) if device.type == "cpu" else 8192
-    size, best = 128, 0.0
+    largest = _LARGEST_SIZE
+    if device.type == "cpu":
+        largest = _LARGEST_CPU_SIZE * (2 if torch.get_num_threads() > _FEW_THREADS else 1)
+    size, best = _SMALLEST_SIZE, 0.0
     deadline = time.perf_counter() + seconds
     try:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
@@ -37,11 +44,12 @@ def best_matmul_rate(device: torch.device, precision: str, seconds: float) -> fl
             while size <= largest:
                 multiply = make(size, DTYPES[precision], device)
                 taken = _seconds_of(multiply, device)
-                if taken < seconds or size == 128:  # the first call also loads kernels and touches pages
+                # Time it again, since the first call also loads kernels and touches pages.
+                if taken < seconds or size == _SMALLEST_SIZE:
                     taken = min(taken, _seconds_of(multiply, device))
                 if 2 * size**3 / taken > best:
                     best, best_size, fastest = 2 * size**3 / taken, size, multiply
-                size = 2 * size if taken < seconds / 8 else largest + 1
+                size = 2 * size if taken < seconds / 8 else largest + 1  # twice the side is 8 times the work
             while time.perf_counter() < deadline:
                 best = max(best, 2 * best_size**3 / _seconds_of(fastest, device))
     except (RuntimeError, TypeError, ValueError):  # no such kernel, or no memory for a larger one
@@ -51,7 +59,7 @@ def best_matmul_rate(device: torch.device, precision: str, seconds: float) -> fl
 
 def best_copy_rate(device: torch.device, seconds: float) -> float:
     """Bytes read plus bytes written per second, by a copy too large for any cache."""
-    source = torch.ones(2**26, dtype=torch.float32, device=device)
+    source = torch.ones(_COPIED_FLOATS, dtype=torch.float32, device=device)
     copy = partial(torch.zeros_like(source).copy_, source)
     deadline = time.perf_counter() + seconds
     fastest = _seconds_of(copy, device)
@@ -61,11 +69,11 @@ def best_copy_rate(device: torch.device, seconds: float) -> float:
 
 
 def _kernel_for(device: torch.device, precision: str) -> Kernel | None:
-    """One that runs in this precision with torch's settings as they are.
+    """The kind of kernel that runs in this precision with torch's settings as they are, or None.
 
-    fp32 and tf32 share a dtype, and a global setting picks one of them for matmuls. That setting must stay
-    untouched: other threads read it, and once it is written, torch's older getters may raise. A convolution
-    can be told in each call, so it measures the other.
+    fp32 and tf32 share a dtype, and a global setting picks one of them for matmuls. That setting must not be
+    written: other threads read it, and once it is written, torch's older getters may raise. A convolution
+    takes `allow_tf32` in each call, so it measures whichever of the two the setting did not pick.
     """
     if (dtype := DTYPES.get(precision)) is None:
         return None
@@ -75,6 +83,7 @@ def _kernel_for(device: torch.device, precision: str) -> Kernel | None:
         return "conv"
     if device.type == "xpu":  # oneDNN follows the global setting alone
         return None
+    # A convolution can always be held to fp32. If RNNs use TF32, the device has it for convolutions too.
     return "conv" if precision in ("fp32", precision_of(dtype, device, "rnn")) else None
 
 
@@ -109,7 +118,7 @@ def _convolution(
 
 def _matmul(size: int, dtype: torch.dtype, device: torch.device) -> Callable[[], object]:
     values = _values(size, device)
-    left = (values * 100 if dtype == torch.int8 else values).to(dtype)
+    left = (values * 100 if dtype == torch.int8 else values).to(dtype)  # unscaled, a sine would truncate to 0
     right = left.clone()
     if dtype == torch.int8:
         return partial(private.int8_matmul, left, right.t())

@@ -9,11 +9,19 @@ from mfu_meter.hardware.devices import DeviceInfo, describe_device
 from mfu_meter.hardware.measure import measured_peak
 from mfu_meter.hardware.table import Card, find_card
 
+# A precision with less than this share of a step's FLOPs is left out of the mix if its peak is not at hand. So a
+# stray small matmul costs neither a measurement nor the whole MFU.
 _NEGLIGIBLE_SHARE = 0.01
 _FIX = "Pass peak_flops=<FLOP/s>, or peak_flops='measure'."
 
 
 class Peaks:
+    """Holds the device that a meter's work runs on, and the source of its peaks.
+
+    The training thread calls its methods, and any thread may read its attributes. While `source` is None there
+    is no peak, and so no MFU.
+    """
+
     def __init__(
         self, peak_flops: float | str | Mapping[str, float] | None, precision: str | None, problems: Problems
     ) -> None:
@@ -22,12 +30,12 @@ class Peaks:
         self._problems = problems
         self._card: Card | None = None
         self.device_info: DeviceInfo | None = None
-        self.source: str | None = None
+        self.source: str | None = None  # "user", "datasheet" or "measured"
         self.several_devices = False
 
     @property
     def by_precision(self) -> dict[str, float]:
-        """Those that are known without measuring."""
+        """The peaks that are known without measuring: the datasheet's, and over them the user's."""
         return {
             **(self._card.peaks if self._card else {}),
             **(self._given if isinstance(self._given, Mapping) else {}),
@@ -81,12 +89,13 @@ class Peaks:
         return flops / seconds
 
     def of_half_precision(self, flops_by_precision: Mapping[str, float]) -> float | None:
-        """The 16-bit peak, whatever ran."""
+        """The 16-bit peak, whichever precisions ran."""
         datasheet = self._card.half_peak if self._card else None
         if self.source == "measured":
             # Many CPUs only emulate bf16, and fp32 is then the best that a program can get.
             return max(self._of("bf16") or 0, self._of("fp32") or 0) or None
         if isinstance(self._given, float):
+            # One given number is the peak of the precision that ran, which need not be a 16-bit one.
             ran_in_half = main_precision(flops_by_precision) in ("bf16", "fp16")
             return self._given if ran_in_half else datasheet or self._given
         return self._of("bf16") or self._of("fp16") or datasheet

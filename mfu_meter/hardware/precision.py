@@ -7,6 +7,7 @@ import torch
 
 from mfu_meter.hardware.table import parse_precision
 
+# The kinds of op that differ in whether they use TF32. The first three are torch's names for their settings.
 Kernel = Literal["matmul", "conv", "rnn", "attention"]
 
 DTYPES = {
@@ -40,9 +41,9 @@ def _uses_tf32(device: torch.device, kernel: Kernel) -> bool:
     if device.type != "cuda":
         return False
     properties = torch.cuda.get_device_properties(device)
-    if torch.version.hip:  # ROCm's capability numbers do not mean what NVIDIA's do
+    if torch.version.hip:  # ROCm's capability numbers do not mean what NVIDIA's do. gfx942 is the MI300.
         capable = kernel == "matmul" and properties.gcnArchName.startswith("gfx942")
-    else:
+    else:  # TF32 came with Ampere, whose capability is 8
         capable = properties.major >= 8 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
     setting = torch.backends.cuda.matmul if kernel == "matmul" else getattr(torch.backends.cudnn, kernel)
     return bool(capable and setting.fp32_precision == "tf32")

@@ -16,11 +16,13 @@ from mfu_meter.base.files import digest
 from mfu_meter.base.text import as_text
 from mfu_meter.torch_glue import private
 
-_STORE_SECONDS = 10
+_STORE_SECONDS = 10  # a live store answers at once; torch's own timeout for a dead one is many minutes
+_FIRST_SPECIAL_STEP = 2**31  # Slurm numbers a job's batch, extern and interactive steps just under 2**32
+# Slurm's default job names, which say nothing about the run. The script's name is used in their place.
 _GENERIC_JOB_NAMES = frozenset(
     {"", "bash", "sh", "zsh", "interactive", "sbatch", "wrap", "python", "python3"}
 )
-_meters_in_job = itertools.count()
+_meters_in_job = itertools.count()  # so that each meter of a sweep gets a launch of its own
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,15 @@ class RankInfo:
     local_rank: int
     world_size: int
     launch: str  # the same on all ranks, and new each time the job starts
-    default_run: str
+    default_run: str  # the run's name, unless the user gives one
     is_final: bool  # False until the process group exists
 
 
 def detect_rank(earlier: RankInfo | None = None) -> RankInfo:
-    """Called again at the first step, in case the process group was made after the meter."""
+    """Read the rank from the process group, or else from the launcher's variables.
+
+    Call it again with the `earlier` result at the first step, in case the group was made after the meter.
+    """
     if earlier is not None and (earlier.is_final or not _has_group()):
         return earlier
     rank, world_size = _rank_and_size()
@@ -77,12 +82,13 @@ def _number(*names: str) -> int | None:
 
 
 def _launch_from_store() -> str:
-    """The first rank to ask sets the value, so none waits for another."""
+    """A random id, shared through the group's store. The first rank to ask sets it, so none waits."""
     key = f"mfu_meter/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meters_in_job)}"
     return str(private.default_store().compare_set(key, "", secrets.token_hex(8)).decode())
 
 
 def _launch_from_environment() -> str:
+    """A hash of what the launcher tells all ranks alike, for when there is no store."""
     names = "SLURM_JOB_ID SLURM_STEP_ID SLURM_RESTART_COUNT TORCHELASTIC_RUN_ID TORCHELASTIC_RESTART_COUNT"
     facts = [os.environ.get(name) for name in (*names.split(), "MASTER_ADDR", "MASTER_PORT")]
     if "TORCHELASTIC_RUN_ID" in os.environ and _number("LOCAL_WORLD_SIZE") == _number("WORLD_SIZE"):
@@ -99,5 +105,5 @@ def _default_run(launch: str) -> str:
     if job := os.environ.get("SLURM_JOB_ID"):  # stays the same when the job is requeued
         name, step = os.environ.get("SLURM_JOB_NAME", ""), _number("SLURM_STEP_ID")
         name = script if name in _GENERIC_JOB_NAMES else as_text(name)
-        return f"{name}-{job}.{step}" if step and step < 2**31 else f"{name}-{job}"
+        return f"{name}-{job}.{step}" if step and step < _FIRST_SPECIAL_STEP else f"{name}-{job}"
     return f"{script}-{launch[:6]}"

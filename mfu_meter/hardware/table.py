@@ -34,8 +34,10 @@ _MEMORY = re.compile(r"\d+gb")
 
 @dataclass(frozen=True)
 class Card:
+    """One row of peaks.csv."""
+
     name: str
-    reported_names: tuple[str, ...]
+    reported_names: tuple[str, ...]  # as torch gives them
     sm_count: int | None
     peaks: Mapping[str, float]  # FLOP/s by precision
     memory_bytes_per_second: float | None
@@ -74,6 +76,7 @@ def find_card(reported_name: str, sm_count: int | None = None) -> Card | None:
     """The row for a device. Every word of the name must be accounted for: a near miss is another part."""
     name, *profile = re.split(r"\bMIG\b", reported_name, flags=re.IGNORECASE)
     words = _words(name)
+    # Failing an exact match, ignore the size of the memory. The rows that then match must agree on the peaks.
     found = _named(words) or [
         card
         for card in cards()
@@ -129,6 +132,7 @@ def _spellings(card: Card) -> list[frozenset[str]]:
 
 
 def _words(name: str) -> frozenset[str]:
+    """The words that tell parts apart. `SXM4` is `sxm`, `80 GB` is `80gb`, and `RTX4090` is two words."""
     name = re.sub(r"sxm\d", "sxm", name.lower())
     name = re.sub(r"\b(rtx)(?=\d)", r"\1 ", re.sub(r"(?<=\d) gb\b", "gb", name))
     return frozenset(re.findall(r"[a-z0-9]+", name)) - _FILLER

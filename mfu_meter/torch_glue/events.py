@@ -12,8 +12,8 @@ from mfu_meter.torch_glue.patches import Shared, Tap, Wrap, patch
 from mfu_meter.torch_glue.private import is_compiling
 
 backward = Tap(*private.BACKWARD)
-fetch = Tap(*private.FETCH)
-loader_start = Tap(torch.utils.data.DataLoader, "__iter__")
+fetch = Tap(*private.FETCH)  # of one batch from a DataLoader
+loader_start = Tap(torch.utils.data.DataLoader, "__iter__")  # which may start worker processes
 save = Tap(torch, "save")
 
 
@@ -31,6 +31,7 @@ def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: object, kwarg
             listener(optimizer)
 
 
+# Users are called with the optimizer before its step.
 update_starts = Shared(
     lambda until: until.add(register_optimizer_step_pre_hook(_before_optimizer_step).remove)
 )

@@ -4,12 +4,12 @@ A step begins and ends in hooks, so a counter is not nested with those blocks. T
 it is, and each is answered by a rule:
 
 - A dispatch mode pops whatever is on top as it exits. So a counter goes in below all others.
-- `torch.inference_mode` and compiled calls save the dispatcher's keys and put them back as they exit, and the
-  keys must be on exactly while there is a mode. So no block is allowed to save keys that are on for a
-  counter's sake, and a counter that is still there after a block gets them back.
+- The dispatcher calls modes only while two thread-local dispatch keys are on, so they must be on exactly while
+  there is a mode. `torch.inference_mode` and compiled calls save the keys and put them back as they exit. So
+  keys that are on only for a counter are turned off while such a block enters or exits, and then on again.
 
 A block can thus never leave the keys on without a mode, which would abort the next op. One that is unknown
-here can leave them off under a counter. That harms nothing, and is noticed.
+here can leave them off under a counter. Training is not harmed by that, and `has_missed_ops` reports it.
 """
 
 import sys
@@ -29,11 +29,16 @@ from mfu_meter.torch_glue.patches import Shared, Wrap, patch
 
 @dataclass
 class _Entry:
-    """A counter that is on a thread's stack, or has only just left it."""
+    """A counter that is on a thread's stack, or has only just left it.
+
+    Any thread may stop it, but only its own can take it off the stack.
+    """
 
     thread: int
-    pushed: set[bool] = field(default_factory=set)  # a set, so that a built-in can note it with the push
-    is_stopped: bool = False
+    # Not empty exactly while it is on the stack. A set, because `set.add` is a built-in, and so can run in one
+    # go with the push, where no interrupt can come between them.
+    pushed: set[bool] = field(default_factory=set)
+    is_stopped: bool = False  # its step is over
     has_missed_ops: bool = False
 
 
@@ -42,11 +47,12 @@ _this_thread = threading.local()
 
 
 def can_change() -> bool:
-    """Not inside a backward pass or an op, after which torch would put the stack back as it was."""
+    """Whether a push or pop would last. After a backward pass or an op, torch puts the stack back as it was."""
     return not private.in_backward() and all(code.co_name != "__torch_dispatch__" for code in _callers())
 
 
 def install(until: Cleanup, counter: private.TorchDispatchMode) -> None:
+    """Put `counter` at the bottom of this thread's stack, until `until` is run."""
     sweep()
     until.add(_stop, counter)
     entry = _entries[counter] = _Entry(threading.get_ident())
@@ -57,6 +63,7 @@ def install(until: Cleanup, counter: private.TorchDispatchMode) -> None:
 
 
 def has_missed_ops(counter: private.TorchDispatchMode) -> bool:
+    """Whether some block has turned the keys off under `counter`."""
     _restore_keys()
     return counter in _entries and _entries[counter].has_missed_ops
 
@@ -93,7 +100,10 @@ def _without(counter: object, modes: list[Any]) -> list[Any]:
 
 
 def _release(callers: Iterator[CodeType]) -> None:
-    """The patches stay to the end of a compiled call, in case this torch saves its keys in some new way."""
+    """Forget the counters that are off the stack, which undoes the patches once none is left.
+
+    Inside a compiled call that has to wait, in case this torch saves the call's keys in some new way.
+    """
     gone = [counter for counter, entry in _own_entries() if entry.is_stopped and not entry.pushed]
     if gone and not any(
         code.co_filename.replace("\\", "/").endswith(private.DYNAMO_FILE) for code in callers
@@ -131,7 +141,10 @@ def _entries_among(modes: list[Any]) -> list[_Entry]:
 
 
 def _restore_keys() -> None:
-    """After a block that is unknown here. Torch 2.9 has them off on purpose: see guards.py."""
+    """Turn the keys on again if an unknown block has left them off under a counter.
+
+    On torch 2.9 `HideModeFromGuards` turns them off on purpose, and reports missed ops itself.
+    """
     if not private.mode_keys_are_on() and (entries := _entries_among(private.modes())):
         private.set_mode_keys(True)
         for entry in entries:
@@ -139,6 +152,7 @@ def _restore_keys() -> None:
 
 
 def _with_keys_hidden(action: Callable[[], object], done: list[bool]) -> None:
+    """Run `action` with the keys as they would be without counters. `done` gets an item once it has run."""
     off, as_before = [], []
     if _only_counters():
         off = private.mode_key_switches(False)
@@ -147,7 +161,11 @@ def _with_keys_hidden(action: Callable[[], object], done: list[bool]) -> None:
 
 
 def _hiding_keys(guard: private.KeyGuard, name: str) -> Wrap:
-    """If Ctrl-C comes in here, the block is still left, or it would restore its keys whenever it was freed."""
+    """Wrap the method `name` of a block that saves the keys, so that it does not see a counter's.
+
+    After a Ctrl-C in the wrapper, a block that is open is exited. Otherwise it would put its saved keys back at
+    some later time, when it is freed.
+    """
     leave = getattr(guard.owner, guard.exit)
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -167,6 +185,8 @@ def _hiding_keys(guard: private.KeyGuard, name: str) -> Wrap:
 
 
 def _with_keys_on(enter: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the `__enter__` of the user's modes."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         _restore_keys()  # torch turns them on for the first mode only, and the user's is not the first
         return enter(*args, **kwargs)
@@ -175,7 +195,7 @@ def _with_keys_on(enter: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _matching_keys(edge: Callable[..., Any]) -> Callable[..., Any]:
-    """For a compiled call that was entered before the patches were there."""
+    """Set the keys right as a compiled call ends. One that began before the patches has put back stale keys."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if private.mode_keys_are_on() != (has_modes := bool(private.modes())):
@@ -211,7 +231,10 @@ _key_patches = Shared(_patch_key_guards)
 
 
 class _ThreadEnd:
-    """Dropped as its thread ends. Torch can deadlock if it frees a mode itself, after Python has left."""
+    """Kept in a thread-local, so that it is freed as its thread ends, and then pops the thread's counters.
+
+    Otherwise torch frees them itself after Python has left the thread, which can deadlock.
+    """
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()

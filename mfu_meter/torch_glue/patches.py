@@ -12,11 +12,13 @@ from mfu_meter.torch_glue.private import is_compiling, never_compiled
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-_INHERITED = object()
+_INHERITED = object()  # the owner had no attribute of its own, so undoing deletes ours
 _lock = threading.RLock()  # meters in several threads share what is installed
 
 
 class _Patch:
+    """One replaced attribute: what was `installed`, and what lay `below` it. Touched only under `_lock`."""
+
     def __init__(self, owner: object, name: str, wrap: Wrap, static: bool) -> None:
         self._owner, self._name, self._wrap, self._static = owner, name, wrap, static
         self.installed: object = None
@@ -32,7 +34,10 @@ class _Patch:
         setattr(self._owner, self._name, self.installed)
 
     def undo(self) -> None:
-        """Patches of ours that lie on top are put back without this one. Someone else's must survive."""
+        """Take this wrapper out, and install again those of ours that were put on top of it.
+
+        If another library has wrapped it since, it stays in place, because removing it would remove theirs.
+        """
         if id(self.installed) not in _patches:
             return
         above, top = [], _patches.get(id(vars(self._owner).get(self._name)))
@@ -53,14 +58,20 @@ _patches: dict[int, _Patch] = {}  # by the id of what each has installed
 
 
 def patch(until: Cleanup, owner: object, name: str, wrap: Wrap, *, static: bool = False) -> None:
-    """Replace `owner.name` with `wrap(owner.name)`. Patches may be undone in any order."""
+    """Replace `owner.name` with `wrap(owner.name)` until `until` is run. Patches may be undone in any order.
+
+    docs/patches.md lists every patch, and a test fails for one that it does not name.
+    """
     new = _Patch(owner, name, wrap, static)
     until.add(lambda: locked(_lock, new.undo))
     locked(_lock, new.install)
 
 
 class Shared:
-    """Something that is installed for its first user and undone after its last."""
+    """Something that is installed for its first user and undone after its last.
+
+    Any thread may add or remove a user. `users` is replaced and never changed, so it is read without the lock.
+    """
 
     def __init__(self, install: Callable[[Cleanup], object]) -> None:
         self._install = install
@@ -68,6 +79,7 @@ class Shared:
         self.users: tuple[Any, ...] = ()
 
     def use(self, until: Cleanup, user: object) -> None:
+        """Add `user` until `until` is run."""
         until.add(self.remove, user)
         self.add(user)
 
@@ -90,6 +102,8 @@ class Shared:
 
 
 class Call(NamedTuple):
+    """The arguments of a tapped function."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 

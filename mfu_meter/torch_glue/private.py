@@ -59,7 +59,7 @@ _compile_callbacks = _find_or_empty("torch._dynamo.callback:callback_handler")
 
 tree_leaves: Callable[..., list[Any]] = _find_or_empty("torch.utils._pytree:tree_leaves")
 tree_map: Callable[..., Any] = _find_or_empty("torch.utils._pytree:tree_map")
-# Public since torch 2.3. On an older one the meter must still import, so that it can stand down.
+# Public since torch 2.3. On an older one the meter must still import, so that it can warn and switch off.
 is_compiling: Callable[[], bool] = _find("torch.compiler:is_compiling", bool)
 is_dynamo_compiling: Callable[[], bool] = _find("torch.compiler:is_dynamo_compiling", bool)
 # Autograd numbers the nodes that each thread makes, in order. So a number alone identifies no node.
@@ -132,6 +132,7 @@ CHECKPOINT_OP = "tag_activation_checkpoint"
 REGION_OP = "invoke_subgraph"
 TRITON_OP = "higher_order::triton_kernel_wrapper"
 
+# True on torch 2.9, where Dynamo recompiles under any dispatch mode, even one that asks to be ignored.
 GUARDS_SEE_MODES = not hasattr(_python_dispatch, "set_is_in_mode_without_ignore_compile_internals")
 
 
@@ -153,7 +154,7 @@ def compiler_entry() -> Target:
 
 
 def backend_attributes(compiled: object) -> dict[str, Any]:
-    """Without Dynamo's own, by which it would unwrap a wrapper that had them."""
+    """A backend's result's attributes, for a wrapper to copy. Dynamo's own would make it unwrap the wrapper."""
     attributes = {} if isinstance(compiled, torch.nn.Module) else vars(compiled)
     return {name: value for name, value in attributes.items() if not name.startswith("_torchdynamo")}
 
@@ -197,7 +198,7 @@ def is_cpp_function(node: Any) -> bool:
 
 
 def in_function_forward() -> bool:
-    """An `autograd.Function` turns forward-mode gradients off, which `no_grad` does not."""
+    """Whether an `autograd.Function`'s forward is running. Unlike `no_grad`, it turns forward-mode AD off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
@@ -248,14 +249,12 @@ def _autocast_keys() -> list[Any]:
 
 
 def dispatching(autocast_keys: frozenset[Any]) -> Callable[[], object]:
-    """Inside a dispatch mode: turns lazy conjugates, negatives and zeros on again, and these autocasts.
+    """Turn on keys that torch turns off inside a mode: lazy conjugates, negatives and zeros, and these autocasts.
 
     It returns what turns them off. If an interrupt skips that, nothing is lost: they were on before the op.
     """
-    excluded, exclude = (
-        torch._C._dispatch_tls_local_exclude_set(),
-        torch._C._dispatch_tls_set_dispatch_key_excluded,
-    )
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
     keys = [
         key for key in (_Key.Conjugate, _Key.Negative, _Key.ZeroTensor, *autocast_keys) if excluded.has(key)
     ]
@@ -291,7 +290,7 @@ def in_one_go(*calls: Callable[[], object]) -> list[Any]:
 
 
 def hide_mode(mode: TorchDispatchMode) -> None:
-    """Until `show_mode`. In a backward node's pre-hook, only until that node has run."""
+    """Pop `mode` if it is on top. From a backward node's pre-hook, that lasts only until the node has run."""
     if modes()[-1:] == [mode]:
         torch._C._pop_torch_dispatch_stack(None)
 
@@ -309,7 +308,7 @@ def is_only_mode(mode: TorchDispatchMode) -> bool:
 
 
 def without_modes(action: Callable[[], Result]) -> Result:
-    """Unlike torch's `_disable_current_modes`, this puts the user's modes back after a Ctrl-C at any line."""
+    """Run `action` with no modes. Unlike `_disable_current_modes`, it restores them after a Ctrl-C at any line."""
     before = _movable_modes()
     try:
         restack(lambda _: [])
@@ -339,7 +338,7 @@ def new_fake_mode() -> Any:
 
 @contextmanager
 def quiet_fakes() -> Iterator[None]:
-    """A fake kernel that fails logs its traceback, though its caller has a way out."""
+    """Silence fake tensors' logger, which prints a failed kernel's traceback even if the caller recovers."""
     logger = logging.getLogger(FakeTensor.__module__)
     was_disabled, logger.disabled = logger.disabled, True
     try:
@@ -391,6 +390,7 @@ def example_value(node: torch.fx.Node) -> object:
 
 
 def checkpoint_context(graph: torch.fx.GraphModule) -> Any:
+    """The `context_fn` of a checkpointed region, which holds a selective checkpoint's policy."""
     return graph.meta.get("_checkpoint_context_fn")
 
 
@@ -403,7 +403,7 @@ def uncompiled_name(name: str) -> str:
 
 
 def uncompile(module: torch.nn.Module) -> None:
-    """For `torch.jit`'s tracer, which compiled code refuses. The caller puts the attributes back."""
+    """Make a module run eagerly, since compiled code refuses `torch.jit`'s tracer. The caller undoes this."""
     attributes = vars(module)
     attributes.pop("_compiled_call_impl", None)
     if "_orig_mod" in module._modules:
@@ -441,13 +441,13 @@ def is_initialised(module: torch.nn.Module) -> bool:
 
 
 def own_parameters(module: torch.nn.Module) -> Collection[torch.Tensor | None]:
-    """Ten times as fast as `parameters(recurse=False)`."""
+    """The module's parameters without its children's, ten times as fast as `parameters(recurse=False)`."""
     table = getattr(module, "_parameters", None)
     return list(module.parameters(recurse=False)) if table is None else table.values()
 
 
 def compiled_call_edge() -> Target:
-    """The function that a compiled call runs last, after it has put the dispatcher's keys back."""
+    """The function that a compiled call runs as it begins, and again after it has put the dispatch keys back."""
     return Target(_find_or_empty("torch._dynamo.eval_frame"), "_maybe_set_eval_frame")
 
 
@@ -478,7 +478,7 @@ def mode_keys_are_on() -> bool:
 
 
 def mode_key_switches(on: bool) -> list[Callable[[], object]]:
-    """For `in_one_go`."""
+    """The built-in calls that turn those two keys on or off, for `in_one_go`."""
     switch = torch._C._dispatch_tls_set_dispatch_key_included
     return [partial(switch, key, on) for key in (_Key.Python, _Key.PythonTLSSnapshot)]
 

@@ -1,4 +1,4 @@
-"""Marks the autograd nodes whose backward is priced by a formula or a graph, and not by its ops.
+"""Marks the autograd nodes whose backward is counted by a user's formula or a graph's replay, not op by op.
 
 The mark is kept on the node itself. Its number would not do: on a GPU, a checkpoint's second forward makes
 nodes on the device's thread, which numbers them from zero again.
@@ -39,6 +39,7 @@ class NewNodes:
         self._first = private.next_node_number()
 
     def behind(self, outputs: object) -> set[Any]:
+        """The new nodes that a gradient of `outputs` would pass through."""
         numbers = range(self._first, private.next_node_number())
         found, pending = set(), _nodes_of(outputs)
         while pending:
@@ -50,7 +51,7 @@ class NewNodes:
 
 
 class BackwardOverrides:
-    """One step's."""
+    """The overrides of one counter, used by the same threads as it. Other counters do not see its marks."""
 
     def __init__(self) -> None:
         self._key = object()  # in `node.metadata`
@@ -63,7 +64,7 @@ class BackwardOverrides:
             node.metadata.setdefault(self._key, []).append(override)
 
     def add_once_recorded(self, override: BackwardOverride, result: object) -> None:
-        """For an op whose node is made in C++, which shows only after the op has returned."""
+        """For an op whose node is made in C++. Its result gets that node only after the mode has returned."""
         self._waiting.append(_Waiting(override, []))
         self.note_result(result)
 
@@ -72,7 +73,7 @@ class BackwardOverrides:
             results += tensors_of(result)
 
     def mark_waiting(self) -> None:
-        """Before each op."""
+        """Call before each op: by then, autograd has given the last op's result its node."""
         if self._waiting:
             waiting, self._waiting = self._waiting, []
             for override, results in waiting:
@@ -82,6 +83,7 @@ class BackwardOverrides:
                     self._waiting.append(_Waiting(override, results))
 
     def on_running_node(self) -> BackwardOverride | None:
+        """The override of the node whose backward is running. This also notes that the pass has reached it."""
         node = private.running_node() if self._all else None
         overrides: list[BackwardOverride] = [] if node is None else node.metadata.get(self._key, [])
         for override in overrides:

@@ -26,6 +26,8 @@ class Caller(NamedTuple):
 
 
 class _Frame(Enum):
+    """The frames that say something about an op's role."""
+
     ENGINE = private.ENGINE_FRAME
     MODULE = private.MODULE_FRAME
     REENTRANT = private.REENTRANT_FRAME
@@ -39,9 +41,9 @@ class _Frame(Enum):
 
 
 class _BackwardCall(threading.local):
-    """Of the `autograd.Function` whose backward is running."""
+    """Each thread's note on the `autograd.Function` whose backward it is running."""
 
-    began_recording = False  # as under `create_graph`
+    began_recording = False  # gradients were on as that backward began, as under `create_graph`
 
 
 backward_call = _BackwardCall()
@@ -55,13 +57,14 @@ def outermost_caller(function: private.Function) -> private.Function:
 
 
 def find_caller() -> Caller:
-    """Walk outward from the op.
+    """Walk the stack outward from the op that is running.
 
-    Inside a backward pass the nearest landmark decides: the engine (or the stack's end, on a device's own
-    thread) means a true gradient, and a module or a checkpoint means that forward is running again.
+    Inside a backward pass the nearest known frame decides: autograd's engine (or the stack's end, on a device's
+    own thread) means a true gradient, and a module or a checkpoint means that forward is running again.
     Inside `optimizer.step`, everything is the optimizer's except what its closure does.
     """
     role = _role_in_backward() if private.in_backward() else Role.MODEL
+    # `calls_graph`: the next module frame is an fx graph's own call, and not one of the user's modules.
     calls_graph = in_graph = compiled = in_engine = False
     passed: set[CodeType] = set()
     frame: FrameType | None = _getframe(1)
@@ -74,7 +77,7 @@ def find_caller() -> Caller:
         if kind is _Frame.SHARDING:
             return Caller(Role.SHAPES, False)
         if kind is _Frame.MODULE and calls_graph and not torch.is_grad_enabled():
-            calls_graph = False  # a traced backward is a module too
+            calls_graph = False  # a compiled backward is an fx module too, and is no recomputation
         elif kind is _Frame.RECOMPUTE:
             role = Role.RECOMPUTED
         elif kind is _Frame.ENGINE:
@@ -101,7 +104,7 @@ def _role_in_backward() -> Role | None:
     return Role.RECOMPUTED if recording and private.function_of(private.running_node()) else None
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096)  # bounded, because each fx graph's code has a new file name
 def _kind_of(file: str, function: str) -> _Frame | None:
     if (file, function) in _outermost:
         return _Frame.OUTERMOST
@@ -117,6 +120,7 @@ def _kind_of(file: str, function: str) -> _Frame | None:
 
 
 def _closures(step_frame: FrameType) -> set[CodeType | None]:
+    """The code of each callable that `optimizer.step` was given."""
     variables = step_frame.f_locals
     arguments = (*variables.get("args", ())[1:], *variables.get("kwargs", {}).values())
     return {_code_of(argument) for argument in arguments if callable(argument)}

@@ -1,4 +1,8 @@
-"""Judges one call of an `autograd.Function` by its dataflow: what backward computes again, and what is hidden."""
+"""Finds the matmuls that one call of an `autograd.Function` repeats in backward, or hides in raw kernels.
+
+A raw kernel is one that bypasses the dispatcher, such as Triton's or a CUDA extension's. It shows only as a gap
+in the dataflow: a tensor that was allocated, and then used without any op having filled it.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +24,7 @@ from mfu_meter.flops.formulas.blind_spots import sounds_like_matmul
 from mfu_meter.torch_glue.private import view_base
 
 _MOST_CAST_NODES = 3  # nodes between a weight and what a Function is given: a cast, a transpose and a copy
-_FLOPS_TOLERANCE = 0.01  # chunked kernels may pad or skip a few rows
+_FLOPS_TOLERANCE = 0.01  # in comparing backward with forward: chunked kernels may pad or skip a few rows
 
 
 class Product(NamedTuple):
@@ -28,7 +32,7 @@ class Product(NamedTuple):
 
     kind: Hashable  # equal for two that may be the same work, however that is cut into chunks
     operands: Sequence[Tensor]
-    flops: float | None  # None for a graph, which is priced later
+    flops: float | None  # None for a graph, which is replayed only after the step
 
 
 class _Input(NamedTuple):
@@ -38,21 +42,25 @@ class _Input(NamedTuple):
 
 
 class FunctionCall:
-    """It holds neither the node nor any tensor."""
+    """What one call's forward and backward were seen to do.
+
+    The thread that runs its forward writes it, and later the one that runs its backward. It holds neither the
+    autograd node nor any tensor, so it keeps no memory alive.
+    """
 
     def __init__(self, function: type) -> None:
         self.name = function.__qualname__
         self.has_begun = False
         self.has_formula = False  # for its forward: its own, or that of a module around it
-        self._is_checked = not function.__module__.startswith("torch.")
-        self._is_suspect = sounds_like_matmul(function.__name__)
+        self._is_checked = not function.__module__.startswith("torch.")  # for hidden matmuls
+        self._is_suspect = sounds_like_matmul(function.__name__)  # or it takes a weight and another matrix
         self._origins = Origins()
         self._matrices: dict[int, _Input] = {}  # by position among the arguments
         self._products: dict[tuple[Hashable, tuple[int, ...]], int] = {}  # forward's, each with its own bit
         self._product_bits = 0
         self._forward_flops = self._backward_flops = 0.0
         self._computed_with = 0  # the origins of all that forward visibly computed with
-        self._multiplied = 0  # ... and of its products' operands
+        self._multiplied = 0  # the origins of the operands of forward's products
         self._allocated: set[int] = set()  # the storages of forward's new matrices that no op overwrote
         self._hides_in_backward = False
 
@@ -72,7 +80,7 @@ class FunctionCall:
         self._is_checked &= flops > 0
 
     def skip_check(self) -> None:
-        """Something else answers for its backward: a formula, a graph, or a nested backward pass."""
+        """Never report this call, since a formula, a replay or a nested backward pass accounts for it."""
         self._is_checked = False
 
     def in_forward(self, op: Op, product: Product | None) -> None:
@@ -111,17 +119,19 @@ class FunctionCall:
         return bool(repeated)
 
     def end_backward(self, returned: object) -> None:
+        """Decide whether backward hid a matmul, from the gradients that it returned."""
         gradients = dict(enumerate(returned if isinstance(returned, tuple) else (returned,)))
         trained = {index: each for index, each in self._matrices.items() if each.needs_gradient}
         forward, backward = self._forward_flops, self._backward_flops
-        # With all the matmuls in sight, a raw kernel that touches an input's gradient can only be elementwise.
+        # Each of a matmul's two gradients costs what its forward did. If that much was seen, a raw kernel that
+        # touches an input's gradient can only be elementwise.
         is_balanced = forward > 0 and backward >= (1 - _FLOPS_TOLERANCE) * min(len(trained), 2) * forward
         seen = {index for index in trained if self._was_visibly_computed(gradients.get(index))}
-        passes_straight_through = bool(seen) and not backward
+        passes_straight_through = bool(seen) and not backward  # as a fake quantiser's gradient does
         for index in trained.keys() - seen:
             if isinstance(gradients.get(index), Tensor):
                 is_hidden = trained[index].is_weight or not is_balanced
-            else:  # a fused kernel may have added it to a buffer of its own
+            else:  # no gradient was returned, but a fused kernel may have added it to a buffer of its own
                 is_hidden = trained[index].is_weight and not (is_balanced or passes_straight_through)
             self._hides_in_backward |= is_hidden and (self._is_suspect or forward > 0 or backward > 0)
         # Gradients cost twice the forward. Any more, and part of the forward was not seen.
@@ -133,15 +143,17 @@ class FunctionCall:
         return self._is_checked and (self._hides_in_backward or self._hides_in_forward())
 
     def _hides_in_forward(self) -> bool:
-        """It made a matrix out of sight, and there is a weight that it never visibly computed with."""
+        """Whether forward made a matrix that no op filled, while no op computed with one of its weights."""
         if self.has_formula or not self._is_suspect or not self._allocated:
             return False
         unused = [each for each in self._matrices.values() if not each.origins & self._computed_with]
         if any(each.is_weight for each in unused):
-            return not self._multiplied & RAW  # or a raw kernel only dequantized the weight for a matmul
+            # If a visible matmul read a raw kernel's result, that kernel only dequantized the weight.
+            return not self._multiplied & RAW
         return bool(unused) and len(unused) == len(self._matrices)
 
     def _was_visibly_computed(self, gradient: object) -> bool:
+        """Whether it came from a visible matmul, or from the incoming gradient with no raw kernel between."""
         if not isinstance(gradient, Tensor):
             return False
         origins = self._origins.of(gradient)
@@ -158,7 +170,10 @@ class FunctionCall:
         return 0
 
     def _may_be_same(self, now: int, earlier: int) -> bool:
-        """Inputs may be missing, because a checkpoint or an offload hands back tensors of no known origin."""
+        """Whether an operand in backward may be one from forward: no new origin, and the same products.
+
+        It may lack inputs, because a checkpoint or an offload hands back tensors of no known origin.
+        """
         return not now or not (now & ~earlier or earlier & ~now & self._product_bits)
 
 

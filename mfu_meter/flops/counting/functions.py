@@ -27,7 +27,7 @@ class _CallSite(NamedTuple):
 
 @dataclass
 class _Forward:
-    """Torch tells of no forward's end. It is over once its caller has moved on from the call."""
+    """A forward that may still be running. No hook marks its end: it is over once its caller has moved on."""
 
     node: weakref.ref[Any]
     call: FunctionCall | None
@@ -40,13 +40,15 @@ class _Backward(NamedTuple):
 
 
 class _Running(threading.local):
+    """The calls that one thread is inside, from the outermost to the innermost."""
+
     def __init__(self) -> None:
         self.forwards: list[_Forward] = []
         self.backwards: list[_Backward] = []
 
 
 class Functions:
-    """The calls that one counter has seen."""
+    """The calls of Functions that one counter has seen. The same threads use it as use the counter."""
 
     def __init__(self, counter: private.TorchDispatchMode, failed: Callable[[str, Exception], None]) -> None:
         self._counter = counter
@@ -73,7 +75,7 @@ class Functions:
         return (forwards[-1].node(), forwards[-1].call) if forwards else (None, None)
 
     def observe(self, op: Op, product: Product | None) -> bool:
-        """Whether `product` is a Function's forward, computed again in its backward."""
+        """Show an op to the running calls. True if `product` is part of a forward that its backward repeats."""
         for forward in self._running_forwards():
             if forward.call is not None:
                 forward.call.in_forward(op, product)
@@ -90,7 +92,7 @@ class Functions:
 
     @contextmanager
     def under_formula(self, covers_backward: bool) -> Iterator[None]:
-        """The forward of Functions called inside is paid for, and perhaps their backward too."""
+        """A user's formula covers the forward of the Functions called inside, and perhaps their backward."""
         outer, self._formula_covers_backward = self._formula_covers_backward, covers_backward
         try:
             yield
@@ -102,6 +104,7 @@ class Functions:
             call.skip_check()
 
     def _running_forwards(self) -> list[_Forward]:
+        """Drops the forwards that have ended, and reads the arguments of those that are new."""
         if not self._running.forwards:
             return []
         callees = _callees_by_caller()
@@ -152,7 +155,9 @@ class Functions:
 
 
 def _callees_by_caller() -> dict[tuple[int, int], FrameType]:
-    # Not the frame that will hold the result: that cycle would keep every caller's tensors alive.
+    """Each frame on the stack, by the site that called it. The keys are plain tuples, which are quicker made."""
+    # Start above the frame that will hold the result. A frame that held itself would be a reference cycle, and
+    # would keep every caller's tensors alive.
     callees, frame = {}, _getframe(2)
     while (caller := frame.f_back) is not None:
         callees[id(caller), caller.f_lasti], frame = frame, caller
@@ -160,7 +165,7 @@ def _callees_by_caller() -> dict[tuple[int, int], FrameType]:
 
 
 def _arguments(forward: FrameType, node: object) -> list[Any]:
-    """What `apply` was given, off the frame of `forward` or of a decorator around it."""
+    """What `Function.apply` was given, read from the frame of `forward` or of a decorator around it."""
     names, rest, _, values = inspect.getargvalues(forward)
     positional = [values.get(name) for name in names[: forward.f_code.co_argcount]]
     return [value for value in (*positional, *(values.get(rest, ()) if rest else ())) if value is not node]

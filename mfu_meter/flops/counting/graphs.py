@@ -14,13 +14,19 @@ from mfu_meter.flops.formulas import custom
 from mfu_meter.torch_glue import events, private
 from mfu_meter.torch_glue.patches import Shared, patch
 
-_MOST_REPLAYS = 64
+_MOST_REPLAYS = 64  # cached for each graph. It only bounds memory: a dynamic graph has one for each shape.
 
 # Each user is called with the graph and its arguments before it runs, and returns what to call afterwards.
 runs = Shared(lambda until: None)
 
 
 class Graph:
+    """A copy of one graph that Dynamo captured, and the counts from its replays.
+
+    It lives as long as Dynamo keeps the compiled code, so later meters use it too. Any thread that runs that
+    code may touch it. The copy never changes.
+    """
+
     def __init__(self, module: fx.GraphModule) -> None:
         self._module = module
         self._graph = fx.Graph()  # a copy, because backends rewrite the original
@@ -30,9 +36,10 @@ class Graph:
         self._holds_update = any(node.meta for node in self._graph.nodes)
         self._replays: dict[str, GraphCounts] = {}
         self._tag = fingerprint.new_tag(_outline(module))
-        self.is_update: bool | None = None
+        self.is_update: bool | None = None  # whether `optimizer.step` calls it; None until its first run
 
     def count(self, inputs: Inputs, used_outputs: frozenset[int], halve_causal: bool) -> GraphCounts:
+        """The work of one run, with backward from the outputs at the positions `used_outputs`."""
         key = repr((inputs, sorted(used_outputs), halve_causal, custom.OPS))
         if key not in self._replays:
             if len(self._replays) == _MOST_REPLAYS:
@@ -73,7 +80,10 @@ class Graph:
 
 
 def _outline(module: fx.GraphModule) -> str:
-    """All that its cost can depend on. A recompile for another learning or dropout rate leaves it as it is."""
+    """All that a graph's FLOPs can depend on, as text.
+
+    Floats are left out, so that a recompile for another learning or dropout rate keeps the step's fingerprint.
+    """
 
     def outline(value: Any) -> Any:
         if isinstance(value, fx.Node):
@@ -101,7 +111,7 @@ def _announce_update() -> None:
 def _capturing(call_user_compiler: Callable[..., Any]) -> Callable[..., Any]:
     def capture(output_graph: Any, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         graph = None
-        with suppress(Exception):  # without a copy, the counter falls back on watching, and says so
+        with suppress(Exception):  # without a copy, the counter counts the ops that it sees, and warns
             graph = None if output_graph.export else Graph(module)
         compiled = call_user_compiler(output_graph, module, *args, **kwargs)
         return graph.wrap(compiled) if graph else compiled
@@ -111,8 +121,10 @@ def _capturing(call_user_compiler: Callable[..., Any]) -> Callable[..., Any]:
 
 def _capture_graphs(until: Cleanup) -> None:
     patch(until, *private.compiler_entry(), _capturing)
-    with suppress(AttributeError):  # then each compile costs one more count
+    # Without this, the nodes that tracing makes change the fingerprint, and each compile costs one more count.
+    with suppress(AttributeError):
         events.compiles.use(until, fingerprint.note_compile)
 
 
+# Its users are the open meters. While there is one, each new graph is copied.
 captured = Shared(_capture_graphs)

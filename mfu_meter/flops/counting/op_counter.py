@@ -1,4 +1,4 @@
-"""The live counter: a dispatch mode that lets every op run as it would, and prices those that multiply."""
+"""A dispatch mode that lets every op run as it would, and adds up the FLOPs of those that multiply."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,7 +31,8 @@ WATCHED_COMPILED = (
 )
 _GUESSED_LENGTHS = "document lengths were not readable, so attention is estimated from equal lengths."
 
-# Under inference_mode these arrive whole. Their own kernel runs, with the counter still watching.
+# Ops that are made of other ops. Torch normally breaks them up before a mode sees them, but not under
+# `inference_mode`. There the counter runs their kernel itself, and watches the ops that it calls.
 COMPOSITES = frozenset(
     f"aten::{name}"
     for names in (
@@ -43,14 +44,27 @@ COMPOSITES = frozenset(
     )
     for name in names.split()
 )
+# The size of their result depends on values, so two steps with the same batch shapes may differ in FLOPs.
 _DATA_DEPENDENT_SHAPE = frozenset(
     {"aten::nonzero", "aten::masked_select", "aten::_unique2", "aten::unique_dim"}
 )
 _PLAIN_MATMUL = re.compile(r"aten::(mm|bmm|addmm|baddbmm|addbmm)_?")
+# One of these on DTensors means tensor parallelism, in which the ranks of a mesh share one batch.
 _DISTRIBUTED_MATMULS = frozenset({"aten::mm", "aten::addmm", "aten::linear", "aten::_scaled_mm"})
 
 
+class Failure(NamedTuple):
+    doing: str
+    error: Exception
+
+
 class OpCounter(private.TorchDispatchMode):
+    """Holds the count of one step, or of one replay of a graph on fake tensors.
+
+    It sees the ops of the thread whose mode stack it is on, and of the autograd threads that run that thread's
+    backward passes. It takes no lock. An error of its own never reaches the op: it goes into `failures`.
+    """
+
     supports_higher_order_operators = True
 
     def __init__(self, halve_causal: bool, *, replaying: bool = False) -> None:
@@ -59,13 +73,16 @@ class OpCounter(private.TorchDispatchMode):
         self.count = Count()
         self.overrides = BackwardOverrides()
         self.functions = Functions(self, self._failed)
-        self.failures: list[tuple[str, Exception]] = []
-        self.ops = 0
-        self.unrecorded_flops = 0.0  # of eager forward ops that make no autograd node
-        self.paused = False
+        self.failures: list[Failure] = []
+        self.ops = 0  # how many were watched
+        # The FLOPs of eager forward ops that make no autograd node, which a fingerprint therefore misses.
+        self.unrecorded_flops = 0.0
+        self.paused = False  # ops then run without being counted
         self.was_interrupted = False  # by Ctrl-C, which a loop may catch and carry on from
-        self.defers_guesses = False  # a replay has no values, so the real run prices what needs them
-        self.saw_ragged = False  # inside a compiled graph
+        # A replay cannot read document lengths from fake tensors, so it sets its guesses aside. They are used
+        # only if the real run did not see that attention inside the compiled graph.
+        self.defers_guesses = False
+        self.saw_ragged = False  # the real run did see it
         self._replaying = replaying
         self._passthrough = Passthrough(self)
         self._redirected: Count | None = None
@@ -88,6 +105,7 @@ class OpCounter(private.TorchDispatchMode):
     def _dispatch(self, func: Any, types: Sequence[type], args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             name, inner_kernel = _describe(func)
+            # In a real step, ops on fake tensors only work out shapes, as for DTensor.
             is_watched = not self.paused and (self._replaying or private.FakeTensor not in types)
             if is_watched:
                 self.overrides.mark_waiting()
@@ -112,7 +130,7 @@ class OpCounter(private.TorchDispatchMode):
 
     @contextmanager
     def redirected(self, elsewhere: Count, *, in_graph: bool) -> Iterator[None]:
-        """Book what runs inside to `elsewhere`, because a formula or a graph will stand for it."""
+        """Add the ops inside to `elsewhere` and not to the step, since a formula or a replay counts them."""
         before = self._redirected, self._in_graph
         self._redirected, self._in_graph = elsewhere, in_graph and self._redirected is None
         try:
@@ -156,6 +174,7 @@ class OpCounter(private.TorchDispatchMode):
         return result
 
     def saw_raw_kernel(self, name: str) -> None:
+        """Note something that may hold matmuls, and has no formula."""
         if not self.paused and find_caller().role is not Role.OPTIMIZER:
             self._destination(Role.MODEL).uncounted.add(name)
 
@@ -165,7 +184,7 @@ class OpCounter(private.TorchDispatchMode):
         total.add(self.count)
         total.add(self.overrides.total())
         if self._passthrough.failure is not None:
-            self.failures.append(("restoring autocast inside an op", self._passthrough.failure))
+            self.failures.append(Failure("restoring autocast inside an op", self._passthrough.failure))
         return total
 
     def _note_replicas(self, name: str, args: Any) -> None:
@@ -174,13 +193,14 @@ class OpCounter(private.TorchDispatchMode):
             self.count.batch_replicas = max(self.count.batch_replicas, *meshes, 1)
 
     def _observe(self, op: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Count an op that has just run."""
         node, op_flops = private.running_node(), None
         if self.overrides.on_running_node() is not None:
             self.functions.skip_check()
         elif (
             node is not None and node.name() == private.COMPILED_BACKWARD and find_caller().role is Role.MODEL
         ):
-            self.count.doubts.add(WATCHED_COMPILED)
+            self.count.doubts.add(WATCHED_COMPILED)  # the backward of a graph that has no copy to replay
         self.overrides.note_result(result)
         if name in custom.OPS:
             op_flops, override = self._custom_flops(custom.OPS[name], args, kwargs, result)
@@ -193,7 +213,7 @@ class OpCounter(private.TorchDispatchMode):
             self.count.depends_on_data = True
         elif hiding := blind_spots.hiding_matmuls(name, args, kwargs):
             self.saw_raw_kernel(hiding)
-            self.functions.skip_check()  # the op's name says more than its Function's would
+            self.functions.skip_check()  # the op is reported, so the Function around it need not be
         if self.functions.are_running:
             product = _product_of(name, args, op_flops) if op_flops and op_flops.flops else None
             if self.functions.observe(op_of(op, name, args, kwargs, result), product) and op_flops:
@@ -207,7 +227,10 @@ class OpCounter(private.TorchDispatchMode):
             self.unrecorded_flops += 0 if name in custom.OPS or _is_recorded(args) else op_flops.flops
 
     def _override_op_backward(self, override: BackwardOverride, result: object) -> None:
-        """An op's backward is that of the Function that calls it, unless that is a checkpoint."""
+        """Mark the node that will run the op's backward: the op's own, or that of a Function that calls it.
+
+        A checkpoint's node is left unmarked, because it runs the op again and that second call gets a node.
+        """
         node, _ = self.functions.in_forward()
         if node is None:
             self.overrides.add_once_recorded(override, result)
@@ -215,6 +238,7 @@ class OpCounter(private.TorchDispatchMode):
             self.overrides.add(override, [node])
 
     def _add_flops(self, op_flops: OpFlops) -> Role:
+        """Add an op's FLOPs to the count that they belong in, and return the role that it ran in."""
         role, compiled = find_caller()
         if role in (Role.OPTIMIZER, Role.SHAPES):
             return role
@@ -228,6 +252,7 @@ class OpCounter(private.TorchDispatchMode):
             and not self._replaying
             and self._graph_is_running(role)
         ):
+            # Only the real run knows the documents' lengths, so this op counts, and the replay's guess does not.
             count, self.saw_ragged = self.count, True
             if private.in_backward() and not op_flops.backward:
                 role = Role.RECOMPUTED
@@ -239,7 +264,7 @@ class OpCounter(private.TorchDispatchMode):
     def _custom_flops(
         self, formula: custom.CustomFormula, args: Any, kwargs: Any, result: Any
     ) -> tuple[OpFlops, BackwardOverride | None]:
-        """Forward's op_flops, and a override on the backward if the formula covers that too."""
+        """Forward's FLOPs by a user's formula, and an override for backward if the formula covers that too."""
         tensors = tensors_of((args, kwargs, result))
         operand = next((x for x in tensors if x.is_floating_point() and x.dim() > 1), tensors[0])
 
@@ -253,6 +278,7 @@ class OpCounter(private.TorchDispatchMode):
         return OpFlops(forward, operand), BackwardOverride(_as_count(OpFlops(backward, operand)))
 
     def _destination(self, role: Role) -> Count:
+        """The step's own count, unless a formula or a replay stands for the op that is running."""
         if self._redirected is not None:
             return self._redirected
         override = self.overrides.on_running_node() if role is Role.MODEL else None
@@ -265,18 +291,20 @@ class OpCounter(private.TorchDispatchMode):
     def _failed(self, name: str, error: Exception) -> None:
         self.count.uncounted.add(name)
         # Without its traceback, which would keep the step's tensors alive.
-        self.failures.append((f"pricing {name}", error.with_traceback(None)))
+        self.failures.append(Failure(f"pricing {name}", error.with_traceback(None)))
 
 
 @cache
 def _describe(op: Any) -> tuple[str, Callable[..., Any] | None]:
+    """The op's name, and its kernel if the counter has to look inside that."""
     name = private.op_name(op)
-    torchs_own = name.startswith("torch_nn::")  # Python ops, such as linear_cross_entropy
-    see_through = torchs_own or name in COMPOSITES
-    return name, private.composite_kernel(op, explicit=torchs_own) if see_through else None
+    is_python_op = name.startswith("torch_nn::")  # torch's own, such as linear_cross_entropy
+    looks_inside = is_python_op or name in COMPOSITES
+    return name, private.composite_kernel(op, explicit=is_python_op) if looks_inside else None
 
 
 def _has_own_kernel(argument: object) -> bool:
+    """Nested and oneDNN tensors have kernels of their own, which the composite kernel must not replace."""
     return isinstance(argument, torch.Tensor) and (argument.is_nested or argument.is_mkldnn)
 
 
@@ -290,6 +318,7 @@ def _product_of(name: str, args: Any, op_flops: OpFlops) -> Product:
 
 
 def _is_recorded(args: Any) -> bool:
+    """Whether autograd makes a node for an op with these arguments."""
     leaves = private.tree_leaves(args)
     return torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in leaves)
 
@@ -313,6 +342,6 @@ def _as_count(op_flops: OpFlops) -> Count:
 
 
 def _as_int(flops: float) -> int:
-    if not isinstance(flops, int | float):
+    if not isinstance(flops, int | float):  # a SymInt, from a fake tensor
         raise TypeError("a size depends on the data")
     return round(flops)

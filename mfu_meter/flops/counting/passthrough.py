@@ -12,14 +12,16 @@ from torch import Tensor
 
 from mfu_meter.torch_glue import private
 
-# Kernels that call autocast's ops, each with the op through which autocast may have handled it already.
+# Kernels that call ops which autocast casts, so autocast must be on inside them. Each maps to the op that Python
+# calls to reach it: if autocast has a rule for that op, it has cast already and would be off inside.
 _CALLS_OTHER_OPS = {
     "aten::_transformer_encoder_layer_fwd": "aten::_transformer_encoder_layer_fwd",
     "aten::_native_multi_head_attention": "aten::_native_multi_head_attention",
     "aten::_trilinear": "aten::bilinear",
     "aten::linalg_pinv": "aten::pinverse",
 }
-# By the position of the argument whose gradient would differ in its last bits. None of them multiplies.
+# Ops whose backward takes another formula under any mode, which differs in its last bits. The mode is taken off
+# while their nodes run, which loses no matmul. Each maps to the position of the argument that is affected.
 _MODE_SENSITIVE_GRADIENTS = {
     "aten::prod": 0,
     "aten::cumprod": 0,
@@ -29,11 +31,14 @@ _MODE_SENSITIVE_GRADIENTS = {
 
 
 class Passthrough:
+    """Runs one counter's ops, on whichever thread they come. The dispatcher's keys are put back after each."""
+
     def __init__(self, mode: private.TorchDispatchMode) -> None:
         self.failure: Exception | None = None
         self._mode = mode
         self._hide_mode = private.never_compiled(lambda gradients: private.hide_mode(mode))
-        self._autocast: dict[int, frozenset[Any] | None] = {}  # by thread, inside a kernel that is watched
+        # By thread: the autocast keys that are on in the op that it is running, which the ops inside inherit.
+        self._autocast: dict[int, frozenset[Any] | None] = {}
         self._mode_sensitive_result: Tensor | None = None
 
     def run(self, op: Any, name: str, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -64,7 +69,7 @@ class Passthrough:
     def run_watched(
         self, op: Any, name: str, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        """With the mode on again, which torch has lifted for the op, so that it sees what `kernel` calls."""
+        """Like `run`, but the mode sees the ops that `kernel` calls. Torch pops a mode while it handles an op."""
         try:
             private.show_mode(self._mode)
             result = self.run(op, name, kernel, args, kwargs)
@@ -75,6 +80,7 @@ class Passthrough:
         return result
 
     def _hide_from_backward(self) -> None:
+        """If the last op's gradient is sensitive to modes, have its node run without this one."""
         result, self._mode_sensitive_result = self._mode_sensitive_result, None
         if result is not None and result.grad_fn is not None:
             result.grad_fn.register_prehook(self._hide_mode)

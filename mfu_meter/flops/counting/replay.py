@@ -1,4 +1,4 @@
-"""Prices a graph that Dynamo captured, by running a copy of it on fake tensors."""
+"""Counts a graph that Dynamo captured, by running a copy of it on fake tensors."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -62,7 +62,7 @@ class _Layout:
 
 @dataclass(frozen=True)
 class Inputs:
-    """All that a graph's cost depends on. It holds no tensor alive."""
+    """All that the FLOPs of one run of a graph depend on. It keeps no tensor alive."""
 
     arguments: tuple[Any, ...]
     grad_enabled: bool
@@ -97,6 +97,7 @@ def _layout_of(value: Any) -> Any:
 
 
 def _fake(value: Any, leaves: list[Tensor]) -> Any:
+    """Build an argument from its layout. Those that need a gradient are added to `leaves`."""
     if isinstance(value, tuple):
         return [_fake(each, leaves) for each in value]
     if not isinstance(value, _Layout):
@@ -109,7 +110,7 @@ def _fake(value: Any, leaves: list[Tensor]) -> Any:
 
 
 class _Interpreter(fx.Interpreter):
-    """It runs on past a failure, so that the graph undoes its own autocasts and other settings."""
+    """Raises a node's error only at the end, so that later nodes still undo the graph's autocasts and the like."""
 
     def __init__(self, module: fx.GraphModule, graph: fx.Graph | None = None) -> None:
         super().__init__(module, graph=graph)
@@ -151,7 +152,7 @@ class _Interpreter(fx.Interpreter):
 
 
 def outputs_of(result: Any, args: Sequence[Any]) -> list[Any]:
-    """A gradient can also enter a graph through an input that it has changed in place."""
+    """Where a gradient can enter a graph: its results, and its inputs, which it may have changed in place."""
     return [*private.tree_leaves(result), *(arg for arg in args if isinstance(arg, Tensor))]
 
 
@@ -159,7 +160,7 @@ def outputs_of(result: Any, args: Sequence[Any]) -> list[Any]:
 def replay(
     module: fx.GraphModule, graph: fx.Graph, inputs: Inputs, used_outputs: frozenset[int], halve_causal: bool
 ) -> GraphCounts:
-    """The cost of forward, and of backward from the outputs that got a gradient."""
+    """The work of forward, and of backward from the outputs that got a gradient."""
     cleanup, counter = Cleanup(), OpCounter(halve_causal, replaying=True)
     counter.defers_guesses = True
     try:

@@ -28,24 +28,34 @@ _MISSED_OPS = (
     "meter.step(batch):` around the whole step, or pass flops_per_step."
 )
 _COMPILED_AUTOGRAD = "under compiled autograd, every output of a graph is taken to get a gradient."
-_SECONDS_PER_OP = 60e-6  # a generous figure for what watching one op costs
+# What watching one op is taken to cost. A bare pass-through mode takes about 23 us. Erring high only makes counts
+# rarer, since they are paid from a share of wall time.
+_SECONDS_PER_OP = 60e-6
 
 
 @dataclass
 class _GraphRun:
+    """One call of a compiled graph. Its outputs are known by their positions in `outputs_of`."""
+
     graph: Graph
-    inputs: Inputs | None
+    inputs: Inputs | None  # None if they could not be read
     recomputed: bool
-    watched: Count = field(default_factory=Count)
+    watched: Count = field(default_factory=Count)  # the ops that it really ran, in case its replay fails
     override: BackwardOverride | None = None
     hooked_outputs: set[int] = field(default_factory=set)
-    used_outputs: dict[int, set[int]] = field(default_factory=dict)  # in each backward pass
+    used_outputs: dict[int, set[int]] = field(default_factory=dict)  # those with a gradient, by backward pass
 
 
 class StepCounter(OpCounter):
+    """Holds the graphs that one step ran, and the patches that are in place while it is counted.
+
+    It serves one step: call `start` on the training thread, then `stop`, then `total`. Only `stop` may come
+    from another thread.
+    """
+
     def __init__(self, halve_causal: bool) -> None:
         super().__init__(halve_causal)
-        self.cost_seconds = 0.0
+        self.cost_seconds = 0.0  # the time that counting took, as `total` estimates it
         self._runs: list[_GraphRun] = []
         self._cleanup, self._output_hooks = Cleanup(), Cleanup()
 
@@ -62,18 +72,18 @@ class StepCounter(OpCounter):
             HideModeFromGuards(self, self.count.doubts).install(self._cleanup)
 
     def stop(self) -> None:
-        """For any thread, and as often as need be."""
+        """Undo `start`. It may be called from any thread, and more than once."""
         self.paused = True
         if mode_stack.has_missed_ops(self):
             self.count.doubts.add(_MISSED_OPS)
         self._cleanup.run()
 
     def run_graph(self, graph: Graph, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
-        """Let compiled code run untouched, and note what is needed to price it once the step is over."""
+        """Run compiled code unchanged, and note what is needed to replay its graph once the step is over."""
         if self.paused or self.is_redirected:
             return compiled(*args)
         run, new_nodes = _GraphRun(graph, None, find_caller().role is Role.RECOMPUTED), None
-        with suppress(Exception):  # without its inputs, the graph is priced by the calls that it makes
+        with suppress(Exception):  # without its inputs, the graph is counted by the ops that it runs
             new_nodes = NewNodes(args)
             run.inputs = private.without_modes(partial(Inputs.of, args))
         self._runs.append(run)
@@ -99,14 +109,15 @@ class StepCounter(OpCounter):
             forward, backward = self._count_graph(run)
             total.add(forward, as_recomputed=run.recomputed)
             total.add(backward)
-        for guess, again in () if self.saw_ragged else tuple(total.guesses):  # a CUDA graph shows no ops
-            total.add(guess, as_recomputed=again)
+        if not self.saw_ragged:  # as under CUDA graphs, which show no ops, so the replays' guesses must do
+            for guess, again in tuple(total.guesses):
+                total.add(guess, as_recomputed=again)
         self.cost_seconds = self.ops * _SECONDS_PER_OP + time.perf_counter() - started
         return total
 
     @private.never_compiled
     def _launched(self, kernel: object) -> None:
-        """A Triton kernel. Inside an op the counter is lifted, and that op answers for its kernels."""
+        """Report a Triton kernel, unless an op launched it. The counter is then off, and sees the op itself."""
         try:
             if private.is_active(self) and (name := blind_spots.triton_suspect(kernel)):
                 self.saw_raw_kernel(name)
@@ -115,7 +126,7 @@ class StepCounter(OpCounter):
 
     @private.never_compiled
     def _before_backward(self, call: object) -> None:
-        """Compiled autograd would trace the hooks and compile again, so every output is taken to be used."""
+        """Compiled autograd would trace the outputs' hooks and recompile. Drop them, and take all as used."""
         if private.autograd_is_compiled():
             self._output_hooks.run()
             for run in self._runs:
@@ -124,8 +135,9 @@ class StepCounter(OpCounter):
                     self.count.doubts.add(_COMPILED_AUTOGRAD)
 
     def _override_backward(self, run: _GraphRun, new_nodes: NewNodes, results: list[Any]) -> None:
+        """Leave a compiled backward to the replay, and hook the outputs to learn which get a gradient."""
         nodes = new_nodes.behind(results)
-        # Some backends leave autograd as it is, and their backward is watched like any other.
+        # Some backends, such as "eager", compile no backward. Theirs is counted op by op.
         if any(node.name() == private.COMPILED_BACKWARD for node in nodes):
             run.override = BackwardOverride()
             self.overrides.add(run.override, nodes)
@@ -137,6 +149,7 @@ class StepCounter(OpCounter):
                     )
 
     def _count_graph(self, run: _GraphRun) -> GraphCounts:
+        """By a replay, or failing that by the ops that the graph was seen to run."""
         try:
             if run.inputs is not None:
                 passes = [frozenset(used) for used in run.used_outputs.values()] or [frozenset()]

@@ -1,4 +1,4 @@
-"""Keeps the counter out of the sight of Dynamo's guards, on a torch whose guards would recompile for it.
+"""Hides the counter from Dynamo's guards, on a torch that would otherwise recompile in a counted step.
 
 Torch 2.9 guards on the dispatcher's keys, which a mode changes. So the keys are off while Dynamo looks at
 frames, and on inside graphs and backward passes. Eager ops between two graphs then go unseen.
@@ -20,12 +20,15 @@ UNSEEN_BETWEEN_GRAPHS = (
 
 
 class HideModeFromGuards:
+    """Switches the keys for one counter, on the threads that it watches, unless the user has a mode on too."""
+
     def __init__(self, counter: private.TorchDispatchMode, doubts: set[str]) -> None:
         self._counter = counter
         self._doubts = doubts
-        self._hidden_at: int | None = None  # the fingerprint so far
-        self._was_hidden: list[bool] = []
-        self._popped_in_thread: int | None = None
+        # The fingerprint when the keys went off, or None while they are on. If it has grown since, ops were missed.
+        self._hidden_at: int | None = None
+        self._was_hidden: list[bool] = []  # before each backward pass that is running
+        self._popped_in_thread: int | None = None  # where the counter is off the stack for a compile
 
     def install(self, until: Cleanup) -> None:
         patch(until, *private.compiled_call_edge(), self._wrap)
@@ -41,7 +44,7 @@ class HideModeFromGuards:
         return private.never_compiled(wrapper, nor_callees=False)
 
     def _compiling(self, has_begun: bool) -> None:
-        """Under DDP, guards are built with the modes still on."""
+        """Pop the counter for the length of a compile: under DDP, guards are built with the modes still on."""
         if has_begun and private.is_only_mode(self._counter):
             private.hide_mode(self._counter)
             self._popped_in_thread = get_ident()

@@ -1,4 +1,4 @@
-"""What fused attention costs, on each backend.
+"""The FLOPs of fused attention, on each backend.
 
 Forward is two matmuls, Q K^T and P V: 2 x heads x (query, key) pairs x (key width + value width).
 Backward is four, so twice that, and it also computes Q K^T again.
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mfu_meter.flops.formulas.registry import Call, OpFlops, register_formula, values_of
 
+# What the backends call the offsets at which packed documents begin.
 _QUERY_OFFSETS = ("cum_seq_q", "cu_seqlens_q", "cu_seq_q", "seqstart_q")
 _KEY_OFFSETS = ("cum_seq_k", "cu_seqlens_k", "cu_seq_k", "seqstart_k")
 
@@ -35,7 +36,7 @@ def _attention(call: Call, *, heads_first: bool, backward: bool) -> OpFlops:
         heads = query.shape[-2]
         queries, guessed = _lengths(query_offsets, query.shape[-3])
         keys = _lengths(key_offsets, key.shape[-3])[0] if key_offsets is not None else queries
-        used = call.get("seqused_k", "seqlen_k")
+        used = call.get("seqused_k", "seqlen_k")  # how many of each document's keys are attended to
         lengths = list(zip(queries, values_of(used) or keys, strict=True))
     else:
         length = -2 if heads_first else 1
@@ -99,10 +100,10 @@ def _sequence_lengths(tensor: Tensor) -> list[int]:
 
 @register_formula("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 def _inference_fast_path(call: Call) -> OpFlops:
-    """A whole self-attention block or encoder layer in one op: every token meets every weight."""
+    """A whole self-attention block or encoder layer in one op: a multiply-add for each token and weight."""
     source = call.args[0]
     lengths = _sequence_lengths(source)
     names = ("qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2")
     weights = sum(call.named[name].numel() for name in names if name in call.named)
-    attention = 4 * call.get("embed_dim") * sum(length**2 for length in lengths)
+    attention = 2 * 2 * call.get("embed_dim") * sum(length**2 for length in lengths)  # Q K^T and P V
     return OpFlops(2 * sum(lengths) * weights + attention, source, ragged=source.is_nested)

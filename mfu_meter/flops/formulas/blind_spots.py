@@ -1,4 +1,4 @@
-"""Tells which of the things that the counter cannot price may be hiding matmuls."""
+"""Tells which ops and Triton kernels that have no formula may hold matmuls, so that the meter can name them."""
 
 import re
 import sys
@@ -20,6 +20,7 @@ _HARMLESS_HIGHER_ORDER = re.compile(r".*(rng_state|print|autograd_function_apply
 _MATMUL_IN_ATEN = re.compile(
     r"(^|_)(add|hsp|sspadd)?mm(_|$)|matmul|attention|conv(\dd|olution)|^quantized_(lstm|gru)"
 )
+# Ops that are named after a matmul or a convolution, and only prepare for it.
 _ONLY_REARRANGES = re.compile(r"reorder|_search$|flatten_weight")
 _MATMUL_IN_NAME = re.compile(
     r"attn|attention|linear|dense|matmul|gemm|conv(?!ert)|mlp|expert|moe", re.IGNORECASE
@@ -28,6 +29,7 @@ _MATMUL_IN_NAME = re.compile(
 
 @cache
 def is_suspect(name: str) -> bool:
+    """Torch's own ops are suspect only if named like a matmul. Other libraries' are unless known to be harmless."""
     namespace, _, op = name.partition("::")
     if namespace in ("aten", "symm_mem", "mkldnn", "mkl"):
         return bool(_MATMUL_IN_ATEN.search(op)) and not _ONLY_REARRANGES.search(op)
@@ -73,6 +75,7 @@ def triton_suspect(kernel: Any) -> str | None:
 
 
 def _multiplies(kernel: Any, seen: set[str]) -> bool:
+    """Goes by the calls in the kernel's source. `seen` holds the names that have been followed already."""
     called = set(re.findall(r"(\w+)\(", str(getattr(kernel, "src", "")))) - seen
     seen |= called
     scope = getattr(getattr(kernel, "fn", None), "__globals__", {})

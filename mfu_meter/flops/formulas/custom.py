@@ -18,11 +18,14 @@ UserFormula = Callable[[tuple[Any, ...], dict[str, Any], Any], float]
 
 @dataclass(frozen=True)
 class CustomFormula:
+    """What `register_op` was given for one op or class."""
+
     name: str
     forward: UserFormula
     backward: UserFormula | None
 
 
+# Process-wide, and never emptied: a formula holds for every meter from then on.
 OPS: dict[str, CustomFormula] = {}
 CLASSES: dict[type, CustomFormula] = {}
 # Its users are the counters that are watching a step now.
@@ -31,7 +34,7 @@ _patches = Cleanup()
 
 
 def register_op(op: object, formula: UserFormula, *, backward: UserFormula | float | None = None) -> None:
-    """Price an op with `formula(args, kwargs, result)`, which returns its forward FLOPs.
+    """Count an op by `formula(args, kwargs, result)`, which returns its forward FLOPs.
 
     `op` is a name such as `"mylib::fused"`, the op itself, or, for a raw kernel, the `autograd.Function`
     or `nn.Module` class that launches it. Whatever runs inside is then left to the formula.
@@ -82,9 +85,10 @@ def _name_of(op: object) -> str:
 
 
 def _watch(owner: type) -> None:
+    """Patch the class's `forward`, so that in a counted step it runs through the counter."""
     is_function = issubclass(owner, torch.autograd.Function)
     separate_context = is_function and owner.setup_context is not torch.autograd.Function.setup_context  # type: ignore[attr-defined]
-    skipped = 0 if separate_context else 1  # `ctx` or `self`
+    skipped = 0 if separate_context else 1  # a formula is not given `ctx` or `self`
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def forward(*args: Any, **kwargs: Any) -> Any:

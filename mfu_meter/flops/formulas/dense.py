@@ -1,4 +1,4 @@
-"""What one matmul, convolution or RNN op costs. fvcore's handles give multiply-adds, at 2 FLOPs each."""
+"""The FLOPs of one matmul, convolution or RNN op. fvcore's handles give multiply-adds, at 2 FLOPs each."""
 
 from __future__ import annotations
 
@@ -58,6 +58,7 @@ def _stored(sparse: Tensor) -> int:
 
 
 def _real_products(operand: Tensor) -> int:
+    """How many real multiply-adds one product of two elements takes."""
     if operand.is_complex():
         return 4
     return 2 if str(operand.dtype).endswith("_x2") else 1  # fp4 packs two values to an element
@@ -110,6 +111,7 @@ def _grouped_matmul(call: Call) -> OpFlops:
 
 @register_formula("transformers::grouped_mm_fallback_backward")
 def _grouped_matmul_backward(call: Call) -> OpFlops:
+    """One op makes both gradients, and each costs what forward did."""
     forward = _grouped_matmul(call)
     return replace(forward, flops=2 * forward.flops)
 
@@ -147,7 +149,7 @@ def _convolution(call: Call) -> OpFlops:
 def _convolution_backward(call: Call) -> OpFlops:
     """The input's gradient and the weight's each cost what forward did."""
     gradient, source, weight = call.args[:3]
-    wanted = sum(call.get("output_mask")[:2])
+    wanted = sum(call.get("output_mask")[:2])  # the third entry is the bias, whose gradient is only a sum
     return OpFlops(
         wanted * _convolution_flops(source, weight, gradient, call.get("transposed")), source, "conv"
     )
@@ -159,7 +161,10 @@ def _time_major_convolution(call: Call) -> OpFlops:
 
 
 def _recurrent(source: Tensor, weights: Sequence[Tensor], passes: int) -> OpFlops:
-    """Every position meets every weight matrix once, whatever the cell, depth or direction."""
+    """Each position is multiplied by each weight matrix once a pass, whatever the cell, depth or direction.
+
+    A source of two dimensions is a packed sequence, whose size depends on the lengths in it.
+    """
     positions = math.prod(source.shape[:-1])
     matrices = sum(weight.numel() for weight in weights if weight.dim() == 2)
     return OpFlops(passes * 2 * positions * matrices, source, "rnn", ragged=source.dim() == 2)
@@ -183,5 +188,6 @@ def _fused_rnn(call: Call) -> OpFlops:
 @register_formula("_cudnn_rnn_backward", "miopen_rnn_backward", "lstm_mps_backward")
 def _fused_rnn_backward(call: Call) -> OpFlops:
     mask = call.get("output_mask")
-    weights_too = mask is None or mask[3]  # the weights' gradient is a kernel of its own
+    # The mask is for (input, hidden state, cell state, weights). The weights' gradient is a kernel of its own.
+    weights_too = mask is None or mask[3]
     return _recurrent(call.get("input"), call.get("weight", "params"), 1 + weights_too)

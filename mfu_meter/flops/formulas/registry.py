@@ -15,24 +15,29 @@ from mfu_meter.torch_glue.private import FakeTensor
 
 @dataclass(frozen=True)
 class Call:
+    """An op that has just run."""
+
     args: Sequence[Any]
     named: dict[str, Any]  # by the schema's names; arguments left at their default are absent
     result: Any
-    halve_causal: bool
+    halve_causal: bool  # the option `attention="causal"`
 
     def get(self, *names: str) -> Any:
+        """The first of these arguments that was given, or None. Backends name the same argument differently."""
         return next((self.named[name] for name in names if self.named.get(name) is not None), None)
 
 
 @dataclass(frozen=True)
 class OpFlops:
-    flops: float
+    """What a formula returns."""
+
+    flops: float  # model FLOPs, at 2 for each multiply-add
     operand: Tensor  # gives the device and the dtype
-    kernel: Kernel = "matmul"
-    recomputed: float = 0
-    ragged: bool = False  # the cost was read from values, not from shapes alone
-    guessed: bool = False  # ... or would have been, had they been readable
-    backward: bool = False
+    kernel: Kernel = "matmul"  # picks the TF32 setting that applies
+    recomputed: float = 0  # FLOPs besides those, which repeat the forward's
+    ragged: bool = False  # the FLOPs depend on values, such as document lengths, and not on shapes alone
+    guessed: bool = False  # those values could not be read
+    backward: bool = False  # it is attention's backward, and not its forward run again in a backward pass
 
 
 Formula = Callable[[Call], OpFlops]
@@ -40,7 +45,7 @@ FORMULAS: dict[str, Formula] = {}
 
 
 def register_formula(*names: str) -> Callable[[Formula], Formula]:
-    """Register a formula. A bare name is in aten."""
+    """A decorator that registers a formula for every overload of these ops. A bare name is in aten."""
 
     def register(formula: Formula) -> Formula:
         FORMULAS.update({name if "::" in name else f"aten::{name}": formula for name in names})
@@ -50,7 +55,10 @@ def register_formula(*names: str) -> Callable[[Formula], Formula]:
 
 
 def values_of(tensor: Tensor | None) -> list[int] | None:
-    """Reading them waits for the device, which only a counted step may do, and no CUDA graph's capture."""
+    """A small tensor's values, or None where they cannot be read.
+
+    Reading waits for the device. A counted step may do that, but it would break a CUDA graph's capture.
+    """
     if tensor is None or tensor.is_meta or isinstance(tensor, FakeTensor):
         return None
     return None if tensor.is_cuda and torch.cuda.is_current_stream_capturing() else tensor.tolist()

@@ -1,4 +1,4 @@
-"""Handles for fvcore's tracer. Each runs its traced op again on fake tensors, under the live counter."""
+"""Handles for fvcore's tracer. Each runs its traced op again on fake tensors, under an `OpCounter`."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,10 @@ class PassFlops(NamedTuple):
 
 
 class Handles:
-    """`Value` and `Node` here are those of a `torch.jit` graph."""
+    """The handles for one trace, on one thread, and the names of the ops that they could not count.
+
+    A `node` here is an op in a `torch.jit` graph, and a `value` is one of its inputs or outputs.
+    """
 
     def __init__(self) -> None:
         self.uncounted: set[str] = set()
@@ -34,6 +37,7 @@ class Handles:
         self._reached: set[int] | None = None
 
     def by_kind(self) -> dict[str, Any]:
+        """fvcore's table of handles, by the name that it gives each op or `autograd.Function`."""
         functions = (f"{_FUNCTION}.{function.__name__}" for function in self._functions)
         return dict.fromkeys((*self._kinds, *functions), self._handle)
 
@@ -58,7 +62,7 @@ class Handles:
 
     def _run(self, node: Any, arguments: list[Any]) -> PassFlops:
         formula = custom.OPS.get(node.kind())
-        if "grouped_mm" in node.kind() and not formula:  # its fake kernel takes only what a GPU would
+        if "grouped_mm" in node.kind() and not formula:  # its fake kernel refuses inputs that a GPU would
             flops = FORMULAS[node.kind()](Call(arguments, {}, None, False)).flops
             return PassFlops(flops, flops * len(_requiring_grad(arguments[:2])))
         try:
@@ -67,7 +71,8 @@ class Handles:
         except Exception:
             if formula:  # the op has no fake kernel
                 return self._by_formula(formula, node, arguments, None)
-        with self._fake_mode:  # the tracer notes an op's operands before autocast gives them one dtype
+        # The tracer notes an op's operands before autocast gives them one dtype, so try again in fp32.
+        with self._fake_mode:
             return self._count(node, private.tree_map(_as_float, arguments))
 
     def _count(self, node: Any, arguments: list[Any]) -> PassFlops:
@@ -87,9 +92,10 @@ class Handles:
         return PassFlops(*(count.work.flops for count in counts))
 
     def _function_flops(self, node: Any) -> PassFlops:
-        """A user's code may launch raw kernels, so it is never run on fake tensors.
+        """Count an `autograd.Function` by the ops that were traced inside its forward.
 
-        Its backward is taken to cost what autograd's would for the ops inside its forward.
+        It may launch raw kernels, so it is never run on fake tensors. Its backward is taken to cost what
+        autograd's would for those ops.
         """
         inputs = list(node.inputs())
         graph = private.traced_inside(node)
@@ -106,6 +112,7 @@ class Handles:
         function = getattr(node.pyobj(), "__self__", None)
         if function in custom.CLASSES:
             tensors, others = map(self._rebuild, inputs), iter(node.scalar_args())
+            # `cconv` has a letter for each argument, which is "d" for a tensor.
             arguments = [next(tensors if kind == "d" else others) for kind in node.cconv()]
             return self._by_formula(custom.CLASSES[function], node, arguments, backward or None)
         weighted = len(inputs) > 1 and any(_is_weight(value) for value in inputs)
@@ -123,6 +130,7 @@ class Handles:
         return PassFlops(forward, backward)
 
     def _rebuild(self, value: Any, need_grad: set[int] | None = None) -> Any:
+        """A fake tensor or a plain value in place of a traced one. `need_grad` overrides what the trace says."""
         node, kind = value.node(), value.type()
         if node.kind() == "prim::ListConstruct":
             return [self._rebuild(item, need_grad) for item in node.inputs()]
@@ -158,7 +166,7 @@ def _reached_by_gradients(block: Any) -> set[int]:
     reached = carry(block.outputs())
     for node in reversed(list(block.nodes())):
         outputs = carry(node.outputs())
-        if outputs and node.kind().endswith("_"):  # it may write into a view of what is returned
+        if outputs and node.kind().endswith("_"):  # an in-place op may write into a view of an output
             reached |= outputs
         if not reached.isdisjoint(outputs) and node.kind() != "aten::size":
             reached |= carry(node.inputs())

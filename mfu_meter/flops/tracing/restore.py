@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 @contextmanager
 def restoring_state(model: nn.Module, inputs: Iterable[Tensor]) -> Iterator[None]:
+    """Undo what the block does to tensors, modules' attributes and generators. Tensors are copied to the host."""
     held = [value for module in model.modules() for value in vars(module).values()]
     tensors = {*model.parameters(), *model.buffers(), *inputs, *(x for x in held if isinstance(x, Tensor))}
     with ExitStack() as undo:
@@ -34,6 +35,7 @@ def restoring_state(model: nn.Module, inputs: Iterable[Tensor]) -> Iterator[None
 
 
 def _refill(container: Any, items: list[Any]) -> None:
+    """Put back the items of a container that has changed. In place, since others may hold it too."""
     now = list(container.items() if isinstance(container, dict) else container)
     if _identities(container, now) != _identities(container, items):
         container.clear()

@@ -23,7 +23,7 @@ from mfu_meter.flops.tracing.restore import restoring_state
 from mfu_meter.torch_glue import private
 from mfu_meter.torch_glue.patches import patch
 
-_LONGEST_NAME = 44
+_LONGEST_NAME = 44  # with the three columns of figures, the table then fits in 80 characters
 
 
 class TraceError(RuntimeError):
@@ -65,7 +65,7 @@ class Trace:
 
 
 def trace_flops(model: nn.Module, /, *args: Any, **kwargs: Any) -> Trace:
-    """Run `model(*args, **kwargs)` once under fvcore's tracer, and price forward and backward.
+    """Run `model(*args, **kwargs)` once under fvcore's tracer, and count forward and backward.
 
     The model, its inputs and the random generators are left as they were. Raises `TraceError` if the
     model cannot be traced.
@@ -126,6 +126,7 @@ class _Call(nn.Module):
         self._by_formula: dict[str, list[_FormulaFlops]] = {}  # by the module's name
 
     def prepare(self) -> None:
+        """Hook each module and turn its compilation off. Call it under `restoring_state`, which undoes both."""
         for name, module in self.model.named_modules(prefix="model"):
             if not isinstance(module, torch.jit.ScriptModule):
                 private.uncompile(module)
@@ -137,7 +138,7 @@ class _Call(nn.Module):
         return (*(output.clone() for output in tensors_in(result)), *self._kept)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return {}  # the tracer would choke on extra state, and is given the weights as inputs
+        return {}  # the tracer fails on state that is no tensor, and is given the weights as inputs
 
     def by_module(self, counts: Mapping[str, Mapping[str, int]]) -> dict[str, ModuleFlops]:
         """fvcore's counts, with formulas in place of what was traced, under the user's own module names."""
@@ -174,7 +175,7 @@ class _Call(nn.Module):
 
 
 class _FixConvolutionTypes(TorchFunctionMode):
-    """The tracer notes a convolution's result before autograd has marked it as needing a gradient.
+    """Updates a convolution's traced result, which the tracer notes before autograd sets `requires_grad`.
 
     Under a function mode, `nn.TransformerEncoder` also stays off its fused path for inference.
     """
@@ -194,8 +195,9 @@ def _without_checkpointing(apply: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _short(flops: float) -> str:
+    """With one decimal always, so that a column lines up. `format_si` gives four significant digits."""
     for prefix in ("", "k", "M", "G", "T", "P", "E"):
-        if flops < 999.95 or prefix == "E":
+        if flops < 999.95 or prefix == "E":  # any more would round to 1000.0
             break
         flops /= 1000
     return f"{flops:.1f} {prefix}" if prefix else f"{flops:.0f}"
