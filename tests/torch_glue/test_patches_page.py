@@ -1,0 +1,120 @@
+"""docs/patches.md names everything that the ways in really patch."""
+
+import re
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from mfu_meter import Meter, attach, register_op, trace_flops
+from mfu_meter.torch_glue import patches
+from tests.support import lin
+
+PAGE = Path(__file__).parents[2] / "docs" / "patches.md"
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def name_of(owner, attribute):
+    """`sys.exit` for a module's attribute, and `Trainer.log` for a class's or an instance's."""
+    named = owner if isinstance(owner, ModuleType | type) else type(owner)
+    return f"{named.__name__}.{attribute}"
+
+
+def is_on_the_page(name):
+    """In backticks, with or without a module's path before it."""
+    return bool(re.search(rf"`([\w.]+\.)?{re.escape(name)}`", PAGE.read_text(encoding="utf-8")))
+
+
+@pytest.fixture
+def patched(monkeypatch):
+    """The names that have gone through `patch`. Its callers import it by name, so this wraps what it makes."""
+    names, make = set(), patches._Patch
+
+    def recording(owner, attribute, *rest):
+        names.add(name_of(owner, attribute))
+        return make(owner, attribute, *rest)
+
+    monkeypatch.setattr(patches, "_Patch", recording)
+    return names
+
+
+def meter():
+    with Meter(model := lin.layer(), peak_flops=1e12) as opened, opened.step():
+        model(lin.rows()).sum().backward()
+
+
+def triton():
+    pytest.importorskip("triton.runtime.jit")
+    meter()
+
+
+def registered_class():
+    class YourClass(nn.Identity):
+        pass
+
+    register_op(YourClass, lambda *call: 0)
+    meter()
+
+
+def attached():
+    optimizer = torch.optim.SGD((model := lin.layer()).parameters())
+    with attach(model, optimizer, peak_flops=1e12):
+        for batch in DataLoader(torch.ones(16, 64), batch_size=8):
+            model(batch).sum().backward()
+            optimizer.step()
+
+
+def lightning():
+    from mfu_meter.lightning import MFUCallback
+    from tests.support import lit
+
+    lit.trainer(MFUCallback(peak_flops=1e12)).fit(lit.Lit(), lit.batches(2), lit.batches(1))
+
+
+def hugging_face():
+    from transformers import Trainer, TrainingArguments
+
+    from mfu_meter.huggingface import MFUTrainerCallback
+
+    class Model(nn.Linear):
+        def forward(self, rows):
+            return {"loss": super().forward(rows).sum()}
+
+    settings = TrainingArguments("out", use_cpu=True, max_steps=2, report_to="none", save_strategy="no")
+    data, callback = [{"rows": torch.ones(4)}] * 16, MFUTrainerCallback(peak_flops=1e12)
+    Trainer(Model(4, 4), settings, train_dataset=data, callbacks=[callback]).train()
+
+
+def trace():
+    trace_flops(lin.layer(), lin.rows())
+
+
+@pytest.fixture(autouse=True)
+def no_formula_stays_registered(monkeypatch):
+    monkeypatch.setattr("mfu_meter.flops.formulas.custom.CLASSES", {})
+
+
+@pytest.mark.parametrize(
+    ("use", "one_of_them"),
+    [
+        (meter, "TorchDispatchMode.__enter__"),  # which only a counted step patches
+        (triton, "JITFunction.run"),
+        (registered_class, "YourClass.forward"),
+        (attached, "torch.save"),
+        (lightning, "Trainer.save_checkpoint"),
+        (hugging_face, "Trainer.training_step"),
+        (trace, "CheckpointFunction.apply"),
+    ],
+)
+def test_the_page_names_all_that_is_patched(use, one_of_them, patched):
+    use()
+    assert one_of_them in patched
+    assert sorted(name for name in patched if not is_on_the_page(name)) == []
+
+
+def test_a_name_that_the_page_lacks_is_noticed():
+    assert not any(map(is_on_the_page, ("torch.load", "Mode.__enter__", "torch.sav")))
