@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-import sys
 import threading
 from enum import Enum, auto
+from sys import _getframe
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ class Caller(NamedTuple):
 
 
 class _Frame(Enum):
+    """The frames that say something about an op's role."""
+
     ENGINE = private.ENGINE_FRAME
     MODULE = private.MODULE_FRAME
     REENTRANT = private.REENTRANT_FRAME
@@ -34,40 +36,48 @@ class _Frame(Enum):
     DYNAMO = private.DYNAMO_FRAME
     LAZY_GRAPH = private.LAZY_GRAPH_FRAME
     SHARDING = private.SHARDING_FRAME
-    REPLAY = ("counting/replay.py", "replay")
-    GRAPH = None
+    GRAPH = "any function in private.GRAPH_FILES"
+    OUTERMOST = "a function under @outermost_caller"
 
 
 class _BackwardCall(threading.local):
-    """Of the `autograd.Function` whose backward is running."""
+    """Each thread's note on the `autograd.Function` whose backward it is running."""
 
-    began_recording = False  # as under `create_graph`
+    began_recording = False  # gradients were on as that backward began, as under `create_graph`
 
 
 backward_call = _BackwardCall()
+_outermost: set[tuple[str, str]] = set()  # each function's file and name
+
+
+def outermost_caller(function: private.Function) -> private.Function:
+    """A decorator: `find_caller` looks no further out than this function."""
+    _outermost.add((function.__code__.co_filename, function.__code__.co_name))
+    return function
 
 
 def find_caller() -> Caller:
-    """Walk outward from the op.
+    """Walk the stack outward from the op that is running.
 
-    Inside a backward pass the nearest landmark decides: the engine (or the stack's end, on a device's own
-    thread) means a true gradient, and a module or a checkpoint means that forward is running again.
+    Inside a backward pass the nearest known frame decides: autograd's engine (or the stack's end, on a device's
+    own thread) means a true gradient, and a module or a checkpoint means that forward is running again.
     Inside `optimizer.step`, everything is the optimizer's except what its closure does.
     """
     role = _role_in_backward() if private.in_backward() else Role.MODEL
+    # `calls_graph`: the next module frame is an fx graph's own call, and not one of the user's modules.
     calls_graph = in_graph = compiled = in_engine = False
     passed: set[CodeType] = set()
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = _getframe(1)
     while frame is not None:
         code = frame.f_code
         passed.add(code)
         kind = _kind_of(code.co_filename, code.co_name)
-        if kind is _Frame.REPLAY:
+        if kind is _Frame.OUTERMOST:
             break
         if kind is _Frame.SHARDING:
             return Caller(Role.SHAPES, False)
         if kind is _Frame.MODULE and calls_graph and not torch.is_grad_enabled():
-            calls_graph = False  # a traced backward is a module too
+            calls_graph = False  # a compiled backward is an fx module too, and is no recomputation
         elif kind is _Frame.RECOMPUTE:
             role = Role.RECOMPUTED
         elif kind is _Frame.ENGINE:
@@ -94,17 +104,23 @@ def _role_in_backward() -> Role | None:
     return Role.RECOMPUTED if recording and private.function_of(private.running_node()) else None
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096)  # bounded, because each fx graph's code has a new file name
 def _kind_of(file: str, function: str) -> _Frame | None:
+    if (file, function) in _outermost:
+        return _Frame.OUTERMOST
     file = file.replace("\\", "/")
     if any(name in file for name in private.GRAPH_FILES):
         return _Frame.GRAPH
-    function = function.removeprefix("torch_dynamo_resume_in_").partition("_at_")[0]
-    named = (kind for kind in _Frame if isinstance(kind.value, tuple))
-    return next((kind for kind in named if file.endswith(kind.value[0]) and function == kind.value[1]), None)
+    function = private.name_before_graph_break(function)
+    for kind in _Frame:
+        name = kind.value
+        if isinstance(name, private.FrameName) and file.endswith(name.file) and function == name.function:
+            return kind
+    return None
 
 
 def _closures(step_frame: FrameType) -> set[CodeType | None]:
+    """The code of each callable that `optimizer.step` was given."""
     variables = step_frame.f_locals
     arguments = (*variables.get("args", ())[1:], *variables.get("kwargs", {}).values())
     return {_code_of(argument) for argument in arguments if callable(argument)}

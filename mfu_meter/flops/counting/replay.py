@@ -1,21 +1,41 @@
-"""Prices a graph that Dynamo captured, by running a copy of it on fake tensors."""
+"""Counts a graph that Dynamo captured, by running a copy of it on fake tensors."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.flops.counting.callers import outermost_caller
 from mfu_meter.flops.counting.count import Count
 from mfu_meter.flops.counting.op_counter import OpCounter
 from mfu_meter.torch_glue import private
 
 SKIPPED = "skipped"  # a node with this in its `meta` is not replayed
+
+
+class GraphCounts(NamedTuple):
+    forward: Count
+    backward: Count
+
+
+class _Wrapper(NamedTuple):
+    """A tensor subclass that wraps other tensors, such as DTensor."""
+
+    kind: type
+    state: Any
+    inner: tuple[tuple[str, Any], ...]  # each wrapped tensor's attribute and layout
+
+
+class _Autocast(NamedTuple):
+    device_type: str
+    dtype: torch.dtype
+    enabled: bool
 
 
 @dataclass(frozen=True)
@@ -27,8 +47,7 @@ class _Layout:
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
-    # For a subclass that wraps other tensors, such as DTensor: its type, its own state, and theirs.
-    wrapper: tuple[Any, Any, tuple[tuple[str, Any], ...]] | None
+    wrapper: _Wrapper | None
     number: float | None  # Dynamo passes a Python float that varies as a tensor
 
     def build(self) -> Tensor:
@@ -38,22 +57,22 @@ class _Layout:
             return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
         kind, state, inner = self.wrapper
         built = {name: part.build() if isinstance(part, _Layout) else part for name, part in inner}
-        return kind.__tensor_unflatten__(built, state, torch.Size(self.shape), self.stride)  # type: ignore[no-any-return]
+        return private.unflatten_wrapper(kind, built, state, self.shape, self.stride)
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """All that a graph's cost depends on. It holds no tensor alive."""
+    """All that the FLOPs of one run of a graph depend on. It keeps no tensor alive."""
 
     arguments: tuple[Any, ...]
     grad_enabled: bool
-    autocast: tuple[tuple[str, torch.dtype, bool], ...]
+    autocast: tuple[_Autocast, ...]
 
     @staticmethod
     def of(args: Sequence[Any]) -> "Inputs":
         kinds = {"cpu"} | {arg.device.type for arg in args if isinstance(arg, Tensor)}
         autocast = tuple(
-            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            _Autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in sorted(kinds)
             if torch.amp.is_autocast_available(kind)
         )
@@ -67,8 +86,9 @@ def _layout_of(value: Any) -> Any:
         return value
     wrapper = None
     if private.is_wrapper_tensor(value):
-        names, state = value.__tensor_flatten__()  # type: ignore[attr-defined]
-        wrapper = type(value), state, tuple((name, _layout_of(getattr(value, name))) for name in names)
+        inner, state = private.flatten_wrapper(value)
+        layouts = tuple((name, _layout_of(part)) for name, part in inner.items())
+        wrapper = _Wrapper(type(value), state, layouts)
     is_float = type(value) is Tensor and value.is_cpu and value.dtype == torch.float64 and not value.dim()
     number = value.item() if is_float and not value.requires_grad else None
     return _Layout(
@@ -77,6 +97,7 @@ def _layout_of(value: Any) -> Any:
 
 
 def _fake(value: Any, leaves: list[Tensor]) -> Any:
+    """Build an argument from its layout. Those that need a gradient are added to `leaves`."""
     if isinstance(value, tuple):
         return [_fake(each, leaves) for each in value]
     if not isinstance(value, _Layout):
@@ -89,7 +110,7 @@ def _fake(value: Any, leaves: list[Tensor]) -> Any:
 
 
 class _Interpreter(fx.Interpreter):
-    """It runs on past a failure, so that the graph undoes its own autocasts and other settings."""
+    """Raises a node's error only at the end, so that later nodes still undo the graph's autocasts and the like."""
 
     def __init__(self, module: fx.GraphModule, graph: fx.Graph | None = None) -> None:
         super().__init__(module, graph=graph)
@@ -131,16 +152,17 @@ class _Interpreter(fx.Interpreter):
 
 
 def outputs_of(result: Any, args: Sequence[Any]) -> list[Any]:
-    """A gradient can also enter a graph through an input that it has changed in place."""
+    """Where a gradient can enter a graph: its results, and its inputs, which it may have changed in place."""
     return [*private.tree_leaves(result), *(arg for arg in args if isinstance(arg, Tensor))]
 
 
+@outermost_caller  # a step may end, and its graphs be replayed, inside `optimizer.step` or a backward pass
 def replay(
     module: fx.GraphModule, graph: fx.Graph, inputs: Inputs, used_outputs: frozenset[int], halve_causal: bool
-) -> tuple[Count, Count]:
-    """The cost of forward, and of backward from the outputs that got a gradient."""
+) -> GraphCounts:
+    """The work of forward, and of backward from the outputs that got a gradient."""
     cleanup, counter = Cleanup(), OpCounter(halve_causal, replaying=True)
-    counter.leave_ragged = True
+    counter.defers_guesses = True
     try:
         counter.functions.watch(cleanup)
         forward = private.without_modes(partial(_replay, counter, module, graph, inputs, used_outputs))
@@ -148,7 +170,7 @@ def replay(
         cleanup.run()
     for _, error in counter.failures:
         raise error
-    return forward, counter.total()
+    return GraphCounts(forward, counter.total())
 
 
 def _replay(

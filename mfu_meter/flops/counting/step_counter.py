@@ -11,14 +11,14 @@ from torch import Tensor
 
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import log
+from mfu_meter.flops.counting.backward_overrides import BackwardOverride, NewNodes
 from mfu_meter.flops.counting.callers import Role, find_caller
-from mfu_meter.flops.counting.claims import Claim, NewNodes
 from mfu_meter.flops.counting.count import Count
 from mfu_meter.flops.counting.dataflow import Op, tensors_of
 from mfu_meter.flops.counting.function_call import Product
 from mfu_meter.flops.counting.graphs import Graph
 from mfu_meter.flops.counting.op_counter import WATCHED_COMPILED, OpCounter
-from mfu_meter.flops.counting.replay import Inputs, outputs_of
+from mfu_meter.flops.counting.replay import GraphCounts, Inputs, outputs_of
 from mfu_meter.flops.counting.torch_2_9 import HideModeFromGuards
 from mfu_meter.flops.formulas import blind_spots, custom
 from mfu_meter.torch_glue import events, mode_stack, private
@@ -28,24 +28,34 @@ _MISSED_OPS = (
     "meter.step(batch):` around the whole step, or pass flops_per_step."
 )
 _COMPILED_AUTOGRAD = "under compiled autograd, every output of a graph is taken to get a gradient."
-_SECONDS_PER_OP = 60e-6  # a generous figure for what watching one op costs
+# What watching one op is taken to cost. A bare pass-through mode takes about 23 us. Erring high only makes counts
+# rarer, since they are paid from a share of wall time.
+_SECONDS_PER_OP = 60e-6
 
 
 @dataclass
 class _GraphRun:
+    """One call of a compiled graph. Its outputs are known by their positions in `outputs_of`."""
+
     graph: Graph
-    inputs: Inputs | None
+    inputs: Inputs | None  # None if they could not be read
     recomputed: bool
-    watched: Count = field(default_factory=Count)
-    claim: Claim | None = None
+    watched: Count = field(default_factory=Count)  # the ops that it really ran, in case its replay fails
+    override: BackwardOverride | None = None
     hooked_outputs: set[int] = field(default_factory=set)
-    used_outputs: dict[int, set[int]] = field(default_factory=dict)  # in each backward pass
+    used_outputs: dict[int, set[int]] = field(default_factory=dict)  # those with a gradient, by backward pass
 
 
 class StepCounter(OpCounter):
+    """Holds the graphs that one step ran, and the patches that are in place while it is counted.
+
+    It serves one step: call `start` on the training thread, then `stop`, then `total`. Only `stop` may come
+    from another thread.
+    """
+
     def __init__(self, halve_causal: bool) -> None:
         super().__init__(halve_causal)
-        self.cost_seconds = 0.0
+        self.cost_seconds = 0.0  # the time that counting took, as `total` estimates it
         self._runs: list[_GraphRun] = []
         self._cleanup, self._output_hooks = Cleanup(), Cleanup()
 
@@ -62,27 +72,27 @@ class StepCounter(OpCounter):
             HideModeFromGuards(self, self.count.doubts).install(self._cleanup)
 
     def stop(self) -> None:
-        """For any thread, and as often as need be."""
+        """Undo `start`. It may be called from any thread, and more than once."""
         self.paused = True
         if mode_stack.has_missed_ops(self):
             self.count.doubts.add(_MISSED_OPS)
         self._cleanup.run()
 
     def run_graph(self, graph: Graph, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
-        """Let compiled code run untouched, and note what is needed to price it once the step is over."""
-        if self.paused or self.is_diverted:
+        """Run compiled code unchanged, and note what is needed to replay its graph once the step is over."""
+        if self.paused or self.is_redirected:
             return compiled(*args)
         run, new_nodes = _GraphRun(graph, None, find_caller().role is Role.RECOMPUTED), None
-        with suppress(Exception):  # without its inputs, the graph is priced by the calls that it makes
+        with suppress(Exception):  # without its inputs, the graph is counted by the ops that it runs
             new_nodes = NewNodes(args)
             run.inputs = private.without_modes(partial(Inputs.of, args))
         self._runs.append(run)
-        with self.diverted(run.watched, in_graph=True):
+        with self.redirected(run.watched, in_graph=True):
             result = compiled(*args)
         try:
             if new_nodes is not None:
-                self._claim_backward(run, new_nodes, outputs_of(result, args))
-            if self.functions.are_open:
+                self._override_backward(run, new_nodes, outputs_of(result, args))
+            if self.functions.are_running:
                 inputs = tensors_of(args)
                 op = Op(
                     "a graph", inputs, tensors_of(result), overwrites=False, allocates=False, computes=True
@@ -96,17 +106,18 @@ class StepCounter(OpCounter):
         started = time.perf_counter()
         total = super().total()
         for run in self._runs:
-            forward, backward = self._price(run)
+            forward, backward = self._count_graph(run)
             total.add(forward, as_recomputed=run.recomputed)
             total.add(backward)
-        for guess, again in () if self.saw_ragged else tuple(total.guesses):  # a CUDA graph shows no ops
-            total.add(guess, as_recomputed=again)
+        if not self.saw_ragged:  # as under CUDA graphs, which show no ops, so the replays' guesses must do
+            for guess, again in tuple(total.guesses):
+                total.add(guess, as_recomputed=again)
         self.cost_seconds = self.ops * _SECONDS_PER_OP + time.perf_counter() - started
         return total
 
     @private.never_compiled
     def _launched(self, kernel: object) -> None:
-        """A Triton kernel. Inside an op the counter is lifted, and that op answers for its kernels."""
+        """Report a Triton kernel, unless an op launched it. The counter is then off, and sees the op itself."""
         try:
             if private.is_active(self) and (name := blind_spots.triton_suspect(kernel)):
                 self.saw_raw_kernel(name)
@@ -115,7 +126,7 @@ class StepCounter(OpCounter):
 
     @private.never_compiled
     def _before_backward(self, call: object) -> None:
-        """Compiled autograd would trace the hooks and compile again, so every output is taken to be used."""
+        """Compiled autograd would trace the outputs' hooks and recompile. Drop them, and take all as used."""
         if private.autograd_is_compiled():
             self._output_hooks.run()
             for run in self._runs:
@@ -123,12 +134,13 @@ class StepCounter(OpCounter):
                     run.used_outputs[private.backward_number()] = run.hooked_outputs
                     self.count.doubts.add(_COMPILED_AUTOGRAD)
 
-    def _claim_backward(self, run: _GraphRun, new_nodes: NewNodes, results: list[Any]) -> None:
+    def _override_backward(self, run: _GraphRun, new_nodes: NewNodes, results: list[Any]) -> None:
+        """Leave a compiled backward to the replay, and hook the outputs to learn which get a gradient."""
         nodes = new_nodes.behind(results)
-        # Some backends leave autograd as it is, and their backward is watched like any other.
+        # Some backends, such as "eager", compile no backward. Theirs is counted op by op.
         if any(node.name() == private.COMPILED_BACKWARD for node in nodes):
-            run.claim = Claim()
-            self.claims.add(run.claim, nodes)
+            run.override = BackwardOverride()
+            self.overrides.add(run.override, nodes)
             for index, output in enumerate(results):
                 if isinstance(output, Tensor) and output.grad_fn in nodes:
                     run.hooked_outputs.add(index)
@@ -136,19 +148,20 @@ class StepCounter(OpCounter):
                         output.register_hook(partial(_note_use, run.used_outputs, index)).remove
                     )
 
-    def _price(self, run: _GraphRun) -> tuple[Count, Count]:
+    def _count_graph(self, run: _GraphRun) -> GraphCounts:
+        """By a replay, or failing that by the ops that the graph was seen to run."""
         try:
             if run.inputs is not None:
                 passes = [frozenset(used) for used in run.used_outputs.values()] or [frozenset()]
-                prices = [run.graph.price(run.inputs, used, self.halve_causal) for used in passes]
+                replays = [run.graph.count(run.inputs, used, self.halve_causal) for used in passes]
                 backward = Count()
-                for _, each in prices:
-                    backward.add(each)
-                return prices[0][0], backward
+                for each in replays:
+                    backward.add(each.backward)
+                return GraphCounts(replays[0].forward, backward)
         except Exception:
             log.debug("mfu_meter: a graph could not be replayed", exc_info=True)
         run.watched.doubts.add(WATCHED_COMPILED)
-        return run.watched, run.claim.watched if run.claim else Count()
+        return GraphCounts(run.watched, run.override.watched if run.override else Count())
 
 
 @private.never_compiled

@@ -1,4 +1,4 @@
-"""Keeps the counter out of the sight of Dynamo's guards, on a torch whose guards would recompile for it.
+"""Hides the counter from Dynamo's guards, on a torch that would otherwise recompile in a counted step.
 
 Torch 2.9 guards on the dispatcher's keys, which a mode changes. So the keys are off while Dynamo looks at
 frames, and on inside graphs and backward passes. Eager ops between two graphs then go unseen.
@@ -20,12 +20,15 @@ UNSEEN_BETWEEN_GRAPHS = (
 
 
 class HideModeFromGuards:
+    """Switches the keys for one counter, on the threads that it watches, unless the user has a mode on too."""
+
     def __init__(self, counter: private.TorchDispatchMode, doubts: set[str]) -> None:
         self._counter = counter
         self._doubts = doubts
-        self._hidden_at: int | None = None  # the fingerprint so far
-        self._outside_backward: list[bool] = []
-        self._left_in_thread: int | None = None
+        # The fingerprint when the keys went off, or None while they are on. If it has grown since, ops were missed.
+        self._hidden_at: int | None = None
+        self._was_hidden: list[bool] = []  # before each backward pass that is running
+        self._popped_in_thread: int | None = None  # where the counter is off the stack for a compile
 
     def install(self, until: Cleanup) -> None:
         patch(until, *private.compiled_call_edge(), self._wrap)
@@ -41,23 +44,23 @@ class HideModeFromGuards:
         return private.never_compiled(wrapper, nor_callees=False)
 
     def _compiling(self, has_begun: bool) -> None:
-        """Under DDP, guards are built with the modes still on."""
+        """Pop the counter for the length of a compile: under DDP, guards are built with the modes still on."""
         if has_begun and private.is_only_mode(self._counter):
             private.hide_mode(self._counter)
-            self._left_in_thread = get_ident()
-        elif not has_begun and self._left_in_thread == get_ident():
+            self._popped_in_thread = get_ident()
+        elif not has_begun and self._popped_in_thread == get_ident():
             private.show_mode(self._counter)
             private.set_mode_keys(self._hidden_at is None)
-            self._left_in_thread = None
+            self._popped_in_thread = None
 
     @private.never_compiled
     def _before_backward(self, call: object) -> None:
-        self._outside_backward.append(self._hidden_at is not None)
+        self._was_hidden.append(self._hidden_at is not None)
         self._hide(False)
 
     @private.never_compiled
     def _after_backward(self, call: object, has_raised: bool) -> None:
-        self._hide(bool(self._outside_backward and self._outside_backward.pop()))
+        self._hide(bool(self._was_hidden and self._was_hidden.pop()))
 
     @private.never_compiled
     def _hide(self, hidden: bool) -> None:
