@@ -47,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
     module = sys.modules["__main__"] = ModuleType("__main__")
     with Instrumenter(options):
         if arguments.is_module:
-            runpy._run_module_as_main(script)  # type: ignore[attr-defined]
+            runpy._run_module_as_main(script)  # type: ignore[attr-defined]  # noqa: SLF001
         else:
             path = os.path.abspath(script)
             vars(module).update(__file__=path, __loader__=SourceFileLoader("__main__", path), __cached__=None)

@@ -46,7 +46,7 @@ class Measurement:
 
     def stop(self) -> None:
         """For any thread, and as often as need be."""
-        self._cleanup.add(mode_stack.sweep)
+        self._cleanup.add(mode_stack.remove_stopped)
         self._cleanup.add(self._let_go)
         try:
             if self._loop.thread is not None and self._loop.is_free():

@@ -41,7 +41,7 @@ class Peaks:
             **(self._given if isinstance(self._given, Mapping) else {}),
         }
 
-    def use(self, devices: Collection[torch.device]) -> None:
+    def set_devices(self, devices: Collection[torch.device]) -> None:
         """Take note of where the work runs."""
         self.several_devices = len(devices) > 1
         device = min(devices, key=str)

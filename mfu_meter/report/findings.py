@@ -219,7 +219,7 @@ def _untrusted(job: Job) -> Finding | None:
         return None
     if job.uncounted_ops:
         evidence = f"The work inside {', '.join(job.uncounted_ops[:_MOST_OPS_NAMED])} is not counted."
-        action = "Price it with mfu_meter.register_op, or pass flops_per_step."
+        action = "Give it a formula with mfu_meter.register_op, or pass flops_per_step."
     elif sums.model_flops is None:
         evidence, action = "No FLOPs were counted.", "Pass flops_per_step."
     elif not job.flops_exact:

@@ -14,6 +14,7 @@ from mfu_meter.core.null import NullCore
 from mfu_meter.core.opening import open_core
 from mfu_meter.core.process import open_cores
 from mfu_meter.options import Options
+from mfu_meter.torch_glue.private import is_initialised
 
 # A search for models walks every object in the process, and some scripts make an optimizer for each sample. So
 # searches may take this long in all, and then this share of the run's time.
@@ -93,7 +94,7 @@ class PlainLoop:
 def _outermost_models() -> Iterator[nn.Module]:
     """Modules with weights that are part of no other. A teacher is among them, and its work then counts."""
     modules = [
-        each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)
+        each for each in gc.get_objects() if issubclass(type(each), nn.Module) and is_initialised(each)
     ]
     inner = {id(child) for module in modules for child in module.children()}
     pending = [module for module in modules if id(module) not in inner]

@@ -53,7 +53,7 @@ def can_change() -> bool:
 
 def install(until: Cleanup, counter: private.TorchDispatchMode) -> None:
     """Put `counter` at the bottom of this thread's stack, until `until` is run."""
-    sweep()
+    remove_stopped()
     until.add(_stop, counter)
     entry = _entries[counter] = _Entry(threading.get_ident())
     _key_patches.add(counter)
@@ -69,7 +69,7 @@ def has_missed_ops(counter: private.TorchDispatchMode) -> bool:
 
 
 @private.never_compiled
-def sweep() -> None:
+def remove_stopped() -> None:
     """Take off this thread's counters whose steps are over, as far as that can be done here.
 
     The others stay, paused, until the thread's next backward pass, count or `close`, or until it ends.
@@ -86,13 +86,13 @@ def forget_other_threads() -> None:
         entry.is_stopped = True
         if entry.thread != threading.get_ident():
             _forget(counter)
-    sweep()
+    remove_stopped()
 
 
 def _stop(counter: object) -> None:
     if entry := _entries.get(counter):
         entry.is_stopped = True
-    sweep()
+    remove_stopped()
 
 
 def _without(counter: object, modes: list[Any]) -> list[Any]:
@@ -157,7 +157,7 @@ def _with_keys_hidden(action: Callable[[], object], done: list[bool]) -> None:
     if _only_counters():
         off = private.mode_key_switches(False)
         as_before = private.mode_key_switches(private.mode_keys_are_on())
-    private.in_one_go(*off, action, partial(done.append, True), *as_before)
+    private.call_atomically(*off, action, partial(done.append, True), *as_before)
 
 
 def _hiding_keys(guard: private.KeyGuard, name: str) -> Wrap:
@@ -224,7 +224,7 @@ def _before_backward(call: object) -> None:
 
 @private.never_compiled
 def _after_backward(call: object, has_raised: bool) -> None:
-    sweep()
+    remove_stopped()
 
 
 _key_patches = Shared(_patch_key_guards)

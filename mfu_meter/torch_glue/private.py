@@ -193,10 +193,6 @@ def function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
-def is_cpp_function(node: Any) -> bool:
-    return "CppNode" in node.name()
-
-
 def in_function_forward() -> bool:
     """Whether an `autograd.Function`'s forward is running. Unlike `no_grad`, it turns forward-mode AD off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -237,7 +233,7 @@ def autocast_keys_on_entry() -> frozenset[Any]:
     read = torch._C._dispatch_tls_local_exclude_set
     try:
         snapshot = torch._C._RestorePythonTLSSnapshot()  # type: ignore[attr-defined]
-        excluded = in_one_go(snapshot.__enter__, read, partial(snapshot.__exit__, None, None, None))[1]
+        excluded = call_atomically(snapshot.__enter__, read, partial(snapshot.__exit__, None, None, None))[1]
     except RuntimeError:  # an op that is dispatched in Python alone
         excluded = read()
     return frozenset(key for key in _autocast_keys() if not excluded.has(key))
@@ -248,7 +244,7 @@ def _autocast_keys() -> list[Any]:
     return [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]
 
 
-def dispatching(autocast_keys: frozenset[Any]) -> Callable[[], object]:
+def enable_keys(autocast_keys: frozenset[Any]) -> Callable[[], object]:
     """Turn on keys that torch turns off inside a mode: lazy conjugates, negatives and zeros, and these autocasts.
 
     It returns what turns them off. If an interrupt skips that, nothing is lost: they were on before the op.
@@ -260,7 +256,7 @@ def dispatching(autocast_keys: frozenset[Any]) -> Callable[[], object]:
     ]
     for key in keys:
         exclude(key, False)
-    return lambda: in_one_go(*[partial(exclude, key, True) for key in keys])
+    return lambda: call_atomically(*[partial(exclude, key, True) for key in keys])
 
 
 def modes() -> list[Any]:
@@ -281,10 +277,10 @@ def restack(arrange: Callable[[list[Any]], list[Any]], then: Callable[[], object
     """
     now = _movable_modes()
     pop, push = torch._C._pop_torch_dispatch_stack, torch._C._push_on_torch_dispatch_stack
-    in_one_go(*[partial(pop, None)] * len(now), *[partial(push, mode) for mode in arrange(now)], then)
+    call_atomically(*[partial(pop, None)] * len(now), *[partial(push, mode) for mode in arrange(now)], then)
 
 
-def in_one_go(*calls: Callable[[], object]) -> list[Any]:
+def call_atomically(*calls: Callable[[], object]) -> list[Any]:
     """Call built-ins with no bytecode in between, so that no signal handler can run half way through."""
     return list(map(methodcaller("__call__"), calls))
 
@@ -478,13 +474,13 @@ def mode_keys_are_on() -> bool:
 
 
 def mode_key_switches(on: bool) -> list[Callable[[], object]]:
-    """The built-in calls that turn those two keys on or off, for `in_one_go`."""
+    """The built-in calls that turn those two keys on or off, for `call_atomically`."""
     switch = torch._C._dispatch_tls_set_dispatch_key_included
     return [partial(switch, key, on) for key in (_Key.Python, _Key.PythonTLSSnapshot)]
 
 
 def set_mode_keys(on: bool) -> None:
-    in_one_go(*mode_key_switches(on))
+    call_atomically(*mode_key_switches(on))
 
 
 def written_arguments(op: Any) -> list[str]:

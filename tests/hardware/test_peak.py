@@ -34,7 +34,7 @@ def pretend_cuda(monkeypatch, name="NVIDIA A100-SXM4-80GB", major=8, sm_count=10
 
 def peaks_on(places, **options):
     peaks = Peaks(options.get("peak_flops"), options.get("precision"), Problems())
-    peaks.use(places)
+    peaks.set_devices(places)
     return peaks
 
 

@@ -69,7 +69,7 @@ class _Event:
 
 def pretend_card(monkeypatch, name, sm_count=None, device=None):
     """Work on the CPU is taken for this card's, and timed by `device`, or else by the host."""
-    use = peak.Peaks.use
-    monkeypatch.setattr(peak.Peaks, "use", lambda self, devices: use(self, {torch.device("cuda", 0)}))
+    use = peak.Peaks.set_devices
+    monkeypatch.setattr(peak.Peaks, "set_devices", lambda self, devices: use(self, {torch.device("cuda", 0)}))
     monkeypatch.setattr(peak, "describe_device", lambda used: DeviceInfo(used, name, sm_count, "GPU-1234"))
     monkeypatch.setattr(device_events, "events_of", lambda used: device)

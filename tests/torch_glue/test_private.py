@@ -203,7 +203,6 @@ def test_nodes_are_numbered_in_order():
     y = Double.apply(x.sin())
     assert (private.node_number(y.grad_fn), private.next_node_number()) == (first + 1, first + 2)
     assert private.function_of(y.grad_fn) is Double and private.function_of(x.sin().grad_fn) is None
-    assert not private.is_cpp_function(y.grad_fn)
 
 
 def test_a_functions_forward_differs_from_no_grad():
@@ -252,7 +251,7 @@ def test_what_is_read_off_ops():
 def test_autocast_can_be_read_and_restored_inside_a_mode():
     def look(op):
         keys = private.autocast_keys_on_entry()
-        restore, inside = private.dispatching(keys), torch.is_autocast_enabled("cpu")
+        restore, inside = private.enable_keys(keys), torch.is_autocast_enabled("cpu")
         restore()
         return (
             [private.has_kernel("aten::mm", key) for key in keys],
@@ -294,7 +293,7 @@ def test_the_dispatchers_keys_follow_the_modes():
         private.set_mode_keys(False)
         x.abs()
         assert not private.mode_keys_are_on()
-        private.in_one_go(*private.mode_key_switches(True))
+        private.call_atomically(*private.mode_key_switches(True))
         x.neg()
     assert spy.seen == [aten.neg.default]
 

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from mfu_meter.adapters.lightning_private import FABRIC_WRAPPER_ATTRIBUTE
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.flops.counting.fingerprint import new_tag
 from mfu_meter.torch_glue import private
 from mfu_meter.torch_glue.patches import Shared, patch
 from mfu_meter.torch_glue.private import is_compiling
 
-# The attributes under which DDP, FSDP, Fabric and `torch.compile` keep the model that they wrap.
-_WRAPPED = ("module", "_forward_module", "_orig_mod")
+_WRAPPER_ATTRIBUTES = (*private.WRAPPER_ATTRIBUTES, FABRIC_WRAPPER_ATTRIBUTE)
 
 
 class _Call(threading.local):
@@ -41,7 +41,9 @@ class HookedModel:
         self._call = _Call()
         # Evaluation often calls the bare model, past its wrappers.
         self._layers = [weakref.ref(model)]
-        while len(children := dict(model.named_children())) == 1 and next(iter(children)) in _WRAPPED:
+        while (
+            len(children := dict(model.named_children())) == 1 and next(iter(children)) in _WRAPPER_ATTRIBUTES
+        ):
             (model,) = children.values()
             self._layers.append(weakref.ref(model))
         self._hooks = Cleanup()

@@ -51,7 +51,7 @@ class Passthrough:
             if autocast_op := _CALLS_OTHER_OPS.get(name) or private.composite_name(op):
                 enabled = private.autocast_keys_on_entry() if outer is None else outer
                 autocast = frozenset(key for key in enabled if not private.has_kernel(autocast_op, key))
-            restore_keys, self._autocast[thread] = private.dispatching(autocast), autocast
+            restore_keys, self._autocast[thread] = private.enable_keys(autocast), autocast
         except Exception as error:  # torch's internals have moved, and the op must run all the same
             self.failure = error.with_traceback(None)
         try:

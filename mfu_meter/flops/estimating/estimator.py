@@ -108,6 +108,7 @@ class Estimator:
             learner.check_up(self._number)
             self._on_checkup(batch)
         self._shape = shape or self._cache.add_shape(self._signature, *samples_and_tokens(batch))
+        learner.planner.has_new_plan = False
         self._next_look = min(learner.checkups.next_step, learner.planner.schedule.next_count)
         if learner.should_count(
             self._number, self._signature, batch, is_new=shape is None, is_given=is_given
@@ -129,7 +130,8 @@ class Estimator:
             self.learner.stop_counting(f"watching a step failed ({describe(error)})")
 
     def _count_next_step(self) -> None:
-        self.learner.planner.wants_count, self._next_look = True, 0
+        self.learner.planner.count_soon()
+        self._next_look = 0
 
     def _finish_count(self, counter: StepCounter, fingerprint: int) -> Step:
         counter.stop()
@@ -149,12 +151,10 @@ class Estimator:
     def _estimate(self, fingerprint: int, key: object) -> tuple[Step, Step]:
         has_recompiled = self.offset.last_compile >= self._first_node
         record, will_hold = self.learner.estimate(self._seen(fingerprint), has_recompiled=has_recompiled)
-        records, planner = (record, replace(record, updated=True)), self.learner.planner
+        records = record, replace(record, updated=True)
         if will_hold:
             self._cache.add_records(self._shape, key, records)
-        if self._overrides.flops is None and (
-            planner.wants_count or planner.schedule.next_count < self._next_look
-        ):
+        if self.learner.planner.has_new_plan:
             self._next_look = 0
         return records
 

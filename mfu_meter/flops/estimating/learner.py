@@ -108,7 +108,7 @@ class Learner:
             return self._records.of_given_flops(step, step.given_flops), True
         occurrence, samples = self._check_fingerprint(step), self._sets.current
         if self.planner.has_more_calls and samples.wants_count(step.signature):
-            self.planner.wants_count = True
+            self.planner.count_soon()
         work, exact = (
             samples.estimate(step.signature, step.fingerprint) if samples.has_flops else (Work(), True)
         )

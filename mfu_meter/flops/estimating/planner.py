@@ -20,11 +20,12 @@ class Planner:
     def __init__(self, now: Callable[[], float]) -> None:
         self.can_count = True
         self.counted_steps = 0
-        self.wants_count = False  # as soon as the budget allows
+        self.has_new_plan = False  # the next step must be asked about, even if it seems steady; the asker resets it
         self.has_more_calls = (
             False  # steps go on past their first call, so their signature is not known ahead
         )
         self.schedule = Schedule()
+        self._wants_count = False
         self._uncounted = UncountedFingerprints()
         self._first_calls: set[Signature] = set()  # of counted steps
         self._now = now
@@ -39,16 +40,20 @@ class Planner:
             is_unknown = self._wants_first_call(signature)
         else:
             is_unknown = is_new and samples.wants_count(signature)
-        return (is_unknown or self.wants_count) and self.schedule.afford(seconds)
+        return (is_unknown or self._wants_count) and self.schedule.afford(seconds)
 
     def count_began(self, signature: Signature) -> None:
-        self.wants_count = False
+        self._wants_count = False
         if self._wants_first_call(signature):
             self._first_calls.add(signature)
 
     def model_changed(self) -> None:
         self.schedule.start_over()
-        self.wants_count = True
+        self.count_soon()
+
+    def count_soon(self) -> None:
+        """As soon as the budget allows."""
+        self._wants_count = self.has_new_plan = True
 
     def plan_audits(self, before: Variation, after: Variation, *, may_vary: bool) -> None:
         """After a count, which took the samples' variation from `before` to `after`."""
@@ -62,6 +67,7 @@ class Planner:
         occurrence = self._uncounted.see(fingerprint, step, self.counted_steps)
         if occurrence.is_worth_a_count and not occurrence.changes_when_counted:
             self.schedule.request_count(fingerprint, step + occurrence.gap)
+            self.has_new_plan = True
         return occurrence
 
     def _wants_first_call(self, signature: Signature) -> bool:

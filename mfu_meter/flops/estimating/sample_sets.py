@@ -32,4 +32,4 @@ class SampleSets:
         return self.current
 
     def _state(self) -> object:
-        return self._models.trainable(), custom.formulas()
+        return self._models.trainable(), custom.formulas_version()

@@ -64,7 +64,7 @@ class StepRecords:
         weight = self._models.largest_parameter()
         device = weight.device if weight is not None else batch_device or torch.device("cpu")
         if replicas or count.devices or self.peaks.device_info is None:
-            self.peaks.use(replicas or count.devices or {device})
+            self.peaks.set_devices(replicas or count.devices or {device})
         if not self._first_work.flops:
             self._first_work = (
                 count.work if count.work.flops else Work({_likely_precision(weight, device): 1})

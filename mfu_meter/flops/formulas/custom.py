@@ -67,7 +67,7 @@ def counter_here() -> Any:
     return next((counter for counter in reversed(watching.users) if private.is_active(counter)), None)
 
 
-def formulas() -> int:
+def formulas_version() -> int:
     """A number that changes when a formula is registered."""
     return hash(tuple(map(id, (*OPS.values(), *CLASSES.values()))))
 

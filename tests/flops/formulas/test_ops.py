@@ -206,7 +206,7 @@ def test_kernels_that_a_dispatch_mode_would_change(name):
 
 
 def test_a_moved_dispatcher_costs_a_warning_and_not_the_step(monkeypatch, warnings):
-    monkeypatch.delattr(private, "dispatching")
+    monkeypatch.delattr(private, "enable_keys")
     layer, x = lin.layer(), lin.rows()
     figures = trained(lambda: layer(x), strict=False)
     assert (figures.model_flops, figures.errors, len(warnings())) == (lin.LIN, 1, 1)
