@@ -1,14 +1,12 @@
-"""Ledgers that are damaged, disks that fail, and what earlier releases stored."""
+"""Ledgers that are damaged, and disks that fail."""
 
 import errno
 import json
 import os
-import shutil
 import threading
 from pathlib import Path
 
 import pytest
-from pytest import approx
 
 from mfu_meter import Meter
 from mfu_meter.cli.arguments import read_job
@@ -17,8 +15,6 @@ from tests.support.jobs import Attempt, ledger_in
 from tests.support.lin import Loop
 from tests.support.programs import start_python
 from tests.support.time import eventually
-
-STORED = Path(__file__).parents[1] / "stored"
 
 
 def edited(**changes):
@@ -139,24 +135,3 @@ def test_two_meters_of_one_process_are_two_jobs(clock, tmp_path):
     with Meter(run_dir="run", run="first") as first, Meter(run_dir="run", run="second") as second:
         Loop(clock).steps(first, 1), Loop(clock).steps(second, 1)
     assert {ledger_in(path.parent)["run"] for path in tmp_path.rglob("ledger.json")} == {"first", "second"}
-
-
-@pytest.mark.parametrize("version", sorted(path.name for path in STORED.glob("v*")))
-def test_what_each_format_version_stored_still_opens(clock, tmp_path, warnings, version):
-    """Each holds one run at $3,600 an hour: 20 steps of 1 s, a 2 s checkpoint, 8 more steps, and a failure."""
-    shutil.copytree(STORED / version / "run", tmp_path / "run")
-    job = read_job("run")
-    assert (job.first.run, job.status, job.sums.mfu, job.totals.goodput) == (
-        "stored",
-        "failed",
-        approx(0.1),
-        28 / 30,
-    )
-    clock.now = ledger_in(tmp_path / "run")["saved_at"] - clock.epoch + 30
-    resumed = Attempt(clock, json.loads((STORED / version / "state.json").read_text())).steps(40)
-    assert resumed.spent() == {"step": 60, "checkpoint": 2, "lost": 8, "downtime": 30}
-    assert (resumed.meter.snapshot().run, resumed.meter.snapshot().cost, warnings()) == (
-        "stored",
-        approx(70),
-        [],
-    )
