@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
@@ -48,19 +48,26 @@ class Worker:
                     timeout=max(began + self._period_seconds - time.monotonic(), self._period_seconds / 4)
                 )
 
-    @staticmethod
-    def finish(workers: Iterable["Worker"], seconds: float) -> None:
-        workers, deadline = list(workers), time.monotonic() + seconds
-        for worker in workers:
-            worker._is_finishing = True
-            worker.nudge()
-        for worker in workers:
-            worker._thread.join(max(deadline - time.monotonic(), 0))
-            if worker._thread.is_alive():
-                message = (
-                    f"gave up on {worker._doing} after {seconds:g} s, so the last figures may be missing."
-                )
-                worker._problems.count(message, key=worker._doing)
+    def begin_finishing(self) -> None:
+        self._is_finishing = True
+        self.nudge()
+
+    def wait_until(self, deadline: float, allowed_seconds: float) -> None:
+        self._thread.join(max(deadline - time.monotonic(), 0))
+        if self._thread.is_alive():
+            message = (
+                f"gave up on {self._doing} after {allowed_seconds:g} s, so the last figures may be missing."
+            )
+            self._problems.count(message, key=self._doing)
+
+
+def finish_all(workers: Sequence[Worker], seconds: float) -> None:
+    """They make their last calls side by side, and have `seconds` between them."""
+    deadline = time.monotonic() + seconds
+    for worker in workers:
+        worker.begin_finishing()
+    for worker in workers:
+        worker.wait_until(deadline, seconds)
 
 
 def within(seconds: float, work: Callable[[], Result]) -> Result | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from mfu_meter.base.background import Worker
+from mfu_meter.base.background import finish_all
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
 from mfu_meter.core import exit_calls
@@ -238,7 +238,7 @@ class LiveCore:
                 workers += self._exporters.workers
                 self._exporters.stop_serving(linger=not failed)
         finally:
-            Worker.finish(workers, _CLOSING_SECONDS)
+            finish_all(workers, _CLOSING_SECONDS)
 
     def _print_summary(self) -> None:
         if self._prints_summary and self._run.rank_info.rank == 0:

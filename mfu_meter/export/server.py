@@ -68,7 +68,7 @@ class Server:
         self._selector: selectors.BaseSelector = _Selector()
         self._connections = Connections(self._selector, self._respond)
         self._thread = threading.Thread(target=self._serve, name="mfu_meter", daemon=True)
-        for lingering in [server for server in tuple(_running) if server._closed_at < math.inf]:
+        for lingering in [server for server in tuple(_running) if server.is_lingering]:
             lingering.close()  # its port may be the one that is wanted
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
@@ -87,7 +87,7 @@ class Server:
         try:
             self._thread.start()
         except RuntimeError:  # the process may have no more threads
-            self._close_sockets()
+            self.close_sockets()
             raise
         if port_error:
             reason = getattr(port_error, "strerror", port_error)
@@ -95,6 +95,10 @@ class Server:
                 f"port {port} cannot be used ({reason}), so the metrics are at "
                 f"http://{address_of(host, self.port)}/metrics instead. Choose another with port=."
             )
+
+    @property
+    def is_lingering(self) -> bool:
+        return self._closed_at < math.inf
 
     def linger(self) -> bool:
         """Give Prometheus time to see that the run has finished. True if the server goes on by itself."""
@@ -108,16 +112,16 @@ class Server:
         self._deadline = self._closed_at + due_in_seconds + _GRACE_SECONDS
         self._wake_up()
         if due_in_seconds < _LONGEST_WAIT_SECONDS:
-            self._join(due_in_seconds + 2 * _GRACE_SECONDS)
+            self.join(due_in_seconds + 2 * _GRACE_SECONDS)
         return self._thread.is_alive() and not self._is_stopping
 
     def close(self) -> None:
         self._is_stopping = True
         self._wake_up()
-        self._join(_GRACE_SECONDS)
-        self._close_sockets()  # the thread has done so, unless it is held up in making a response
+        self.join(_GRACE_SECONDS)
+        self.close_sockets()  # the thread has done so, unless it is held up in making a response
 
-    def _join(self, seconds: float) -> None:
+    def join(self, seconds: float) -> None:
         if threading.current_thread() is not self._thread:  # a finalizer can run on any thread
             self._thread.join(seconds)
 
@@ -125,7 +129,7 @@ class Server:
         with sockets_lock, suppress(OSError):  # it has stopped already
             self._waker.send(b"\0")
 
-    def _close_sockets(self) -> None:
+    def close_sockets(self) -> None:
         with sockets_lock:
             self._is_stopping = True
             _running.discard(self)
@@ -143,7 +147,7 @@ class Server:
             if not self._is_stopping:  # or else `close` has taken the sockets away
                 raise
         finally:
-            self._close_sockets()
+            self.close_sockets()
 
     def _serve_ready(self, timeout_seconds: float) -> None:
         ready = [key.fileobj for key, _ in self._selector.select(timeout_seconds)]
@@ -187,13 +191,13 @@ def wait_for_last_scrapes() -> None:
     """At exit, wait for the servers that linger, since their daemon threads would die with the process."""
     with suppress(KeyboardInterrupt):
         for server in tuple(_running):
-            server._join(_LONGEST_LINGER_SECONDS + _GRACE_SECONDS if server._closed_at < math.inf else 0)
+            server.join(_LONGEST_LINGER_SECONDS + _GRACE_SECONDS if server.is_lingering else 0)
 
 
 def disown_all() -> None:
     """Close a forked child's copies of the sockets, or it would hold the port after its parent had gone."""
     for server in tuple(_running):
-        server._close_sockets()
+        server.close_sockets()
 
 
 def address_of(host: str, port: int) -> str:

@@ -20,7 +20,9 @@ class Planner:
     def __init__(self, now: Callable[[], float]) -> None:
         self.can_count = True
         self.counted_steps = 0
-        self.has_new_plan = False  # the next step must be asked about, even if it seems steady; the asker resets it
+        self.has_new_plan = (
+            False  # the next step must be asked about, even if it seems steady; the asker resets it
+        )
         self.has_more_calls = (
             False  # steps go on past their first call, so their signature is not known ahead
         )
