@@ -50,9 +50,16 @@ class _Running(threading.local):
 class Functions:
     """The calls of Functions that one counter has seen. The same threads use it as use the counter."""
 
-    def __init__(self, counter: private.TorchDispatchMode, failed: Callable[[str, Exception], None]) -> None:
+    def __init__(
+        self,
+        counter: private.TorchDispatchMode,
+        failed: Callable[[str, Exception], None],
+        on_backward: Callable[[], object],
+    ) -> None:
+        """`on_backward` is called as each backward begins, since one that only launches a kernel shows no op."""
         self._counter = counter
         self._failed = failed
+        self._on_backward = on_backward
         self._calls: list[FunctionCall] = []
         self._by_node: ByIdentity[FunctionCall] = ByIdentity()
         self._running = _Running()
@@ -139,6 +146,7 @@ class Functions:
         if (call := self._by_node.get(node)) is not None:
             self._running.backwards.append(_Backward(node, call))
             self._safely(call, call.begin_backward, gradients)
+            self._safely(call, lambda _: self._on_backward(), None)
 
     @private.never_compiled
     def backward_ended(self, node: Any, returned: list[Any]) -> None:
@@ -146,7 +154,7 @@ class Functions:
         if returned and (call := self._by_node.get(node)) is not None:
             self._safely(call, call.end_backward, *returned)
 
-    def _safely(self, call: FunctionCall, action: Callable[[Any], None], value: object) -> None:
+    def _safely(self, call: FunctionCall, action: Callable[[Any], object], value: object) -> None:
         try:
             with private.without_function_modes():
                 action(value)

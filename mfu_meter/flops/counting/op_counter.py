@@ -72,7 +72,7 @@ class OpCounter(private.TorchDispatchMode):
         self.halve_causal = halve_causal
         self.count = Count()
         self.overrides = BackwardOverrides()
-        self.functions = Functions(self, self._failed)
+        self.functions = Functions(self, self._failed, self.overrides.on_running_node)
         self.failures: list[Failure] = []
         self.ops = 0  # how many were watched
         # The FLOPs of eager forward ops that make no autograd node, which a fingerprint therefore misses.

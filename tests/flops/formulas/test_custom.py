@@ -272,3 +272,25 @@ def test_steps_with_nothing_to_count_give_one_warning(warnings):
 def test_mistakes_are_refused_with_the_fix(arguments, keywords, error, advice):
     with pytest.raises(error, match=advice):
         register_op(*arguments, **keywords)
+
+
+@pytest.mark.parametrize("passes", [0, 1, 2])
+def test_a_backward_that_runs_no_op_still_gets_its_formula(passes):
+    """As when a raw kernel writes the gradient in place."""
+
+    class InPlace(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    def step():
+        y = InPlace.apply(torch.ones(4, 4, requires_grad=True))
+        for _ in range(passes):
+            y.backward(torch.ones(4, 4), retain_graph=True)
+
+    register_op(InPlace, lambda args, kwargs, result: 100, backward=2)
+    assert count(step).model_flops == 100 + passes * 200
