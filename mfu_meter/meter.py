@@ -15,7 +15,7 @@ from mfu_meter.core.null import NullCore
 from mfu_meter.core.opening import open_core
 from mfu_meter.core.scopes import StepScope, UserPhases, timed_batches
 from mfu_meter.flops.models import as_models
-from mfu_meter.flops.overrides import NO_OVERRIDES, Overrides
+from mfu_meter.flops.overrides import NO_OVERRIDES, shared_overrides
 from mfu_meter.options import Keywords, read_options
 from mfu_meter.snapshot import Snapshot, snapshot_of
 from mfu_meter.torch_glue.private import is_dynamo_compiling, never_compiled
@@ -76,8 +76,10 @@ class Meter:
             return nullcontext()
         overrides = NO_OVERRIDES
         if samples is not None or tokens is not None or flops is not None:
-            overrides = Overrides(
-                self._amount("samples", samples), self._amount("tokens", tokens), self._amount("flops", flops)
+            overrides = shared_overrides(
+                None if samples is None else self._amount("samples", samples),
+                None if tokens is None else self._amount("tokens", tokens),
+                None if flops is None else self._amount("flops", flops),
             )
         scope = StepScope()  # filled in here, since a call to `__init__` would be a tenth of the step's cost
         scope.core, scope.batch, scope.overrides = self._core, batch, overrides

@@ -33,10 +33,10 @@ from mfu_meter.timing.phases import (
 from mfu_meter.timing.step import TRAIN, Step
 from mfu_meter.torch_glue.private import never_compiled, next_node_number
 
-# Marks are folded in batches, while the code for it is in the cache. The end of a step is the time for that, so a
-# phase folds only in a loop that takes no steps.
-_FOLD_AFTER_STEP = 256
-_FOLD_AFTER_PHASE = 512
+# Marks are folded in batches, since most of a small fold's time goes to cache misses. One of this size takes about
+# a millisecond. It is done as a step ends, and after a phase only in a loop that takes no steps.
+_FOLD_AFTER_STEP = 1024
+_FOLD_AFTER_PHASE = 2048
 # Splitting a step into parts takes three more marks, so quick steps are split only now and then. The stride is
 # prime, so that it does not keep landing on the same step of an accumulation cycle.
 _SPLIT_STRIDE = 31
@@ -59,6 +59,8 @@ class Recorder:
         self.checkpoints = CheckpointTimes()
         self.before_first_step: Callable[[], None] | None = None
         self.splits_every_step = False
+        # For marking by the host's clock without a call: after a step's own work, every call misses the cache.
+        self._marks, self._now, self._is_on_host = log.marks, log.now, True
         self._estimators = estimators
         self._flops_per_step = flops_per_step
         self._problems = problems
@@ -73,13 +75,13 @@ class Recorder:
 
     @never_compiled
     def begin_step(self, batch: Any, overrides: Overrides = NO_OVERRIDES, kind: str = TRAIN) -> bool:
-        loop, log = self.loop, self.log
+        loop = self.loop
         if loop.in_step and loop.is_free():
             self.abandon_step()  # it was interrupted, or it wraps smaller steps
         if loop.in_step or loop.thread is None or loop.phase == EVAL:
             return False
         try:
-            if get_ident() != loop.thread or kind != self.estimator.kind:
+            if get_ident() != loop.thread or kind is not self.estimator.kind:
                 self._take_up(kind)
             loop.in_step, loop.has_updated = True, False
             if self.before_first_step is not None:
@@ -88,11 +90,11 @@ class Recorder:
             loop.steps_begun += 1
             loop.outer_phases.append(loop.phase)
             loop.phase = STEP if loop.steps_begun < self._next_split else self._begin_split()
-            # The host's clock is inlined here and below: after a step's own work, every call misses the cache.
-            if log.is_on_host:
-                log.marks.append((log.now(), loop.phase, None))
+            if self._is_on_host:
+                now = self._now
+                self._marks.append((now(), loop.phase, None))
             else:
-                log.mark(loop.phase, None)
+                self.log.mark(loop.phase, None)
             if self._flops_per_step is not None and overrides.flops is None:
                 overrides = with_flops_per_step(overrides, self._flops_per_step, batch, self._problems)
             self.estimator.begin(batch, overrides)
@@ -113,7 +115,7 @@ class Recorder:
 
     @never_compiled
     def end_step(self) -> None:
-        loop, log, estimator = self.loop, self.log, self.estimator
+        loop, estimator = self.loop, self.estimator
         if not loop.in_step or loop.thread is None:
             return
         is_counted = estimator.counter is not None
@@ -131,16 +133,17 @@ class Recorder:
             loop.phase = loop.outer_phases.pop()
         else:
             loop.close_step_phase()
-        if log.is_on_host:
-            loop.last_step_at = now = log.now()
-            log.marks.append((now, loop.phase, step))
+        if self._is_on_host:
+            now = self._now
+            loop.last_step_at = now()
+            self._marks.append((loop.last_step_at, loop.phase, step))
         else:
-            loop.last_step_at = log.mark(loop.phase, step)
+            loop.last_step_at = self.log.mark(loop.phase, step)
         loop.in_step = False
         if is_counted or loop.steps_begun == 1:
             self._follow_device()
-        if len(log.marks) > _FOLD_AFTER_STEP:
-            log.fold_if_free()
+        if len(self._marks) > _FOLD_AFTER_STEP:
+            self.log.fold_if_free()
 
     @never_compiled
     def abandon_step(self, *, was_eval: bool = False) -> None:
@@ -237,6 +240,6 @@ class Recorder:
         peaks = self._estimators.records.peaks
         with self._problems.guard("starting the device's clock"):
             if peaks.device_info is not None:
-                self.log.follow_device(
+                self._is_on_host = not self.log.follow_device(
                     peaks.device_info.device, self.loop.phase, is_only_one=not peaks.several_devices
                 )

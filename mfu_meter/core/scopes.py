@@ -11,6 +11,7 @@ from mfu_meter.core.null import NullCore
 from mfu_meter.flops.overrides import Overrides
 from mfu_meter.timing import phases
 from mfu_meter.timing.phases import DATA_WAIT
+from mfu_meter.timing.step import TRAIN
 from mfu_meter.torch_glue.private import never_compiled
 
 Batch = TypeVar("Batch")
@@ -21,7 +22,10 @@ _LONGEST_PHASE_NAME = 100
 
 
 class StepScope:
-    """`Meter.step` fills its fields in."""
+    """`Meter.step` fills its fields in.
+
+    The core's step methods are attributes of its instance, which Python calls quicker once they are in a variable.
+    """
 
     __slots__ = ("_is_open", "batch", "core", "overrides")
     core: Core
@@ -36,12 +40,14 @@ class StepScope:
             core.problems.warn(
                 "a step began inside another, so the outer one is dropped. Wrap each micro-batch once."
             )
-        self._is_open = core.begin_step(batch, self.overrides)
+        begin_step = core.begin_step
+        self._is_open = begin_step(batch, self.overrides, TRAIN)
 
     @never_compiled
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._is_open and kind is None:
-            self.core.end_step()
+            end_step = self.core.end_step
+            end_step()
         elif self._is_open:
             self.core.abandon_step()
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mfu_meter.base.problems import Problems
@@ -14,6 +15,8 @@ class Overrides(NamedTuple):
 
 
 NO_OVERRIDES = Overrides()
+# Most loops say the same of every step, and finding a named tuple is quicker than making one.
+shared_overrides = lru_cache(Overrides)
 
 
 def with_flops_per_step(
@@ -21,7 +24,7 @@ def with_flops_per_step(
 ) -> Overrides:
     """With the FLOPs that the option `flops_per_step` gives for this batch, unless its function fails."""
     if not callable(option):
-        return Overrides(overrides.samples, overrides.tokens, option)
+        return shared_overrides(overrides.samples, overrides.tokens, option)
     try:
         flops = float(option(batch))
         if not 0 <= flops < math.inf:
@@ -29,4 +32,4 @@ def with_flops_per_step(
     except Exception as error:
         problems.failed("calling flops_per_step, so such steps are counted instead", error)
         return overrides
-    return Overrides(overrides.samples, overrides.tokens, flops)
+    return shared_overrides(overrides.samples, overrides.tokens, flops)

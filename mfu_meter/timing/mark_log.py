@@ -22,7 +22,6 @@ class MarkLog:
         self.now = time.monotonic
         self._clock = HostClock(self.now, self.marks)
         self.mark = self._clock.mark
-        self.is_on_host = True  # if so, appending to `marks` is the same as calling `mark`
         self._time = time
         self._problems = problems
         self._has_device = False
@@ -30,16 +29,20 @@ class MarkLog:
         self._is_folding = False
         self._stopped_at: float | None = None
 
-    def follow_device(self, device: torch.device, phase: str, *, is_only_one: bool) -> None:
-        """Stamp marks by an accelerator's clock from now on, if it has one. The first accelerator decides."""
+    def follow_device(self, device: torch.device, phase: str, *, is_only_one: bool) -> bool:
+        """Stamp marks by an accelerator's clock from now on, if it has one. The first accelerator decides.
+
+        Until this returns True, appending to `marks` with the time `now()` is the same as calling `mark`.
+        """
         if self._has_device or device.type == "cpu":
-            return
+            return isinstance(self._clock, DeviceClock)
         self._has_device = True
         if events := device_events.events_of(device) if is_only_one else None:
             self._clock = DeviceClock(self._time, self.marks, events, self._clock_failed)
-            self.mark, self.is_on_host = self._clock.mark, False
+            self.mark = self._clock.mark
             self.mark(ASIDE, None)  # the first event, from which the rest are measured
             self.mark(phase, None)
+        return events is not None
 
     def catch_up(self, patience_seconds: float = 0) -> bool:
         """For the training thread. False if the device has not got to the host's last mark."""

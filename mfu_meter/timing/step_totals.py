@@ -32,7 +32,7 @@ class StepTotals:
     @property
     def sums(self) -> Sums:
         """Of all kinds. It may be the running sums themselves, so copy it to keep it."""
-        return reduce(Sums.plus, self.by_kind.values())
+        return self.by_kind[TRAIN] if len(self.by_kind) == 1 else reduce(Sums.plus, self.by_kind.values())
 
     def add(self, step: Step, step_seconds: float, train_seconds: float | None) -> None:
         """Train time is the step's own and the wait before it. It is None for a step that is not timed."""

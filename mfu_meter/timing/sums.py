@@ -134,7 +134,10 @@ class Sums:
 
 
 def _merged(mine: Mapping[str, float], theirs: Mapping[str, float], times: int) -> dict[str, float]:
-    return {**mine, **{name: mine.get(name, 0) + times * amount for name, amount in theirs.items()}}
+    merged = dict(mine)
+    for name, amount in theirs.items():
+        merged[name] = merged.get(name, 0) + times * amount
+    return merged
 
 
 def ratio(part: float, whole: float) -> float | None:

@@ -78,6 +78,8 @@ class Timeline:
                 else:
                     self._book(phase, at - since, following)
                 since, phase = at, following
+                if note is None:
+                    continue
                 if type(note) is Step:
                     self._end_step(note, at)
                 elif isinstance(note, Note):

@@ -40,12 +40,9 @@ class CountedSamples:
             set()
         )  # the fingerprints that counted steps would have had without the counter
         self.variation = Variation.NONE
+        self.has_flops = False
         self._samples: deque[_Sample] = deque(maxlen=_MOST_SAMPLES)
         self._models: dict[int | None, ShapeModel] = {}
-
-    @property
-    def has_flops(self) -> bool:
-        return any(sample.work.flops for sample in self._samples)
 
     @property
     def varies(self) -> bool:
@@ -69,6 +66,7 @@ class CountedSamples:
             )
         self._samples.append(_Sample(signature, fingerprint, work))
         self.fingerprints = {sample.fingerprint for sample in self._samples}
+        self.has_flops = any(sample.work.flops for sample in self._samples)
         self._models.clear()
 
     def wants_count(self, signature: Signature) -> bool:

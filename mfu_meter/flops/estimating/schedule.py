@@ -33,7 +33,7 @@ class Schedule:
 
     @property
     def next_count(self) -> int:
-        return min([self.next_audit, *self._requests.values()])
+        return min(self.next_audit, *self._requests.values()) if self._requests else self.next_audit
 
     def afford(self, seconds: float) -> bool:
         """Whether there is a count to spare. If so it is spent."""
@@ -58,6 +58,8 @@ class Schedule:
             self._requests[fingerprint] = step
 
     def grants_request(self, step: int, seconds: float) -> bool:
+        if not self._requests:
+            return False
         self._requests = {
             key: start for key, start in self._requests.items() if step < start + _REQUEST_STEPS
         }
