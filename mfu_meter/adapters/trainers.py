@@ -24,7 +24,7 @@ class PicklesWithoutCore:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _core=NullCore())
-        if "_birth" in state:  # from version 0.1.0
+        if "_birth" in state:  # its name in the first release
             self._start_time = vars(self).pop("_birth")
 
 

@@ -27,6 +27,8 @@ ENDING_PATIENCE_SECONDS = 4
 
 
 class Measurement:
+    """From `start` to `stop`, torch is patched and the recorder takes steps. It can be read at any time."""
+
     def __init__(
         self, models: Models, options: Options, problems: Problems, time: Time, started: float
     ) -> None:

@@ -1,19 +1,29 @@
 """The share of a batch that is padding, sampled from attention masks without waiting for the device."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mfu_meter.flops.batches import padding_mask
 from mfu_meter.timing.device_events import events_of
 
-_TRIES = 8
+_TRIES = 8  # batches in a row without a mask, after which only one in this many is searched
+
+
+class _Copy(NamedTuple):
+    """A count on its way from the device. It may be read once `event` has completed."""
+
+    event: Any
+    real: torch.Tensor
+    positions: int
 
 
 class Padding:
+    """The training thread samples, and any thread may read `share`."""
+
     def __init__(self) -> None:
         self._real = self._positions = self._misses = 0
-        self._flying: tuple[Any, torch.Tensor, int] | None = None
+        self._in_flight: _Copy | None = None
 
     @property
     def share(self) -> float | None:
@@ -33,17 +43,17 @@ class Padding:
         events = events_of(mask.device)
         if events is None or events.is_capturing():
             return
-        if self._flying is not None:
-            event, real, positions = self._flying
+        if self._in_flight is not None:
+            event, real, positions = self._in_flight
             if not event.query():
                 return
             self._add(real, positions)
-        self._flying = events.new(), mask.count_nonzero().to("cpu", non_blocking=True), mask.numel()
-        events.record(self._flying[0])
+        self._in_flight = _Copy(events.new(), mask.count_nonzero().to("cpu", non_blocking=True), mask.numel())
+        events.record(self._in_flight.event)
 
     def release(self) -> None:
         """Drop the device's event."""
-        self._flying = None
+        self._in_flight = None
 
     def _add(self, real: torch.Tensor, positions: int) -> None:
         self._positions += positions

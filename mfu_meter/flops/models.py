@@ -20,9 +20,11 @@ def as_models(value: object) -> list[nn.Module]:
 
 
 class Models:
+    """The models that a meter was given or has found."""
+
     def __init__(self, models: list[nn.Module]) -> None:
         self._roots = [weakref.ref(model) for model in models]
-        self._owners: list[weakref.ref[nn.Module]] = []
+        self._owners: list[weakref.ref[nn.Module]] = []  # the modules that have parameters of their own
 
     def add(self, model: nn.Module) -> None:
         self._roots = [

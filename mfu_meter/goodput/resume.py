@@ -9,19 +9,25 @@ from mfu_meter.timing.history import Block, thinned
 
 @dataclass(frozen=True)
 class Past:
+    """The run's earlier attempts."""
+
     run: str | None = None  # None for a new run
     run_id: str | None = None
     totals: Totals = field(default_factory=Totals)
     at_last_checkpoint: Progress | None = None
     history: list[Block] = field(default_factory=list)
-    assumed: tuple[str, ...] = ()
+    assumed: tuple[str, ...] = ()  # clauses for one warning
 
 
 def past_of(
     ledger: Ledger | None, state: State | None, started_at: float, name: str | None, price: float | None
 ) -> Past:
     """`name` is the `run` option, and `started_at` is this process's start, in seconds since the epoch."""
-    past = _with_checkpoint(ledger, state, started_at, name) if state else _without(ledger, started_at, name)
+    past = (
+        _with_checkpoint(ledger, state, started_at, name)
+        if state
+        else _without_checkpoint(ledger, started_at, name)
+    )
     if past.run_id is None or price is None or past.totals.price_per_hour is not None:
         return past
     assumed = (*past.assumed, "earlier attempts had no price_per_hour, so they are billed at this one's")
@@ -49,7 +55,7 @@ def _with_checkpoint(ledger: Ledger | None, state: State, started_at: float, nam
     return _restart(latest, state.totals.kept, started_at, assumed, ledger.history if ledger else [])
 
 
-def _without(ledger: Ledger | None, started_at: float, name: str | None) -> Past:
+def _without_checkpoint(ledger: Ledger | None, started_at: float, name: str | None) -> Past:
     if ledger is None or name not in (None, ledger.run):
         return Past()
     if ledger.finished:
@@ -67,7 +73,7 @@ def _restart(
     latest: State, kept: Progress, started_at: float, assumed: list[str], history: list[Block]
 ) -> Past:
     gap = started_at - latest.saved_at
-    if gap < -1:
+    if gap < -1:  # hosts that keep their clocks in step still differ by a little
         assumed.append(
             f"this host's clock is {-gap:,.0f} s behind the run's last record, so no downtime is added"
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from dataclasses import replace
+from typing import NamedTuple
 
 from mfu_meter.base.problems import Problems
 from mfu_meter.goodput.resume import Past, past_of
@@ -14,6 +15,13 @@ from mfu_meter.options import Options
 from mfu_meter.timing.history import Block
 from mfu_meter.timing.reading import Reading
 from mfu_meter.timing.sums import ratio
+
+
+class _Rollback(NamedTuple):
+    """A checkpoint that was loaded after this process had taken steps."""
+
+    loaded: Progress
+    own: Progress  # this process's at that time, which no longer counts
 
 
 class Run:
@@ -30,9 +38,8 @@ class Run:
         self._lock = threading.RLock()
         self._ledger: Ledger | None = None
         self._state: State | None = None
-        self._leader: Ledger | None = None
-        # After a load in mid-run: what was loaded, and this process's own progress at that time.
-        self._rollback: tuple[Progress, Progress] | None = None
+        self._leader: Ledger | None = None  # rank 0's of this launch, whose word on the past is final
+        self._rollback: _Rollback | None = None
         self._at_last_checkpoint: Progress | None = None
         self._saves_state = False
 
@@ -49,6 +56,7 @@ class Run:
         return self._leader is not None
 
     def found(self, ledger: Ledger | None) -> None:
+        """What the run's folder holds, from the writer's thread."""
         with self._lock:
             self.awaits_ledger = False
             if ledger is None or self.rank_info.rank == 0 or not self._is_of_this_launch(ledger):
@@ -69,18 +77,24 @@ class Run:
                 self._state, self._rollback = state, None
                 self.resolve_resume()
             if is_own or reading.sums.steps:
-                self._rollback = (state.totals if is_own else self.past.totals).kept, self._own(reading).kept
+                self._rollback = _Rollback(
+                    (state.totals if is_own else self.past.totals).kept, self._own(reading).kept
+                )
 
     def totals(self, reading: Reading) -> Totals:
         own, rollback = self._own(reading), self._rollback
         totals = self.past.totals.then(own)
-        return replace(totals, kept=rollback[0].plus(own.kept.plus(rollback[1], -1))) if rollback else totals
+        return (
+            replace(totals, kept=rollback.loaded.plus(own.kept.plus(rollback.own, -1)))
+            if rollback
+            else totals
+        )
 
     def goodput(self, step_seconds: float, wall_seconds: float) -> float | None:
         """What `totals` would give, from this process's two figures alone."""
         kept = self.past.totals.kept.spend.seconds
         if rollback := self._rollback:
-            kept = rollback[0].spend.seconds - rollback[1].spend.seconds
+            kept = rollback.loaded.spend.seconds - rollback.own.spend.seconds
         earlier = sum(spend.seconds for spend in self.past.totals.spent.values())
         return ratio(kept + step_seconds, earlier + wall_seconds)
 

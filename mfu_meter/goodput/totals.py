@@ -9,11 +9,14 @@ from mfu_meter.timing.phases import DOWNTIME, LOST, OVERFLOW, STEP
 from mfu_meter.timing.reading import Reading
 from mfu_meter.timing.sums import ratio
 
-_MOST_PHASES = 64
+_MOST_PHASES = 64  # over all restarts, each of which may bring new names
+_MOST_PEAKLESS_SHARE = 0.01  # of the FLOPs; leaving more out would lower effective MFU by over a hundredth
 
 
 @dataclass(frozen=True)
 class Spend:
+    """Wall time, that time on all devices, and what it cost."""
+
     seconds: float = 0
     device_seconds: float = 0
     cost: float = 0
@@ -36,7 +39,7 @@ class Progress:
     spend: Spend = Spend()
     ideal_seconds: float = 0  # what a rank's FLOPs would have taken at peak
     flops: float = 0
-    peakless_flops: float = 0
+    peakless_flops: float = 0  # those whose peak is not known
     tokens: float = 0
 
     def plus(self, other: Progress, times: float = 1) -> Progress:
@@ -69,6 +72,7 @@ class Totals:
         return Totals(spent, kept, 0, reading.checkpoints, price_per_hour)
 
     def then(self, later: Totals) -> Totals:
+        """These totals, followed by a later attempt's."""
         spent = dict(self.spent)
         for phase, spend in later.spent.items():
             if phase not in spent and phase not in phases.OF_A_RUN and len(spent) >= _MOST_PHASES:
@@ -92,6 +96,7 @@ class Totals:
         return replace(self, spent=spent, kept=kept, price_per_hour=price_per_hour)
 
     def holds(self, progress: Progress) -> bool:
+        """Whether enough step time was spent to have made this progress."""
         return progress.spend.seconds <= self.spent.get(STEP, Spend()).seconds + 1e-6
 
     @property
@@ -115,5 +120,7 @@ class Totals:
 
     @property
     def effective_mfu(self) -> float | None:
-        has_peak = self.kept.ideal_seconds > 0 and self.kept.peakless_flops <= 0.01 * self.kept.flops
+        has_peak = (
+            self.kept.ideal_seconds > 0 and self.kept.peakless_flops <= _MOST_PEAKLESS_SHARE * self.kept.flops
+        )
         return ratio(self.kept.ideal_seconds, self.total.seconds) if has_peak else None

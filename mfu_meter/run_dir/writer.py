@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from mfu_meter.base.background import Worker, within
 from mfu_meter.base.problems import Problems
@@ -14,26 +15,41 @@ from mfu_meter.run_dir.folder import Folder
 from mfu_meter.run_dir.rank_files import RankFiles
 from mfu_meter.snapshot import Details
 
-_LEDGER_SECONDS = 1.5
-_READ_SECONDS = 1.0
-_FOLLOWING_TRIES = 100
+_LEDGER_SECONDS = 1.5  # about the most that a `kill -9` can turn from steps into downtime
+_READ_SECONDS = 1.0  # for which the caller waits for the disk; a healthy one answers far sooner
+_FOLLOWING_TRIES = 100  # a few minutes, after which a rank takes it that it shares no disk with rank 0
+_RANK_FILES_PER_SECOND = 50  # of a whole job, to spare the filesystem
+_LONGEST_RANK_SECONDS = 300
+
+
+class _Found(NamedTuple):
+    """The ledger that was in the folder, with its bytes in case it must be set aside after it is written over."""
+
+    ledger: Ledger
+    original: bytes
 
 
 class RunDirWriter:
+    """Rank 0 holds the folder's lock and writes the ledger, and every rank writes a file of its own.
+
+    After `__init__`, only the worker's thread touches its state, except that any thread may call `peers`.
+    """
+
     def __init__(self, path: Path, run: Run, details: Callable[[], Details], problems: Problems) -> None:
-        self._home = self._folder = Folder(path)
+        self._home = self._folder = Folder(path)  # they differ if another live job has the first
         self._run = run
         self._details = details
         self._problems = problems
-        self._is_busy = self._is_open = self._has_tidied = self._has_written = False
-        self._found: tuple[Ledger, bytes] | None = None
+        self._is_taken = self._is_open = self._has_removed_old_ranks = self._has_written = False
+        self._found: _Found | None = None
         self._following_tries = _FOLLOWING_TRIES
         self._rank_due = 0.0
         self._has_looked = threading.Event()
         run.awaits_ledger = True
-        # A large job's ranks write less often, to spare the filesystem.
-        self._rank_seconds = min(_LEDGER_SECONDS + run.rank_info.world_size / 50, 300) - 0.1
-        self.worker = Worker(f"writing to run_dir {path}", self._keep, _LEDGER_SECONDS, problems)
+        period_seconds = _LEDGER_SECONDS + run.rank_info.world_size / _RANK_FILES_PER_SECOND
+        # A little less, so that a write that is due does not just miss the worker's tick.
+        self._rank_seconds = min(period_seconds, _LONGEST_RANK_SECONDS) - 0.1
+        self.worker = Worker(f"writing to run_dir {path}", self._write, _LEDGER_SECONDS, problems)
         if not self._has_looked.wait(_READ_SECONDS):
             problems.warn(
                 f"run_dir {path} is slow to answer. Training goes on, and its ledger is read later."
@@ -48,7 +64,7 @@ class RunDirWriter:
             self._problems.warn(f"{first}, so the report leaves it out{more}.", key="rank files")
         return files
 
-    def _keep(self) -> None:
+    def _write(self) -> None:
         is_leader, details = self._run.rank_info.rank == 0, None
         try:
             try:
@@ -61,8 +77,8 @@ class RunDirWriter:
             if self._run.is_resolved and (details.closed or time.monotonic() >= self._rank_due):
                 self._rank_due = time.monotonic() + self._rank_seconds
                 self._folder.write_rank(details)
-                if is_leader and not self._has_tidied:
-                    self._has_tidied = True
+                if is_leader and not self._has_removed_old_ranks:
+                    self._has_removed_old_ranks = True
                     self._folder.remove_ranks(but_of_launch=details.launch)
         finally:
             if (details or self._details()).closed:
@@ -73,10 +89,10 @@ class RunDirWriter:
             return
         try:
             self._home.unlock()
-            self._is_busy = not self._home.lock()
+            self._is_taken = not self._home.lock()
         finally:  # a ledger is worth reading even from a disk that takes no writes
             if self._run.awaits_ledger:
-                self._run.found(None if self._is_busy else self._read_ledger())
+                self._run.found(None if self._is_taken else self._read_ledger())
         self._is_open = True
 
     def _read_ledger(self) -> Ledger | None:
@@ -85,7 +101,7 @@ class RunDirWriter:
         except Unreadable as reason:
             self._set_aside(str(reason), None)
             return None
-        self._found = (ledger, self._home.ledger_path.read_bytes()) if ledger else None
+        self._found = _Found(ledger, self._home.ledger_path.read_bytes()) if ledger else None
         return ledger
 
     def _set_aside(self, reason: str, original: bytes | None) -> None:
@@ -98,12 +114,12 @@ class RunDirWriter:
     def _write_ledger(self, details: Details) -> bool:
         """False while it is too early to tell whose folder this is."""
         run = self._run
-        displaces = self._found is not None and self._found[0].run_id != run.past.run_id
-        if (displaces or self._is_busy) and not run.is_resolved:
+        displaces = self._found is not None and self._found.ledger.run_id != run.past.run_id
+        if (displaces or self._is_taken) and not run.is_resolved:
             return False
-        if self._found and self._found[0].finished and not (displaces or details.reading.sums.steps):
+        if self._found and self._found.ledger.finished and not (displaces or details.reading.sums.steps):
             return False  # a relaunch that finds nothing left to do must not spoil the finished figures
-        if self._is_busy and self._folder is self._home:
+        if self._is_taken and self._folder is self._home:
             self._folder = self._home.beside(run.rank_info.launch)
             self._problems.warn(
                 f"another live job is using run_dir {self._home.path}, so this one writes to "

@@ -14,12 +14,13 @@ from mfu_meter.timing.marks import Mark, Note
 from mfu_meter.timing.phases import ASIDE, DATA_WAIT, FORWARD, OTHER, STEP
 from mfu_meter.timing.step import Step
 
-_POOL = 256
-_RESERVE = 64  # more events, for the rare marks that a merged interval must not cross
-_ROUTINE = phases.IN_STEP | {OTHER, DATA_WAIT}
+# Events in flight. That is dozens of steps, and a host is seldom further ahead. Beyond it, marks go without one.
+_MOST_EVENTS = 256
+_RESERVE_EVENTS = 64  # more, for the marks of other phases, whose time must not be shared out among steps
+_ROUTINE = phases.IN_STEP | {OTHER, DATA_WAIT}  # the phases of every step
 _INSTANT_SECONDS = 20e-6  # too short for the host to have launched work of any weight
 _FRESH_SECONDS = 0.02  # events are read at any mark that comes this long after they last were
-_POLL_SECONDS = 0.001
+_POLL_SECONDS = 0.001  # the most that waiting for the device can overshoot
 
 
 class Time(NamedTuple):
@@ -33,6 +34,8 @@ def system_time() -> Time:
 
 
 class HostClock:
+    """Stamps a mark as it is made. That is right where work is done by the time its call returns."""
+
     def __init__(self, now: Callable[[], float], marks: deque[Mark]) -> None:
         self._now = now
         self._marks = marks
@@ -75,8 +78,20 @@ class _Pending(NamedTuple):
     note: Step | Note | None
 
 
+class _Reached(NamedTuple):
+    """The latest event that the device has completed. The next one is measured from it."""
+
+    event: Any
+    mark: _Pending
+    device_time: float  # on the host's scale
+
+
 class DeviceClock(HostClock):
-    """Records an event at each mark, and reads it once it has completed. It never waits unless told to."""
+    """Records an event at each mark, and reads it once it has completed. It never waits unless told to.
+
+    A mark is first `_eventless`, then `_in_flight` with the next event that is recorded, and is passed on to the
+    timeline, in order, when that event is read. Only the training thread touches the events.
+    """
 
     def __init__(
         self,
@@ -91,11 +106,13 @@ class DeviceClock(HostClock):
         self._events: Events | None = events
         self._failed = failed
         self._is_busy = self._step_has_begun = False
-        self._free: list[Any] = []
-        self._flying: deque[tuple[Any, list[_Pending]]] = deque()  # an event is at its last mark
+        self._free: list[Any] = []  # events that have been read, to record again
+        self._in_flight: deque[tuple[Any, list[_Pending]]] = (
+            deque()
+        )  # each event was recorded at the last of its marks
         self._eventless: list[_Pending] = []
         self._latest: _Pending | None = None
-        self._reached: tuple[Any, _Pending, float] | None = None  # an event, its mark, its device time
+        self._reached: _Reached | None = None
 
     def mark(self, phase: str, note: Step | Note | None) -> float:
         if self._events is None:
@@ -106,23 +123,23 @@ class DeviceClock(HostClock):
         self._step_has_begun |= phase in (STEP, FORWARD)
         routine = before is not None and phase in _ROUTINE and before.phase in _ROUTINE
         if before and routine and before.phase == OTHER and _is_instant(before, mark):
-            return mark.host_time
+            return mark.host_time  # the gap between two steps is not worth an event
         self._use_events(self._stamp, routine, note is not None)
         return mark.host_time
 
     def catch_up(self, patience_seconds: float = 0) -> bool:
         self._use_events(self._catch_up, patience_seconds)
-        return not (self._flying or self._eventless)
+        return not (self._in_flight or self._eventless)
 
     def ahead(self) -> list[tuple[float, str]]:
-        return [mark[:2] for mark in self._pending()]
+        return [(mark.host_time, mark.phase) for mark in self._pending()]
 
     def release(self) -> int:
         """Events must be gone before a worker is forked, since CUDA aborts a child that frees one."""
         return self._fall_back(credits_steps=False)
 
     def _pending(self) -> list[_Pending]:
-        return [mark for _, marks in tuple(self._flying) for mark in marks] + self._eventless
+        return [mark for _, marks in tuple(self._in_flight) for mark in marks] + self._eventless
 
     def _use_events(self, action: Callable[..., None], *args: Any) -> None:
         if self._events is None or self._is_busy:  # a signal handler may call in the middle of a call
@@ -139,7 +156,7 @@ class DeviceClock(HostClock):
             if self._events is not None:
                 self._fall_back(credits_steps=True)
                 self._failed(error)
-        if self._events is None:  # that handler may have closed the meter
+        if self._events is None:  # a signal handler may have closed the meter meanwhile
             self.release()
 
     def _stamp(self, events: Events, routine: bool, has_note: bool) -> None:
@@ -149,59 +166,59 @@ class DeviceClock(HostClock):
         is_due = self._eventless[-1].host_time - self._collected_at > _FRESH_SECONDS
         if (is_due or not routine) and self._stamp_if_idle(events):
             return
-        self._record(events, _POOL if routine else _POOL + _RESERVE)
-        if has_note or is_due or not routine or len(self._flying) >= _POOL:
+        self._record(events, _MOST_EVENTS if routine else _MOST_EVENTS + _RESERVE_EVENTS)
+        if has_note or is_due or not routine or len(self._in_flight) >= _MOST_EVENTS:
             self._collect()
 
     def _stamp_if_idle(self, events: Events) -> bool:
-        """An idle device is at the mark already, though its event would say so only after the host had left."""
+        """An idle device is at the mark already, so pass it on now. Its event would complete only after this call."""
         if self._reached is None or not events.is_idle():
             return False
         self._collect()
-        if self._flying:  # on another stream
+        if self._in_flight:  # those events are on another stream, which is not idle
             return False
         (earlier, first, start), marks = self._reached, self._eventless
         events.record(earlier)
         at = self._pass_on(first, marks, start, max(marks[-1].host_time - start, 0))
-        self._reached, self._eventless = (earlier, marks[-1], at), []
+        self._reached, self._eventless = _Reached(earlier, marks[-1], at), []
         return True
 
     def _catch_up(self, events: Events, patience_seconds: float) -> None:
         if patience_seconds and self._eventless and self._latest:
             self._latest = _Pending(self._now(), self._latest.phase, None)
             self._eventless.append(self._latest)
-            self._record(events, len(self._flying) + 1)
+            self._record(events, len(self._in_flight) + 1)
         self._collect()
         # Polled, because `synchronize` has no timeout and keeps signal handlers from running.
         polls = 0
-        while self._flying and polls < patience_seconds / _POLL_SECONDS:
-            before = len(self._flying)
+        while self._in_flight and polls < patience_seconds / _POLL_SECONDS:
+            before = len(self._in_flight)
             self._sleep(_POLL_SECONDS)
             self._collect()
-            polls = polls + 1 if len(self._flying) == before else 0
+            polls = polls + 1 if len(self._in_flight) == before else 0
 
     def _record(self, events: Events, most: int) -> None:
-        if len(self._flying) < most:
+        if len(self._in_flight) < most:
             event = self._free.pop() if self._free else events.new()
             events.record(event)
-            self._flying.append((event, self._eventless))
+            self._in_flight.append((event, self._eventless))
             self._eventless = []
 
     def _collect(self) -> None:
         self._collected_at = self._now()
-        while self._flying and self._flying[0][0].query():
-            event, marks = self._flying[0]
+        while self._in_flight and self._in_flight[0][0].query():
+            event, marks = self._in_flight[0]
             if self._reached is None:
                 self._marks.extend(marks)
                 at = marks[-1].host_time
             else:
                 earlier, first, start = self._reached
-                # In float32 milliseconds, so only neighbours are compared.
+                # Events measure in float32 milliseconds, which is too coarse for any but neighbours.
                 seconds = min(max(earlier.elapsed_time(event) / 1000, 0), self._now() - start)
                 at = self._pass_on(first, marks, start, seconds)
                 self._free.append(earlier)
-            self._flying.popleft()
-            self._reached = event, marks[-1], at
+            self._in_flight.popleft()
+            self._reached = _Reached(event, marks[-1], at)
 
     def _pass_on(self, first: _Pending, marks: list[_Pending], at: float, seconds: float) -> float:
         """Share the device's `seconds` between the intervals that end at `marks`."""
@@ -223,12 +240,12 @@ class DeviceClock(HostClock):
     def _fall_back(self, *, credits_steps: bool) -> int:
         """Pass on what is pending at the host's times, and drop every event. Returns the pending steps."""
         self._events, pending = None, self._pending()
-        at = self._reached[2] if self._reached else -math.inf
+        at = self._reached.device_time if self._reached else -math.inf
         for host_time, phase, note in pending:
             is_dropped = isinstance(note, Step) and not credits_steps
             self._marks.append((max(at, host_time), phase, Note.ABANDONED if is_dropped else note))
         self._eventless, self._free, self._reached = [], [], None
-        self._flying.clear()
+        self._in_flight.clear()
         return sum(isinstance(mark.note, Step) for mark in pending)
 
 
@@ -237,7 +254,10 @@ def _is_instant(begin: _Pending, end: _Pending) -> bool:
 
 
 def _weights(intervals: list[tuple[_Pending, _Pending]]) -> list[float]:
-    """Marks go without events when the device is far behind, and it then spends its time on steps."""
+    """How one event's time is shared among several intervals.
+
+    Marks go without events when the device is far behind, and it then spends its time on steps and not on waits.
+    """
     busy = [float(begin.phase not in (OTHER, DATA_WAIT)) for begin, _ in intervals]
     waiting = [
         0.0 if _is_instant(begin, end) else end.host_time - begin.host_time for begin, end in intervals

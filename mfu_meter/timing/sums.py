@@ -25,14 +25,14 @@ class Sums:
     model_flops: float | None = None
     recomputed_flops: float = 0
     checkpointed_flops: float = 0
-    estimated_flops: float = 0
+    estimated_flops: float = 0  # of steps whose count is not exact
     ideal_seconds: float = 0  # what the FLOPs would have taken at peak
-    peakless_flops: float = 0
+    peakless_flops: float = 0  # whose peak is not known
     unknown_steps: int = 0  # whose FLOPs are not known
     # Timed steps.
     timed_steps: int = 0
-    timed_seconds: float = 0
-    timed_step_seconds: float = 0
+    timed_seconds: float = 0  # train time: the steps, and the waits before them
+    timed_step_seconds: float = 0  # the steps alone
     timed_tokens: float = 0
     # Timed steps whose FLOPs are known.
     known_flops: float = 0
@@ -43,7 +43,7 @@ class Sums:
     rated_seconds: float = 0
     rated_step_seconds: float = 0
     rated_ideal_seconds: float = 0
-    capacity_flops: float = 0
+    capacity_flops: float = 0  # train time x peak
     bf16_ideal_seconds: float = 0
     bf16_capacity_flops: float = 0
     # Timed steps that were split into parts.
@@ -97,7 +97,9 @@ class Sums:
         return Sums(*vars(self).values())
 
     def plus(self, other: Sums, times: int = 1) -> Sums:
-        *numbers, _ = zip(vars(self).values(), vars(other).values(), strict=True)
+        *numbers, _ = zip(
+            vars(self).values(), vars(other).values(), strict=True
+        )  # the last is `part_seconds`
         added: list[Any] = [
             mine if theirs is None else (mine or 0) + times * theirs for mine, theirs in numbers
         ]

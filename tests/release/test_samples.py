@@ -21,8 +21,14 @@ from tests.support.programs import scrape
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 SAMPLES = Path(__file__).with_name("samples")
-# A module that a pickle names can never be moved again. Anything under `mfu_meter.adapters` is allowed too.
-PICKLED_MODULES = {"mfu_meter.huggingface", "mfu_meter.lightning", "mfu_meter.meter", "mfu_meter.options"}
+# A module that a pickle names can never be moved again.
+PICKLED_MODULES = {
+    "mfu_meter.huggingface",
+    "mfu_meter.lightning",
+    "mfu_meter.meter",
+    "mfu_meter.options",
+    "mfu_meter.adapters.start_time",
+}
 
 
 def fit_lightning(callback, in_each_step):
@@ -97,7 +103,7 @@ def test_a_new_pickle_names_only_modules_that_stay_where_they_are(library):
         with Meter(enabled=enabled) as meter:
             named |= modules_named_by(SimpleNamespace(meter=meter))
     assert kind.__module__ in named
-    assert {name for name in named - PICKLED_MODULES if name.split(".")[1:2] != ["adapters"]} == set()
+    assert named <= PICKLED_MODULES
 
 
 def stored(library):

@@ -19,7 +19,7 @@ def holds_weights(saved: object, trained: Iterable[Sequence[Tensor]]) -> bool:
 
 
 def _cover(sizes: list[int], weights: Sequence[Tensor]) -> bool:
-    """Most of them is enough: some scripts leave out an embedding, or all but their adapters."""
+    """Over half of the weights, by number or by size, is enough: some scripts leave out an embedding."""
     wanted = _sizes(weights)
     if not any(len(weight.shape) > 1 for weight in weights if not is_lazy(weight)):
         return 2 * sum(sizes) > sum(wanted)  # FSDP and ZeRO keep flat shards, and save other shapes

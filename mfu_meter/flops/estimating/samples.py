@@ -34,6 +34,8 @@ class _Sample(NamedTuple):
 
 
 class CountedSamples:
+    """The latest counts of one kind of step, with the models in one state. For the training thread."""
+
     def __init__(self) -> None:
         self.fingerprints: set[int] = set()
         self.aliases: set[int] = (
