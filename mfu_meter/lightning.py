@@ -9,8 +9,9 @@ from mfu_meter.adapters import handover, lightning_private
 from mfu_meter.adapters.lightning_loops import wrap_loops
 from mfu_meter.adapters.lightning_private import logging_step
 from mfu_meter.adapters.start_time import StartTime
-from mfu_meter.adapters.trainers import PicklesWithoutCore, run_folder_in
+from mfu_meter.adapters.trainers import run_folder_in
 from mfu_meter.core.exit_status import is_failure
+from mfu_meter.core.interface import Core
 from mfu_meter.core.null import NullCore
 from mfu_meter.core.opening import open_core
 from mfu_meter.meter import Meter
@@ -32,20 +33,20 @@ _BAR_SECONDS = 0.5  # between updates of the progress bar's MFU, which is as fas
 _EAGER_BAR_STEPS = 10  # until the first MFU is known, the bar is offered one after each of these steps
 
 
-class MFUCallback(PicklesWithoutCore, Callback):
+class MFUCallback(Callback):
     """Meters each `Trainer.fit`. It takes the options of docs/options.md.
 
     MFU shows in the progress bar. The Trainer's loggers get `mfu`, `tflops_per_second`,
     `tokens_per_second` and `goodput`. Its state goes into checkpoints, so goodput covers restarts.
     """
 
+    _fit_core: Core = NullCore()  # a live one only during a fit, and never in a pickle
     _steps_are_wrapped = True  # otherwise the batch hooks begin and end them
 
     def __init__(self, **options: Unpack[Keywords]) -> None:
         self._options = read_options(options)
-        self._start_time = StartTime()
-        self._core = NullCore()  # live only during a fit
-        self._meter = Meter._of(self._core)
+        self._birth = StartTime()  # released pickles have it under this name
+        self._meter = Meter._of(self._fit_core)
         self._state: dict[str, Any] = {}  # loaded before a fit
         self._handover = handover.new_path(self)
         self._bar_due = 0.0
@@ -55,19 +56,19 @@ class MFUCallback(PicklesWithoutCore, Callback):
     @property
     def meter(self) -> Meter:
         """The meter of the current fit, or of the last one."""
-        is_waiting_parent = not self._is_fitting and os.getpid() == self._start_time.pid
+        is_waiting_parent = isinstance(self._fit_core, NullCore) and os.getpid() == self._birth.pid
         if is_waiting_parent and (left := handover.pick_up(self._handover)):
             self._meter = Meter._of(left)
-            self._start_time.pop()
+            self._birth.pop()
         return self._meter
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
         self._close(failed=True)
-        created_at = self._start_time.pop()
+        created_at = self._birth.pop()
         wants_folder = not (getattr(trainer, "fast_dev_run", False) or trainer.barebones)
-        core = self._core = open_core(
+        core = self._fit_core = open_core(
             [pl_module],
             self._options,
             created_at=None if os.path.exists(self._handover) else created_at,  # a worker's fit has used it
@@ -83,19 +84,19 @@ class MFUCallback(PicklesWithoutCore, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._epoch_loop = lightning_private.epoch_loop(trainer)
-        logs_here = self._is_fitting and trainer.loggers and trainer.is_global_zero
+        logs_here = self._fit_core.is_open and trainer.loggers and trainer.is_global_zero
         self._log_every = trainer.log_every_n_steps if logs_here else 0  # type: ignore[attr-defined]
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if not self._steps_are_wrapped:
-            self._core.begin_step(batch)
+            self._fit_core.begin_step(batch)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        core = self._core
+        core = self._fit_core
         if not self._steps_are_wrapped:
             core.end_step()
         try:
@@ -112,7 +113,8 @@ class MFUCallback(PicklesWithoutCore, Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if not (checkpoint.get("callbacks") or {}).get(self.state_key):
-            self._core.load_state_dict(None)  # Lightning will not call `load_state_dict`, which would warn
+            # Lightning will not call `load_state_dict`, so the core would not warn of the missing state.
+            self._fit_core.load_state_dict(None)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close(failed=is_failure(exception))
@@ -126,25 +128,22 @@ class MFUCallback(PicklesWithoutCore, Callback):
         return self._state or self.meter.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._state = {} if self._is_fitting else state_dict
-        self._core.load_state_dict(state_dict)
+        self._state = state_dict if isinstance(self._fit_core, NullCore) else {}
+        self._fit_core.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_epoch_loop": None, "_log_every": 0}
-
-    @property
-    def _is_fitting(self) -> bool:
-        return not isinstance(self._core, NullCore)
+        state = {name: value for name, value in vars(self).items() if name != "_fit_core"}
+        return {**state, "_epoch_loop": None, "_log_every": 0}
 
     def _log(self, trainer: Trainer) -> None:
         if not lightning_private.is_accumulating(trainer):
-            figures = self._core.recent()
+            figures = self._fit_core.recent()
             for logger in trainer.loggers:
                 logger.log_metrics(figures, step=logging_step(self._epoch_loop))
 
     def _show(self, trainer: Trainer, now: float) -> None:
         is_shown = trainer.progress_bar_callback is not None and trainer.is_global_zero
-        mfu = self._core.recent().get("mfu") if is_shown else None
+        mfu = self._fit_core.recent().get("mfu") if is_shown else None
         if mfu is not None:
             trainer.progress_bar_metrics["mfu"] = mfu
         self._eager_bar_steps -= 1
@@ -152,12 +151,11 @@ class MFUCallback(PicklesWithoutCore, Callback):
             self._bar_due = now + _BAR_SECONDS
 
     def _close(self, *, failed: bool) -> None:
-        if not self._is_fitting:
+        if isinstance(self._fit_core, NullCore):
             return
-        core, self._core, self._epoch_loop, self._log_every = self._core, NullCore(), None, 0
+        core, self._fit_core, self._epoch_loop, self._log_every = self._fit_core, NullCore(), None, 0
         core.close(failed=failed)
-        if (
-            os.getpid() != self._start_time.pid == os.getppid()
-        ):  # this is a worker that the callback's maker spawned
+        # In a worker that the callback's maker has spawned.
+        if os.getpid() != self._birth.pid == os.getppid():
             with core.problems.guard("handing the last figures to the parent process"):
                 handover.leave(self._handover, core)

@@ -134,8 +134,10 @@ class Meter:
         return _switched_off, ()
 
     def _amount(self, name: str, value: Any) -> float | None:
-        if value is None or (type(value) is int and value >= 0):
+        if type(value) is int and value >= 0:
             return value
+        if not self._core.is_open:
+            return None
         try:
             if getattr(value, "is_cpu", True) and 0 <= float(value) < math.inf:
                 return float(value)

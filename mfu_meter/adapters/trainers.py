@@ -5,27 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mfu_meter.adapters.start_time import StartTime
 from mfu_meter.base.files import file_name
 from mfu_meter.core.interface import Core
-from mfu_meter.core.null import NullCore
 from mfu_meter.core.scopes import PhaseScope
 from mfu_meter.torch_glue.patches import Wrap
-
-
-class PicklesWithoutCore:
-    """Trainers pickle their callbacks, to spawn workers or to save themselves. A live core stays behind."""
-
-    _core: Core
-    _start_time: StartTime
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_core"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _core=NullCore())
-        if "_birth" in state:  # its name in the first release
-            self._start_time = vars(self).pop("_birth")
 
 
 def run_folder_in(output_folder: object) -> Callable[[str], Path] | None:

@@ -37,5 +37,5 @@ def _watch_exits(until: Cleanup) -> None:
     patch(until, _sitebuiltins.Quitter, "__call__", _telling_of_quit)
 
 
-# Users are called with an `Ending` at each `sys.exit`, `exit` and `quit`.
+# Its listeners are called with an `Ending` at each `sys.exit`, `exit` and `quit`.
 exits = Shared(_watch_exits)

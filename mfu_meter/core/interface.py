@@ -15,7 +15,10 @@ from mfu_meter.timing.step import TRAIN
 
 
 class Core(Protocol):
-    """Steps and phases are for the training thread, and never raise or wait. The rest is for any thread."""
+    """Steps and phases are for the training thread, and never wait. The rest is for any thread.
+
+    No method raises anything of its own, except under the option `strict`.
+    """
 
     loop: LoopState  # to read, never to write
     models: Models

@@ -207,8 +207,10 @@ class LiveCore:
 
     def _ending_by(self, error: BaseException | None) -> Ending:
         """A `sys.exit(0)` in a signal handler is a failure, which its exception does not show."""
+        if is_failure(error):
+            return Ending(True)
         last_exit = self._standing_exit if type(error) is SystemExit else None
-        return last_exit if last_exit and last_exit.failed else Ending(is_failure(error))
+        return last_exit or Ending(False)
 
     def _end(self, how: Ending) -> None:
         if not self.is_open:

@@ -48,8 +48,12 @@ class Measurement:
 
     def stop(self) -> None:
         """For any thread, and as often as need be."""
+        # Run from the last to the first, and before the patches are undone.
         self._cleanup.add(mode_stack.remove_stopped)
-        self._cleanup.add(self._let_go)
+        self._cleanup.add(self.log.stop)
+        self._cleanup.add(self._padding.release)
+        self._cleanup.add(self.recorder.estimator.abandon)
+        self._cleanup.add(setattr, self._loop, "thread", None)
         try:
             if self._loop.thread is not None and self._loop.is_free():
                 self.recorder.abandon_step()
@@ -99,12 +103,6 @@ class Measurement:
             doubts=self.estimators.doubts,
             padding_share=self._padding.share,
         )
-
-    def _let_go(self) -> None:
-        self._loop.thread = None
-        self.recorder.estimator.abandon()
-        self._padding.release()
-        self.log.stop()
 
     def _on_wall(self, moment: float | None) -> float | None:
         # Against the wall clock as it is now, which is the one that Prometheus will subtract it from.

@@ -66,9 +66,8 @@ class Recorder:
         self._problems = problems
         self._next_split = 0  # the number of the next step that is split into parts
         self._paused_at_node = 0  # the node number at which a phase paused the counter
-        self._extra_batches: list[
-            tuple[int | None, int | None]
-        ] = []  # the open step's, as samples and tokens
+        # The open step's further batches, each as its samples and tokens.
+        self._extra_batches: list[tuple[int | None, int | None]] = []
 
     def move_here(self) -> None:
         self.loop.thread, self.estimator.offset = get_ident(), thread_offset()
@@ -240,6 +239,7 @@ class Recorder:
         peaks = self._estimators.records.peaks
         with self._problems.guard("starting the device's clock"):
             if peaks.device_info is not None:
+                self._is_on_host = False  # first, since `log.mark` is right for either clock
                 self._is_on_host = not self.log.follow_device(
                     peaks.device_info.device, self.loop.phase, is_only_one=not peaks.several_devices
                 )

@@ -24,7 +24,7 @@ _LONGEST_PHASE_NAME = 100
 class StepScope:
     """`Meter.step` fills its fields in.
 
-    The core's step methods are attributes of its instance, which Python calls quicker once they are in a variable.
+    A live core's step methods are attributes of its instance, which Python calls quicker once they are in a variable.
     """
 
     __slots__ = ("_is_open", "batch", "core", "overrides")

@@ -107,7 +107,7 @@ class Instrumenter:
         if open_cores or any(isinstance(callback, kind) for callback in present):
             return None
         callback = kind()
-        callback._start_time.backdate(self._started_at if is_first else time.time())
+        callback._birth.backdate(self._started_at if is_first else time.time())
         return callback
 
 

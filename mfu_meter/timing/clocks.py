@@ -107,9 +107,8 @@ class DeviceClock(HostClock):
         self._failed = failed
         self._is_busy = self._step_has_begun = False
         self._free: list[Any] = []  # events that have been read, to record again
-        self._in_flight: deque[tuple[Any, list[_Pending]]] = (
-            deque()
-        )  # each event was recorded at the last of its marks
+        # Each event was recorded at the last of its marks.
+        self._in_flight: deque[tuple[Any, list[_Pending]]] = deque()
         self._eventless: list[_Pending] = []
         self._latest: _Pending | None = None
         self._reached: _Reached | None = None

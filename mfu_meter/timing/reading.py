@@ -13,9 +13,8 @@ BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.
 class Reading:
     """One process's time and work so far."""
 
-    seconds: dict[str, float] = field(
-        default_factory=dict
-    )  # by phase; they add up to the process's wall time
+    # By phase. They add up to the process's wall time.
+    seconds: dict[str, float] = field(default_factory=dict)
     pending_seconds: float = 0  # the part of `other` that may yet turn out to be something else
     sums: Sums = field(default_factory=Sums)
     by_kind: dict[str, Sums] = field(default_factory=dict)  # these add up to `sums`

@@ -9,9 +9,8 @@ from mfu_meter.timing.step import Step
 # busy host stay under one or the other.
 _TIMES_EXPECTED = 10
 SHORTEST_STALL_SECONDS = 1.0
-_REMEMBERED_STEPS = (
-    16  # enough for a median to ignore a few stalls, and few enough to follow a new batch size
-)
+# Enough for a median to ignore a few stalls, and few enough to follow a new batch size.
+_REMEMBERED_STEPS = 16
 
 
 class Baselines:

@@ -97,9 +97,8 @@ class Sums:
         return Sums(*vars(self).values())
 
     def plus(self, other: Sums, times: int = 1) -> Sums:
-        *numbers, _ = zip(
-            vars(self).values(), vars(other).values(), strict=True
-        )  # the last is `part_seconds`
+        # The last field is `part_seconds`.
+        *numbers, _ = zip(vars(self).values(), vars(other).values(), strict=True)
         added: list[Any] = [
             mine if theirs is None else (mine or 0) + times * theirs for mine, theirs in numbers
         ]

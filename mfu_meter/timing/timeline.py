@@ -47,7 +47,7 @@ class Timeline:
     def __init__(self, started: float) -> None:
         self.marks: deque[Mark] = deque()
         self._started = started
-        self._at, self._phase = started, OTHER  # of the last folded mark
+        self._at, self._phase = started, OTHER  # of the last folded mark, once `fold` has returned
         self._seconds: dict[str, float] = defaultdict(float, dict.fromkeys(phases.OF_A_PROCESS, 0.0))
         self._in_startup = True  # until the first step has ended
         # Since the last step ended.
@@ -80,6 +80,7 @@ class Timeline:
                 since, phase = at, following
                 if note is None:
                     continue
+                self._at = at  # a signal handler may read in the middle of a fold
                 if type(note) is Step:
                     self._end_step(note, at)
                 elif isinstance(note, Note):

@@ -69,9 +69,13 @@ def test_a_meter_that_is_off_hands_out_the_same_kinds_of_scope(warnings):
     def kinds(meter):
         return [type(each) for each in (meter.step(), meter.phase("eval"), meter.batches([1]))]
 
+    class Unreadable:
+        def __float__(self):
+            pytest.fail("a meter that is off read a value")
+
     off = Meter(enabled=False)
     assert kinds(off) == kinds(Meter())
-    with off.step(tokens=-1), off.phase("lost"):
+    with off.step(tokens=-1, samples=Unreadable()), off.phase("lost"):
         pass
     assert (warnings(), off.snapshot().errors) == ([], 0)
 

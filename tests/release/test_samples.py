@@ -1,5 +1,6 @@
 """Pickles and checkpoints that release 0.1.0 made, with make_samples.py, still load and meter."""
 
+import copy
 import io
 import json
 import pickle
@@ -68,6 +69,22 @@ def test_a_pickled_callback_keeps_its_options_and_meters_a_fit(clock, warnings, 
     assert (got.mfu, got.cost) == (approx(flops / 4e9), approx(4 * 7200 / 3600))
     (info,) = (sample.labels for sample in scraped if sample.name == "mfu_meter_info")
     assert (info["team"], info["precision"], info["attention"]) == ("nlp", "bf16", "causal")
+
+
+@pytest.mark.parametrize("library", TRAINERS)
+def test_a_subclass_may_keep_a_start_time_and_restore_its_own_state(clock, library):
+    kind, fit, _, flops = TRAINERS[library]
+
+    class Timing(kind):
+        def __init__(self):
+            super().__init__(peak_flops=1e9)
+            self._start_time = clock.now
+
+        def __setstate__(self, state):
+            vars(self).update(state)
+
+    fit(callback := copy.deepcopy(Timing()), clock.sleep)
+    assert callback.meter.snapshot().model_flops == 4 * flops
 
 
 def test_a_meter_inside_a_pickled_object_is_switched_off_and_lets_training_go_on(clock):

@@ -10,6 +10,7 @@ import pytest
 from pytest import approx
 
 from mfu_meter import Meter
+from mfu_meter.flops.counting.step_counter import StepCounter
 from mfu_meter.stored.formats import state_from_dict
 from tests.support.device import SimulatedDevice, pretend_card
 from tests.support.jobs import ledger_in
@@ -40,6 +41,14 @@ def train(meter, device, steps, *, launch=0.005, fetch=0.0, item=False):
 
 def seconds_a_step(snapshot):
     return LIN / snapshot.flops_per_second
+
+
+def test_steps_take_the_devices_time_even_if_none_can_be_counted(device, monkeypatch):
+    monkeypatch.setattr(StepCounter, "start", lambda counter: 1 / 0)
+    with Meter(flops_per_step=LIN) as meter:
+        train(meter, device, 20, item=True)
+    assert device.events_made and meter.snapshot().flops_by_precision == {"fp32": 20 * LIN}
+    assert seconds_a_step(meter.snapshot()) == approx(0.1, rel=0.01)
 
 
 def test_steps_take_the_devices_time_and_nothing_waits_for_it(device):

@@ -7,6 +7,7 @@ from pytest import approx
 
 from mfu_meter.base.work import Work
 from mfu_meter.timing import phases
+from mfu_meter.timing.history import History
 from mfu_meter.timing.marks import Note
 from mfu_meter.timing.phases import (
     AFTER_BACKWARD,
@@ -223,3 +224,14 @@ def test_any_marks_add_up_to_wall_time_whenever_they_are_folded(seed):
     once.fold()
     assert once.read(now).seconds == approx(often.read(now).seconds)
     assert once.read(now).sums.steps == steps and min(once.read(now).seconds.values()) > -1e-9
+
+
+def test_a_signal_handler_that_reads_in_the_middle_of_a_fold_counts_no_second_twice(monkeypatch):
+    script, walls = Script().step(1, times=5), []
+
+    def handler(history, at, updated):
+        walls.append(sum(script.timeline.read(script.now).seconds.values()))
+
+    monkeypatch.setattr(History, "step_ended", handler)
+    script.timeline.fold()
+    assert walls == [5] * 6

@@ -14,9 +14,8 @@ class EvalHeuristics:
     """A step's prefix is its passes without a gradient that come before its first with one."""
 
     def __init__(self) -> None:
-        self.trains_in_eval_mode: bool | None = (
-            None  # as some fine-tuning does; None until a step has shown it
-        )
+        # Some fine-tuning does. None until a step has shown whether this loop does.
+        self.trains_in_eval_mode: bool | None = None
         self._prefixes: deque[int] = deque(maxlen=_REMEMBERED_STEPS)
         self._training_loaders: weakref.WeakSet[object] = weakref.WeakSet()
         self._last_fetched: weakref.ref[object] | None = None

@@ -29,15 +29,13 @@ class _Call(threading.local):
 
 
 class HookedModel:
-    """Its layers are the model and those inside it that it only wraps, as DDP does. Each gets the hooks."""
+    """A model may be a wrapper, such as DDP, around another. Each such layer gets the hooks."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = weakref.ref(model)
         self.is_trained = False
-        self.tags = (
-            new_tag(),
-            new_tag(),
-        )  # for a step's fingerprint: of a pass without a gradient, and with one
+        # What a pass adds to a step's fingerprint: without a gradient, and with one.
+        self.tags = (new_tag(), new_tag())
         self._call = _Call()
         # Evaluation often calls the bare model, past its wrappers.
         self._layers = [weakref.ref(model)]

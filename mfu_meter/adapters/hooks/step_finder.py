@@ -34,12 +34,11 @@ from mfu_meter.timing.phases import (
 from mfu_meter.torch_glue.patches import Call
 from mfu_meter.torch_glue.private import in_backward
 
-_MOST_SHAPED_PASSES = (
-    8  # whose shapes go into a step's signature; those of later ones only tag its fingerprint
-)
-# With this many and no backward pass, what was taken for a step is none. A recurrent model may be called for
-# each position. Compiled graphs get a lower limit until a step has been found, since a step that is compiled
-# whole shows nothing else, and the user should hear of that soon.
+# The shapes of this many passes go into a step's signature. Those of later ones only tag its fingerprint.
+_MOST_SHAPED_PASSES = 8
+# A step is dropped after this many passes, runs of compiled graphs or fetches with no backward pass. Each limit is
+# far above what one backward pass covers: a recurrent model may be called for every position. The limit on graphs
+# holds only until a step has been found, so that a loop whose whole step is compiled gets its warning soon.
 _MOST_PASSES = 4096
 _MOST_RUNS_OF_GRAPHS = 64
 _MOST_FETCHES = 64
@@ -90,9 +89,8 @@ class StepFinder:
         self._awaits_backward = False  # no step begins until the loop shows one
         self._had_backward_outside_step = False
         self._saving: Call | None = None  # the `torch.save` that opened the checkpoint phase
-        self._teacher_thread: int | None = (
-            None  # another thread, whose last pass was of a model that is not trained
-        )
+        # Another thread, whose last pass was of a model that is not trained.
+        self._teacher_thread: int | None = None
         core.split_every_step()
 
     def expect(self, optimizer: Any) -> None:

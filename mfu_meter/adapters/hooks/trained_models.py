@@ -40,7 +40,7 @@ class TrainedModels:
         return optimizer
 
     def weights(self) -> list[list[nn.Parameter]]:
-        """Those that are trained, of each model that is."""
+        """For each trained model, the weights that an optimizer updates."""
         updated = self._updated_ids()
         models = [model for each in self.hooked if each.is_trained and (model := each.model()) is not None]
         return [

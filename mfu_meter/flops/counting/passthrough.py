@@ -60,10 +60,11 @@ class Passthrough:
             if restore_keys is not None:
                 restore_keys()
             self._autocast[thread] = outer
+        # Autograd gives it its node once this call has returned.
         if name in _MODE_SENSITIVE_GRADIENTS and getattr(
             args[_MODE_SENSITIVE_GRADIENTS[name]], "requires_grad", False
         ):
-            self._mode_sensitive_result = result  # autograd gives it its node once this call has returned
+            self._mode_sensitive_result = result
         return result
 
     def run_watched(

@@ -116,6 +116,8 @@ class Estimator:
             self._start_count()
         elif is_given or not learner.planner.can_count:  # no count is coming, however overdue
             self._next_look = learner.checkups.next_step
+        if not learner.planner.can_count:
+            learner.find_device(batch)
 
     def _start_count(self) -> None:
         try:
@@ -144,9 +146,8 @@ class Estimator:
         for doing, error in counter.failures:
             self._problems.failed(doing, error)
         record = self.learner.record(step, work, exact=True)
-        return replace(
-            record, counting_seconds=max(counter.cost_seconds, 1e-9)
-        )  # never 0, which means uncounted
+        # Never 0 seconds, which is how the timeline knows a step that was not counted.
+        return replace(record, counting_seconds=max(counter.cost_seconds, 1e-9))
 
     def _estimate(self, fingerprint: int, key: object) -> tuple[Step, Step]:
         has_recompiled = self.offset.last_compile >= self._first_node

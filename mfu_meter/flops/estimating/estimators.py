@@ -32,9 +32,8 @@ class Estimators:
             now=now,
             on_checkup=on_checkup,
         )
-        self._by_kind: dict[
-            str, Estimator
-        ] = {}  # replaced and never changed, since other threads go through it
+        # Replaced and never changed, since other threads go through it.
+        self._by_kind: dict[str, Estimator] = {}
 
     def of_kind(self, kind: str) -> Estimator:
         if kind not in self._by_kind:

@@ -1,4 +1,4 @@
-"""The estimator's slow side: it runs counts, learns from them, and works out the steps that were not counted."""
+"""The estimator's slow side: it learns from counts, and works out the steps that were not counted."""
 
 from __future__ import annotations
 
@@ -66,8 +66,6 @@ class Learner:
         """`is_new` says that the step's shape was not cached, and `is_given` that the user gave its FLOPs."""
         planner = self.planner
         if not planner.can_count:
-            if self._records.peaks.device_info is None:  # given FLOPs need a peak, and the clock a device
-                self._records.add_count(Count(), device_of(batch), flops_are_given=True)
             return False
         # The first step is counted even if its FLOPs are given, for its device and its precision.
         is_counted = not planner.counted_steps or (
@@ -77,6 +75,11 @@ class Learner:
         if is_counted:
             self._batch_device = device_of(batch)
         return is_counted
+
+    def find_device(self, batch: Any) -> None:
+        """Without a count to show it. Given FLOPs need its peak, and steps are timed by its clock."""
+        if self._records.peaks.device_info is None:
+            self._records.add_count(Count(), device_of(batch), flops_are_given=True)
 
     def stop_counting(self, cause: str) -> None:
         self.planner.can_count = False

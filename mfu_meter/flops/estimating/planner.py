@@ -20,12 +20,10 @@ class Planner:
     def __init__(self, now: Callable[[], float]) -> None:
         self.can_count = True
         self.counted_steps = 0
-        self.has_new_plan = (
-            False  # the next step must be asked about, even if it seems steady; the asker resets it
-        )
-        self.has_more_calls = (
-            False  # steps go on past their first call, so their signature is not known ahead
-        )
+        # The next step must be asked about, even if it seems steady. The estimator resets this.
+        self.has_new_plan = False
+        # Steps go on past their first call, so their signature is not known ahead.
+        self.has_more_calls = False
         self.schedule = Schedule()
         self._wants_count = False
         self._uncounted = UncountedFingerprints()

@@ -38,9 +38,8 @@ class CountedSamples:
 
     def __init__(self) -> None:
         self.fingerprints: set[int] = set()
-        self.aliases: set[int] = (
-            set()
-        )  # the fingerprints that counted steps would have had without the counter
+        # The fingerprints that counted steps would have had without the counter.
+        self.aliases: set[int] = set()
         self.variation = Variation.NONE
         self.has_flops = False
         self._samples: deque[_Sample] = deque(maxlen=_MOST_SAMPLES)

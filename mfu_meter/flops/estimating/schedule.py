@@ -10,9 +10,8 @@ import random
 # Counts that may be spent at once on new shapes and fingerprints. A fit in three sizes has 17 terms, and needs
 # two more counts to confirm it.
 _ALLOWANCE = 30
-_SHARE_OF_TIME = (
-    0.002  # for refilling the allowance, and as much again for audits: under half a percent in all
-)
+# For refilling the allowance, and as much again for audits: under half a percent in all.
+_SHARE_OF_TIME = 0.002
 _SHORTEST_AUDIT_GAP = 32  # steps, so that even a short run has most of its steps timed
 _SAMPLING_GAP = 4  # steps between the audits of work that varies, so that three in four are still timed
 _REQUEST_STEPS = 5  # for which a request stands, as a fingerprint's period is only a guess

@@ -40,9 +40,8 @@ class StepRecords:
         self.peaks = Peaks(options.peak_flops, options.precision, problems)
         self.uncounted: tuple[str, ...] = ()
         self.doubts: tuple[str, ...] = ()
-        self.is_data_parallel = (
-            False  # `nn.DataParallel` runs replicas in threads that the counter cannot see
-        )
+        # `nn.DataParallel` runs replicas in threads that the counter cannot see.
+        self.is_data_parallel = False
         self._models = models
         self._problems = problems
         self._given_replicas = options.batch_replicas
@@ -89,9 +88,8 @@ class StepRecords:
 
     def of_unknown_work(self, step: SeenStep, *, was_counted: bool) -> Step:
         self._has_inferred = True
-        if (
-            was_counted and not self.uncounted and not self.peaks.several_devices
-        ):  # those have their own warnings
+        # Hidden ops and several devices have warnings of their own.
+        if was_counted and not self.uncounted and not self.peaks.several_devices:
             self._problems.warn(
                 "no matmul, convolution or attention was seen in a step, so there is no MFU. Run forward and "
                 "backward inside the step and on its thread, or pass flops_per_step."

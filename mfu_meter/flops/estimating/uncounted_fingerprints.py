@@ -24,7 +24,7 @@ class Occurrence:
 
     @property
     def is_worth_a_count(self) -> bool:
-        """One step short of `changes_when_counted`, the next must go uncounted, or the streak could not grow."""
+        """False once in a streak: skipping one count lets an uncounted step show whether `changes_when_counted`."""
         return self.streak != _TIMES_FOR_A_PATTERN - 1
 
     @property
