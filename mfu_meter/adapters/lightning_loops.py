@@ -11,13 +11,17 @@ from mfu_meter.adapters import lightning_private
 from mfu_meter.adapters.trainers import in_phase
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.core.interface import Core
+from mfu_meter.flops.overrides import NO_OVERRIDES
 from mfu_meter.timing.phases import CHECKPOINT, DATA_WAIT, EVAL
+from mfu_meter.timing.step import TRAIN
 from mfu_meter.torch_glue.patches import patch
 
 
 def wrap_loops(core: Core, trainer: Any) -> bool:
     """Whether the steps are wrapped. Each part that has moved costs its own figures and one warning."""
     awaits_fetch = False
+    # Looked up once, and called with every argument, since each is measurably quicker in a steady step.
+    begin_step, end_step, enter, leave = core.begin_step, core.end_step, core.enter, core.leave
 
     def stepping(original: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -29,7 +33,7 @@ def wrap_loops(core: Core, trainer: Any) -> bool:
                     # `training_step(dataloader_iter)` is given no batch, and fetches for itself.
                     awaits_fetch = "batch" not in args[-1]
                     if not awaits_fetch:
-                        core.begin_step(args[-1]["batch"])
+                        begin_step(args[-1]["batch"], NO_OVERRIDES, TRAIN)
             except Exception as error:
                 core.problems.failed("reading Lightning's step", error)
             if not is_ours:
@@ -41,7 +45,7 @@ def wrap_loops(core: Core, trainer: Any) -> bool:
                 raise
             finally:
                 awaits_fetch = False
-            core.end_step()
+            end_step()
             return result
 
         return run
@@ -49,15 +53,15 @@ def wrap_loops(core: Core, trainer: Any) -> bool:
     def fetching(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def fetch(loader: Any) -> Any:
             nonlocal awaits_fetch
-            if not core.enter(DATA_WAIT):
+            if not enter(DATA_WAIT):
                 return original(loader)
             try:
                 fetched = original(loader)
             finally:
-                core.leave(DATA_WAIT)
+                leave(DATA_WAIT, False)
             if awaits_fetch:
                 awaits_fetch = False
-                core.begin_step(fetched[0])
+                begin_step(fetched[0], NO_OVERRIDES, TRAIN)
             elif core.loop.in_step:
                 core.add_call(fetched[0], is_new_batch=True)
             return fetched
