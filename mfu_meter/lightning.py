@@ -96,7 +96,8 @@ class MFUCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        core = self._fit_core
+        # In a fit this is `_fit_core`, which Python reads more slowly because the class has a default for it.
+        core = self._meter._core  # noqa: SLF001
         if not self._steps_are_wrapped:
             core.end_step()
         try:
