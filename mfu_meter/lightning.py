@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from mfu_meter.adapters import handover, lightning_private
 from mfu_meter.adapters.lightning_loops import wrap_loops
-from mfu_meter.adapters.lightning_private import logging_step
 from mfu_meter.adapters.start_time import StartTime
 from mfu_meter.adapters.trainers import run_folder_in
 from mfu_meter.core.exit_status import is_failure
@@ -41,6 +40,7 @@ class MFUCallback(Callback):
     """
 
     _fit_core: Core = NullCore()  # a live one only during a fit, and never in a pickle
+    _batches_to_log = 0  # before Lightning can next be due to log
     _steps_are_wrapped = True  # otherwise the batch hooks begin and end them
 
     def __init__(self, **options: Unpack[Keywords]) -> None:
@@ -83,7 +83,7 @@ class MFUCallback(Callback):
             self.load_state_dict(self._state)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._epoch_loop = lightning_private.epoch_loop(trainer)
+        self._epoch_loop, self._batches_to_log = lightning_private.epoch_loop(trainer), 0
         logs_here = self._fit_core.is_open and trainer.loggers and trainer.is_global_zero
         self._log_every = trainer.log_every_n_steps if logs_here else 0  # type: ignore[attr-defined]
 
@@ -100,11 +100,12 @@ class MFUCallback(Callback):
         core = self._meter._core  # noqa: SLF001
         if not self._steps_are_wrapped:
             core.end_step()
-        try:
-            if self._log_every and not (logging_step(self._epoch_loop) + 1) % self._log_every:
-                self._log(trainer)
-        except Exception as error:
-            core.problems.failed("logging to Lightning", error)
+        self._batches_to_log -= 1
+        if self._batches_to_log <= 0 and self._log_every:
+            try:
+                self._log_if_due(trainer)
+            except Exception as error:
+                core.problems.failed("logging to Lightning", error)
         now = core.loop.last_step_at
         if now is not None and now >= self._bar_due:
             with core.problems.guard("showing MFU in the progress bar"):
@@ -136,11 +137,14 @@ class MFUCallback(Callback):
         state = {name: value for name, value in vars(self).items() if name != "_fit_core"}
         return {**state, "_epoch_loop": None, "_log_every": 0}
 
-    def _log(self, trainer: Trainer) -> None:
-        if not lightning_private.is_accumulating(trainer):
+    def _log_if_due(self, trainer: Trainer) -> None:
+        step = lightning_private.logging_step(self._epoch_loop)
+        # That count rises by at most one with each batch, so it need not be read again any sooner.
+        self._batches_to_log = -(step + 1) % self._log_every
+        if not self._batches_to_log and not lightning_private.is_accumulating(trainer):
             figures = self._fit_core.recent()
             for logger in trainer.loggers:
-                logger.log_metrics(figures, step=logging_step(self._epoch_loop))
+                logger.log_metrics(figures, step=step)
 
     def _show(self, trainer: Trainer, now: float) -> None:
         is_shown = trainer.progress_bar_callback is not None and trainer.is_global_zero
