@@ -51,7 +51,6 @@ class MFUCallback(Callback):
         self._handover = handover.new_path(self)
         self._bar_due = 0.0
         self._eager_bar_steps = self._log_every = 0
-        self._epoch_loop: Any = None
 
     @property
     def meter(self) -> Meter:
@@ -83,7 +82,7 @@ class MFUCallback(Callback):
             self.load_state_dict(self._state)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._epoch_loop, self._batches_to_log = lightning_private.epoch_loop(trainer), 0
+        self._batches_to_log = 0
         logs_here = self._fit_core.is_open and trainer.loggers and trainer.is_global_zero
         self._log_every = trainer.log_every_n_steps if logs_here else 0  # type: ignore[attr-defined]
 
@@ -135,10 +134,10 @@ class MFUCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_fit_core"}
-        return {**state, "_epoch_loop": None, "_log_every": 0}
+        return {**state, "_log_every": 0}
 
     def _log_if_due(self, trainer: Trainer) -> None:
-        step = lightning_private.logging_step(self._epoch_loop)
+        step = lightning_private.logging_step(trainer)
         # That count rises by at most one with each batch, so it need not be read again any sooner.
         self._batches_to_log = -(step + 1) % self._log_every
         if not self._batches_to_log and not lightning_private.is_accumulating(trainer):
@@ -158,7 +157,7 @@ class MFUCallback(Callback):
     def _close(self, *, failed: bool) -> None:
         if isinstance(self._fit_core, NullCore):
             return
-        core, self._fit_core, self._epoch_loop, self._log_every = self._fit_core, NullCore(), None, 0
+        core, self._fit_core, self._log_every = self._fit_core, NullCore(), 0
         core.close(failed=failed)
         # In a worker that the callback's maker has spawned.
         if os.getpid() != self._birth.pid == os.getppid():

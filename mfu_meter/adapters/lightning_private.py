@@ -4,9 +4,7 @@ It imports no Lightning, since `lightning.pytorch` and `pytorch_lightning` each 
 trainer shows which of them is in use.
 """
 
-from collections.abc import Callable
 from importlib import import_module
-from operator import attrgetter
 from typing import Any
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -19,12 +17,10 @@ LAUNCHER_MODULES = tuple(
 LAUNCH_COMMAND = "_basic_subprocess_cmd"
 FABRIC_WRAPPER_ATTRIBUTE = "_forward_module"  # under which Fabric keeps the model that it wraps
 
-# Of an epoch loop: the count by which Lightning times its own logging, and labels what it logs.
-logging_step: Callable[[Any], int] = attrgetter("_batches_that_stepped")
 
-
-def epoch_loop(trainer: Any) -> Any:
-    return getattr(trainer.fit_loop, "epoch_loop", None)
+def logging_step(trainer: Any) -> int:
+    """The count by which Lightning times its own logging, and labels what it logs."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
 def is_accumulating(trainer: Any) -> bool:
