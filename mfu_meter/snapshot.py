@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 
+from mfu_meter.base.breakdown import ModuleRow, Profile, sum_of_known
 from mfu_meter.goodput.totals import Totals
 from mfu_meter.timing.history import Block
 from mfu_meter.timing.reading import Reading
@@ -40,6 +42,13 @@ class Details:
     uncounted_ops: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
     padding_share: float | None = None
+    memory_bandwidth: float | None = None  # bytes per second
+    bandwidth_source: str | None = None
+    assumes_fusion: bool = False  # the bytes of a compiled region were taken as if it were perfectly fused
+    modules: tuple[ModuleRow, ...] = ()
+    sampled_steps: int = 0  # that the modules' times are from
+    profile: Profile | None = None
+    meter_seconds: float | None = None
 
     @property
     def flops_exact(self) -> bool:
@@ -48,6 +57,16 @@ class Details:
             return False
         is_complete = sums.unknown_steps <= NEGLIGIBLE_SHARE * sums.steps
         return is_complete and sums.estimated_flops <= NEGLIGIBLE_SHARE * sums.model_flops
+
+
+@dataclass(frozen=True)
+class ModuleFigures:
+    """A module's own part of one step, without its children's. What is unknown is None."""
+
+    model_flops: float | None
+    bytes_moved: float | None
+    forward_seconds: float | None
+    backward_seconds: float | None
 
 
 @dataclass(frozen=True)
@@ -87,6 +106,12 @@ class Snapshot:
     flops_exact: bool
     uncounted_ops: tuple[str, ...]
     errors: int
+    # Why MFU is what it is. They have defaults, since programs that were written before them may make a snapshot.
+    bytes_moved: float | None = None
+    ceiling_mfu: float | None = None
+    mbu: float | None = None
+    modules: dict[str, ModuleFigures] = field(default_factory=dict)
+    meter_seconds: float | None = None
 
 
 def snapshot_of(details: Details) -> Snapshot:
@@ -122,7 +147,24 @@ def snapshot_of(details: Details) -> Snapshot:
         flops_exact=details.flops_exact,
         uncounted_ops=details.uncounted_ops,
         errors=details.errors,
+        bytes_moved=_tidy(sums.bytes_moved) if sums.steps else 0,
+        ceiling_mfu=sums.ceiling_mfu,
+        mbu=sums.mbu,
+        modules=figures_by_name(details.modules),
+        meter_seconds=details.meter_seconds,
     )
+
+
+def figures_by_name(rows: Sequence[ModuleRow]) -> dict[str, ModuleFigures]:
+    """Rows that differ only in their kind are added up."""
+    groups: dict[str, list[ModuleRow]] = {}
+    for row in rows:
+        groups.setdefault(row.name, []).append(row)
+    names = [each.name for each in fields(ModuleFigures)]
+    return {
+        module: ModuleFigures(*(_tidy(sum_of_known(getattr(row, name) for row in group)) for name in names))
+        for module, group in groups.items()
+    }
 
 
 def _tidy(amount: float | None) -> float | None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
 from mfu_meter.base.problems import log
-from mfu_meter.base.quantities import parse_price
+from mfu_meter.base.quantities import parse_amount, parse_price
 from mfu_meter.base.typed_text import unquoted
 from mfu_meter.hardware.table import parse_precision
 from mfu_meter.options import parsers
@@ -76,6 +76,15 @@ class Options:
     price_per_hour: float | None = _option(None, parse_price, "PRICE", "of one device")
     summary: bool = _option(True, parsers.switch)
     strict: bool = _option(False, parsers.switch)
+    memory_bandwidth: float | None = _option(
+        None, parse_amount, "BYTES/S", "one device's memory bandwidth, such as '3.35 TB/s'"
+    )
+    explain: str = _option(
+        "modules",
+        parsers.explain,
+        "modules|profile|off",
+        "how a few steps are broken down: modules by default",
+    )
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**self.__dict__, "registry": None}  # a registry belongs to one process
@@ -117,6 +126,8 @@ class Keywords(TypedDict, total=False):
     price_per_hour: float | str | None
     summary: bool
     strict: bool
+    memory_bandwidth: float | str | None
+    explain: str | bool
 
 
 _FIELDS = {each.name: each for each in fields(Options)}

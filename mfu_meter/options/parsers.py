@@ -162,3 +162,13 @@ def push_url(value: object) -> str:
         "is not a Pushgateway's URL; write http(s)://[user:password@]host:9091, with the password "
         "percent-encoded (the value is not shown, as it may hold one)"
     )
+
+
+def explain(value: object) -> str:
+    word = str(value).strip().lower()
+    # YAML turns `off` and `on` into booleans.
+    word = "off" if word in (*WORDS_FOR_NONE, "no", "0") else word
+    word = "modules" if word in ("true", "on", "yes", "1") else word
+    if word not in ("modules", "profile", "off"):
+        raise ValueError("is not one of 'modules', 'profile' and 'off'")
+    return word

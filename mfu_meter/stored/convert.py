@@ -7,6 +7,7 @@ and cannot be lost or read as zero.
 from collections.abc import Callable
 from typing import Any
 
+from mfu_meter.base.breakdown import ModuleRow, Profile
 from mfu_meter.goodput.state import Ledger, State
 from mfu_meter.goodput.totals import Progress, Spend, Totals
 from mfu_meter.snapshot import Details
@@ -26,6 +27,8 @@ _RECORD_OF: dict[type, type] = {
     Ledger: records.LedgerRecord,
     Sums: records.SumsRecord,
     Reading: records.ReadingRecord,
+    ModuleRow: records.ModuleRecord,
+    Profile: records.ProfileRecord,
     Details: records.RankRecord,
 }
 _CLASS_OF = {record: live for live, record in _RECORD_OF.items()}
@@ -65,4 +68,4 @@ def from_record(value: Any) -> Any:
 def _for_items(convert: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: convert(item) for key, item in value.items()}
-    return list(map(convert, value)) if isinstance(value, list) else value
+    return type(value)(map(convert, value)) if isinstance(value, list | tuple) else value

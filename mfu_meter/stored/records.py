@@ -91,6 +91,12 @@ class SumsRecord:
     optimizer_seconds: float
     timed_step_seconds: float = 0
     unknown_steps: int = 0
+    bytes_moved: float | None = None
+    bounded_seconds: float = 0
+    bounded_ideal_seconds: float = 0
+    floor_seconds: float = 0
+    memory_seconds: float = 0
+    streaming_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,32 @@ class ReadingRecord:
     settled_compile_seconds: float
     blocks: list[BlockRecord]
     by_kind: dict[str, SumsRecord] | None = None  # None where all of `sums` is training
+
+
+@dataclass(frozen=True)
+class ModuleRecord:
+    name: str
+    kind: str
+    model_flops: float | None
+    bytes_moved: float | None
+    floor_seconds: float | None
+    forward_seconds: float | None
+    backward_seconds: float | None
+    is_compiled: bool
+
+
+@dataclass(frozen=True)
+class ProfileRecord:
+    total_seconds: float
+    compute_seconds: float
+    exposed_communication_seconds: float
+    exposed_copy_seconds: float
+    idle_seconds: float
+    communication_seconds: float
+    verdict: str
+    kernel_seconds: dict[str, float]
+    has_device: bool
+    steps: int
 
 
 @dataclass(frozen=True)
@@ -137,3 +169,10 @@ class RankRecord:
     uncounted_ops: tuple[str, ...]
     doubts: tuple[str, ...]
     padding_share: float | None
+    memory_bandwidth: float | None = None
+    bandwidth_source: str | None = None
+    assumes_fusion: bool = False
+    modules: tuple[ModuleRecord, ...] = ()
+    sampled_steps: int = 0
+    profile: ProfileRecord | None = None
+    meter_seconds: float | None = None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from mfu_meter.base.work import Work
+from mfu_meter.base.work import Traffic, Work
 
 # A step's kind. Each kind is counted, summed and checked for stalls apart from the others.
 TRAIN = "train"
@@ -21,4 +21,6 @@ class Step:
     samples: float | None = None
     tokens: float | None = None
     updated: bool = False
-    counting_seconds: float = 0  # for a counted step, the most that counting can have added
+    traffic: Traffic | None = None
+    # The most that counting or sampling can have added to its time. Unless that is 0, the step is not timed.
+    counting_seconds: float = 0

@@ -29,6 +29,7 @@ class Sums:
     ideal_seconds: float = 0  # what the FLOPs would have taken at peak
     peakless_flops: float = 0  # whose peak is not known
     unknown_steps: int = 0  # whose FLOPs are not known
+    bytes_moved: float | None = None
     # Timed steps.
     timed_steps: int = 0
     timed_seconds: float = 0  # train time: the steps, and the waits before them
@@ -46,6 +47,12 @@ class Sums:
     capacity_flops: float = 0  # train time x peak
     bf16_ideal_seconds: float = 0
     bf16_capacity_flops: float = 0
+    # Timed steps whose floor is known too. `Traffic` explains the last three.
+    bounded_seconds: float = 0  # train time
+    bounded_ideal_seconds: float = 0
+    floor_seconds: float = 0
+    memory_seconds: float = 0
+    streaming_seconds: float = 0
     # Timed steps that were split into parts.
     split_steps: int = 0
     split_seconds: float = 0
@@ -71,6 +78,8 @@ class Sums:
         self.recomputed_flops += times * step.work.recomputed_flops
         self.checkpointed_flops += times * step.work.checkpointed_flops
         self.estimated_flops += 0 if step.exact else times * step.flops
+        if step.traffic is not None:
+            self.bytes_moved = (self.bytes_moved or 0) + times * step.traffic.bytes_moved
         self.known_flops += timed * step.flops
         self.known_seconds += train_seconds
         if step.peak_flops is None:
@@ -86,6 +95,12 @@ class Sums:
         if step.bf16_peak_flops is not None:
             self.bf16_ideal_seconds += timed * step.flops / step.bf16_peak_flops
             self.bf16_capacity_flops += train_seconds * step.bf16_peak_flops
+        if step.traffic is not None and step.traffic.floor_seconds:
+            self.bounded_seconds += train_seconds
+            self.bounded_ideal_seconds += timed * step.flops / step.peak_flops
+            self.floor_seconds += timed * step.traffic.floor_seconds
+            self.memory_seconds += timed * step.traffic.memory_seconds
+            self.streaming_seconds += timed * step.traffic.streaming_seconds
 
     def add_split(self, seconds: float, part_seconds: Mapping[str, float]) -> None:
         """Add the parts of one step that took `seconds` in all."""
@@ -120,6 +135,14 @@ class Sums:
     @property
     def hfu(self) -> float | None:
         return self.mfu and self.mfu * (1 + self.rated_recomputed_flops / self.rated_flops)
+
+    @property
+    def ceiling_mfu(self) -> float | None:
+        return ratio(self.bounded_ideal_seconds, self.floor_seconds)
+
+    @property
+    def mbu(self) -> float | None:
+        return ratio(self.streaming_seconds, self.bounded_seconds)
 
     @property
     def flops_per_second(self) -> float | None:

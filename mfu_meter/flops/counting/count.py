@@ -11,7 +11,7 @@ from mfu_meter.base.work import Work, total
 
 @dataclass
 class Count:
-    works: dict[tuple[torch.device, str | None], Work] = field(default_factory=dict)  # by device and module
+    works: dict[torch.device, Work] = field(default_factory=dict)
     uncounted: set[str] = field(default_factory=set)  # the names of ops that may hide matmuls
     doubts: set[str] = field(default_factory=set)  # sentences on why the figure is an estimate
     depends_on_data: bool = False
@@ -20,11 +20,10 @@ class Count:
     guesses: list[tuple[Count, bool]] = field(default_factory=list)
 
     def add_work(self, device: torch.device, work: Work) -> None:
-        key = device, work.module
-        self.works[key] = total([self.works[key], work]) if key in self.works else work
+        self.works[device] = total([self.works[device], work]) if device in self.works else work
 
     def add(self, other: Count, *, as_recomputed: bool = False) -> None:
-        for (device, _), work in other.works.items():
+        for device, work in other.works.items():
             self.add_work(device, work.as_checkpointed() if as_recomputed else work)
         self.uncounted |= other.uncounted
         self.doubts |= other.doubts
@@ -35,10 +34,10 @@ class Count:
     @property
     def devices(self) -> set[torch.device]:
         """Where the FLOPs ran. What a host does beside its accelerator is not the accelerator's work."""
-        devices = {device for (device, _), work in self.works.items() if work.flops or work.recomputed_flops}
+        devices = {device for device, work in self.works.items() if work.flops or work.recomputed_flops}
         return {device for device in devices if device.type != "cpu"} or devices
 
     @property
     def work(self) -> Work:
         devices = self.devices
-        return total(work for (device, _), work in self.works.items() if device in devices)
+        return total(work for device, work in self.works.items() if device in devices)

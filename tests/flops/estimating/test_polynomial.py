@@ -83,9 +83,7 @@ def test_it_never_gives_work_below_zero():
 
 def test_each_field_of_the_work_has_a_fit_of_its_own():
     def work(n):
-        return Work(
-            {"bf16": 6 * n, "fp32": n * n}, recomputed_flops=2 * n, checkpointed_flops=n, bytes_moved=9 + n
-        )
+        return Work({"bf16": 6 * n, "fp32": n * n}, recomputed_flops=2 * n, checkpointed_flops=n)
 
     assert Polynomial({(n,): work(n) for n in range(1, 6)}).predict((100,)) == work(100)
 

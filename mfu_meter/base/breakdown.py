@@ -1,0 +1,66 @@
+"""The frozen records that say where a step's work and time go: by module, and from a profile."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+ROOT_NAME = "(model)"
+OUTSIDE_NAME = "(outside)"
+
+
+class ModuleKey(NamedTuple):
+    """A row of the table of modules. Numbered siblings of one class share a row."""
+
+    name: str  # folded, as in `blocks.*.mlp.up`
+    kind: str  # the modules' class, or which part of `(outside)` this is
+
+
+OUTSIDE = ModuleKey(OUTSIDE_NAME, "")
+UPDATE = ModuleKey(OUTSIDE_NAME, "optimizer")  # from the last backward pass to the end of the update
+# From the last autograd node to the end of backward, where DDP and FSDP wait for their collectives.
+GRADIENT_SYNC = ModuleKey(OUTSIDE_NAME, "end of backward")
+
+
+@dataclass(frozen=True)
+class ModuleRow:
+    """One step's own figures for a `ModuleKey`, without its children's. What is unknown is None."""
+
+    name: str
+    kind: str
+    model_flops: float | None = None
+    bytes_moved: float | None = None
+    floor_seconds: float | None = None  # the least time that its ops can take on this device
+    forward_seconds: float | None = None
+    backward_seconds: float | None = None
+    is_compiled: bool = False  # it runs a compiled region, and its time covers the modules inside
+
+    @property
+    def key(self) -> ModuleKey:
+        return ModuleKey(self.name, self.kind)
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.forward_seconds is None else self.forward_seconds + (self.backward_seconds or 0)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What one rank's profiler trace shows. The four times after `total_seconds` add up to it."""
+
+    total_seconds: float
+    compute_seconds: float
+    exposed_communication_seconds: float
+    exposed_copy_seconds: float
+    idle_seconds: float
+    communication_seconds: float  # exposed or hidden
+    verdict: str  # compute-bound, memory-bound, launch-bound or communication-bound
+    kernel_seconds: dict[str, float] = field(
+        default_factory=dict
+    )  # by matmul, attention, optimizer and other
+    has_device: bool = True  # False for a CPU's trace, whose host ops stand for kernels
+    steps: int = 0  # that it covers; 0 if that is not known
+
+
+def sum_of_known(amounts: Iterable[float | None]) -> float | None:
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known) if known else None
