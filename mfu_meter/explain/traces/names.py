@@ -1,0 +1,85 @@
+"""What the name of an op or a kernel says about its work."""
+
+import re
+from functools import lru_cache
+
+MATMUL, ATTENTION, OPTIMIZER, OTHER = COMPUTE_KINDS = ("matmul", "attention", "optimizer", "other")
+COMMUNICATION, COPY = "communication", "copy"
+
+# Not `linear`, `matmul` or `scaled_dot_product_attention`: they also enclose casts, copies and softmaxes.
+_MATMUL_OP = re.compile(
+    r"aten::(_?(add|badd|addb|b|int_|scaled_|grouped_|scaled_grouped_)?mm(_activation|_v2)?_?|(add)?mv_?|dot"
+    r"|_?convolution(_backward)?|(cudnn|miopen|mkldnn)_convolution\w*)"
+    r"|(mkldnn|mkl|onednn)::_?(mkl_|q)?(linear|conv)\w*"
+)
+_ATTENTION_OP = re.compile(
+    r"aten::_(scaled_dot_product_)?(flash|efficient|cudnn|fused)_attention\w*|flash_attn\w*::\w+"
+)
+_COMMUNICATION_OP = re.compile(r"(gloo|mpi|ucc):|_?c10d(_functional)?::|record_param_comms")
+_COMPILED_GRAPH = re.compile(r"## Call CompiledFxGraph|graph_\d+_cpp_|cpp_fused")
+
+# Inductor names a pointwise or reduction kernel after the ops around it, which may include a matmul.
+_POINTWISE_KERNEL = re.compile(r"triton_(poi|red|per)_")
+# The first that matches is taken: attention kernels are built from GEMM templates, and say so.
+_KERNELS = (
+    (ATTENTION, re.compile(r"flash_?(fwd|bwd)|fmha|attn|attention|sdpa|\bbwd_kernel_(dk_dv|dq|fuse)")),
+    (OPTIMIZER, re.compile(r"adam|fusedsgd|fusedoptimizer|lambstage")),
+    (
+        MATMUL,
+        re.compile(
+            r"gemm|gemv|matmul|xmma|nvjet|cijk_|splitkreduce|triton_tem_|wvsplitk"
+            r"|conv(olve|olution|[123]d|_|fwd|bwd)|fprop|dgrad|wgrad|winograd|scudnn"
+        ),
+    ),
+)
+_TF32_KERNEL = re.compile(r"tf32|xf32|tensorop|_S_MX_")
+# The rows and columns of the tile that a kernel computes, as in `tilesize128x64x32` and `MT32x32x256`.
+_TILE = re.compile(r"(\d{1,4})x(\d{1,4})")
+_THIN_TILE = 32  # libraries choose 64 to 256 a side where the matrices are large enough
+_CACHED_NAMES = 4096  # the traces tried have a few hundred names each
+
+
+@lru_cache(_CACHED_NAMES)
+def kind_of_op(name: str) -> str:
+    if _COMMUNICATION_OP.match(name):
+        return COMMUNICATION
+    if _ATTENTION_OP.fullmatch(name):
+        return ATTENTION
+    return MATMUL if _MATMUL_OP.fullmatch(name) else OTHER
+
+
+@lru_cache(_CACHED_NAMES)
+def kind_of_kernel(name: str) -> str:
+    name = name.lower()
+    if "nccl" in name or "rccl" in name:
+        return COMMUNICATION
+    if _POINTWISE_KERNEL.match(name):
+        return OTHER
+    return next((kind for kind, pattern in _KERNELS if pattern.search(name)), OTHER)
+
+
+def is_compiled_graph(name: str) -> bool:
+    return _COMPILED_GRAPH.match(name) is not None
+
+
+def is_wrapper(op: str) -> bool:
+    """Whether the op only calls other code, as autograd's nodes and hooks do."""
+    return not is_compiled_graph(op) and ("::" not in op or op.startswith(("autograd::", "torch::")))
+
+
+def is_tf32(kernel: str) -> bool:
+    """Of a kernel with fp32 inputs."""
+    return _TF32_KERNEL.search(kernel) is not None
+
+
+@lru_cache(_CACHED_NAMES)
+def is_thin_matmul(kernel: str) -> bool:
+    """Whether a matmul kernel is one for few rows, as in decoding, where reading the weights is the cost."""
+    tile = _TILE.search(kernel)
+    return "gemv" in kernel.lower() or (tile is not None and min(map(int, tile.groups())) <= _THIN_TILE)
+
+
+def short_name(kernel: str) -> str:
+    """Without the return type, the parameters and torch's namespaces, which would fill a line."""
+    name = re.sub(r"^void |\(anonymous namespace\)::|\b(at::native|at|c10|std|binary_internal)::", "", kernel)
+    return re.sub(r"(?<=[\w>])\([^()]*\)$", "", name) or kernel
