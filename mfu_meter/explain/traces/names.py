@@ -21,13 +21,14 @@ _COMPILED_GRAPH = re.compile(r"## Call CompiledFxGraph|graph_\d+_cpp_|cpp_fused"
 # Inductor names a pointwise or reduction kernel after the ops around it, which may include a matmul.
 _POINTWISE_KERNEL = re.compile(r"triton_(poi|red|per)_")
 # The first that matches is taken: attention kernels are built from GEMM templates, and say so.
+# `fbgemm` is a library of embedding and quantizing kernels.
 _KERNELS = (
     (ATTENTION, re.compile(r"flash_?(fwd|bwd)|fmha|attn|attention|sdpa|\bbwd_kernel_(dk_dv|dq|fuse)")),
     (OPTIMIZER, re.compile(r"adam|fusedsgd|fusedoptimizer|lambstage")),
     (
         MATMUL,
         re.compile(
-            r"gemm|gemv|matmul|xmma|nvjet|cijk_|splitkreduce|triton_tem_|wvsplitk"
+            r"(?<!fb)gemm|gemv|matmul|xmma|nvjet|cijk_|splitkreduce|triton_tem_|wvsplitk"
             r"|conv(olve|olution|[123]d|_|fwd|bwd)|fprop|dgrad|wgrad|winograd|scudnn"
         ),
     ),
