@@ -88,6 +88,15 @@ MODE_ENTRY = Target(TorchDispatchMode, "__enter__")
 FUNCTION_NODE = _find_or_empty("torch.autograd.function:BackwardCFunction")
 FUNCTION_BACKWARDS = ["apply", *(["apply_boxed"] if hasattr(FUNCTION_NODE, "apply_boxed") else [])]
 
+# Every profiler of torch's passes one of these as it begins. The first also begins a schedule's warm-up.
+_profiler = _find_or_empty("torch.autograd.profiler")
+PROFILER_PREPARE = Target(_profiler, "_prepare_profiler")
+PROFILER_STARTS = (
+    Target(_profiler, "_run_on_profiler_start"),
+    Target(_find_or_empty("torch.autograd.profiler_legacy"), "_enable_profiler_legacy"),
+)
+PROFILER_STOP = Target(_profiler, "_run_on_profiler_stop")
+
 # A step is counted only if all of these are there, since a failure inside an op could not be contained.
 NEEDED_TO_COUNT = (
     *(
@@ -425,6 +434,51 @@ def call_traced(node: Any, arguments: list[Any]) -> Any:
 def traced_inside(node: Any) -> Any:
     """The graph of what an `autograd.Function`'s forward did under the tracer."""
     return node.g("Subgraph")
+
+
+class ProfilerCalls(NamedTuple):
+    """The built-in calls that work torch's profiler, for `call_atomically`. They pass no `PROFILER_*` wrapper."""
+
+    prepare: Callable[[], object]
+    enable: Callable[[], object]
+    disable: Callable[[], Any]  # what it returns has `save(path)`
+
+
+def profiler_calls(device_type: str | None) -> ProfilerCalls:
+    """For the host's ops, and for the kernels of this type of device."""
+    settings, bindings = _profiler.profile(use_device=device_type, use_kineto=True), torch._C._autograd
+    arguments = settings.config(), settings.kineto_activities
+    return ProfilerCalls(
+        partial(bindings._prepare_profiler, *arguments),
+        partial(bindings._enable_profiler, *arguments),
+        bindings._disable_profiler,
+    )
+
+
+def profiler_flag_switch(on: bool) -> Callable[[], object]:
+    """The built-in call that sets the flag under which compiled code labels its graphs and kernels."""
+    return partial(setattr, _profiler, "_is_profiler_enabled", on)
+
+
+def is_profiling() -> bool:
+    """Whether some profiler is recording. It is False during a schedule's warm-up."""
+    return bool(_profiler._is_profiler_enabled or torch._C._autograd._profiler_enabled())
+
+
+def may_have_open_profiler() -> bool:
+    """True from when a `torch.profiler.profile` is made until the `with` block of one ends."""
+    return "ProfilerStep" in _profiler.KinetoStepTracker._step_dict
+
+
+def clear_op_observers() -> None:
+    """Remove every callback that a profiler has put on this thread's ops, or on all threads'."""
+    torch._C._autograd._clear_callbacks()  # type: ignore[attr-defined]
+
+
+def end_range(label: torch.profiler.record_function) -> None:
+    """End an open `record_function` now. Its own exit then does nothing."""
+    if label.record is not None:
+        torch.ops.profiler._record_function_exit._RecordFunction(label.record)
 
 
 def default_store() -> Any:

@@ -21,10 +21,13 @@ def installed():
         *((private.FUNCTION_NODE, name) for name in ("__init__", *private.FUNCTION_BACKWARDS)),
         *((torch, "save"), (sys, "exit"), (torch.nn.Module, "__getstate__")),
         (torch.utils.data.DataLoader, "__iter__"),
+        *(private.PROFILER_PREPARE, *private.PROFILER_STARTS, private.PROFILER_STOP),
+        (torch.profiler.record_function, "__enter__"),
     ]
     return {
         **{f"{owner!r}.{name}": vars(owner).get(name) for owner, name in places},
         **dispatcher(),
+        "profiling": private.is_profiling(),
         "optimizer hooks": len(
             optimizer._global_optimizer_pre_hooks | optimizer._global_optimizer_post_hooks
         ),

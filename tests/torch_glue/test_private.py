@@ -81,6 +81,21 @@ def test_every_name_in_private_is_tested_here():
     ] == []
 
 
+def profile_once():
+    with torch.profiler.profile():
+        pass
+
+
+def annotate_once():
+    with torch.autograd.profiler.emit_itt():  # as `emit_nvtx`, which needs a GPU
+        pass
+
+
+def legacy_profile_once():
+    with torch.autograd.profiler_legacy.profile():
+        pass
+
+
 def compile_once():
     torch.compile(torch.sin, backend="eager")(leaf())
 
@@ -99,6 +114,10 @@ def compile_once():
             lambda: (private.FUNCTION_NODE, private.FUNCTION_BACKWARDS[0]),
             lambda: Double.apply(leaf()).sum().backward(),
         ),
+        (lambda: private.PROFILER_PREPARE, profile_once),
+        (lambda: private.PROFILER_STARTS[0], annotate_once),
+        (lambda: private.PROFILER_STARTS[1], legacy_profile_once),
+        (lambda: private.PROFILER_STOP, profile_once),
         (private.compiler_entry, compile_once),
         (private.compiled_call_edge, compile_once),
         (private.scripting_entry, lambda: torch.jit.script(nn.Tanh())),
@@ -506,6 +525,38 @@ def test_what_is_read_off_a_traced_graph():
     assert values == ["aten::add"] and private.traced_value(leaf()) is None
     assert private.call_traced(nodes["aten::add"], [torch.ones(()), torch.ones(()), 3]) == 4
     assert "aten::mul" in [node.kind() for node in private.traced_inside(nodes["prim::PythonOp"]).nodes()]
+
+
+def test_the_profiler_by_its_built_ins():
+    calls, label = private.profiler_calls(None), torch.profiler.record_function("label")
+    assert not private.is_profiling()
+    private.call_atomically(calls.prepare, calls.enable)
+    with label:
+        is_seen = private.is_profiling()
+        private.end_range(label)
+        torch.ones(2, 2).mm(torch.ones(2, 2))
+    events = {event.name(): event for event in calls.disable().events()}
+    assert is_seen and not private.is_profiling()
+    assert events["label"].end_ns() <= events["aten::mm"].start_ns()
+
+
+def test_op_observers_can_be_cleared():
+    with torch.profiler.profile() as profiler:
+        torch.ones(1).sin()
+        private.clear_op_observers()
+        torch.ones(1).cos()
+    assert {"aten::sin", "aten::cos"} & {event.name for event in profiler.events()} == {"aten::sin"}
+
+
+def test_the_flag_that_torchs_own_profiler_sets():
+    with torch.profiler.profile():
+        assert torch.autograd.profiler._is_profiler_enabled and private.may_have_open_profiler()
+    assert not private.may_have_open_profiler()
+    seen = private.call_atomically(
+        *(private.profiler_flag_switch(True), private.is_profiling),
+        *(private.profiler_flag_switch(False), private.is_profiling),
+    )
+    assert seen[1::2] == [True, False]
 
 
 def test_the_default_store(process_group):
