@@ -17,12 +17,13 @@ import torch
 
 from mfu_meter.base.cleanup import Cleanup, locked
 from mfu_meter.base.problems import Problems, describe
+from mfu_meter.explain.async_collectives import hide_async_collectives
 from mfu_meter.explain.other_profilers import TORCH_PROFILER, profiler_in_use
 from mfu_meter.torch_glue import events, mode_stack, private
 from mfu_meter.torch_glue.patches import Call, Tap
 from mfu_meter.torch_glue.private import never_compiled
 
-# Bounds the trace's memory. An eager GPT gives about 25 events and 8 kB of JSON for each autograd node.
+# Bounds the trace's memory. An eager transformer with AdamW, on a CPU, gave 20 events and 5.5 kB for each node.
 MOST_NODES = 20_000
 # How long another thread's profiler waits for this one to end. The training thread looks twice in each step.
 _HANDOVER_SECONDS = 5.0
@@ -45,6 +46,7 @@ class Capture:
 
     def __init__(self, device: torch.device, problems: Problems, give_up: Callable[[str], None]) -> None:
         self._device, self._problems, self._give_up = device, problems, give_up
+        # No shapes: on a step of small ops they raised the profiler's cost from 10% to 70%, which reads as idling.
         self._calls = private.profiler_calls(None if device.type == "cpu" else device.type)
         self._thread = threading.get_ident()
         self._first_node = private.next_node_number()
@@ -103,6 +105,7 @@ class Capture:
             self._make_way(other)
             return
         _range_entries.listen(self._installed, self._note_range)
+        hide_async_collectives(self._installed)
         events.backward.listen(self._installed, self._around_backward, self._around_backward)
         if not hasattr(_this_thread, "end"):
             _this_thread.end = _ThreadEnd()

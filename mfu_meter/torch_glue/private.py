@@ -475,6 +475,29 @@ def clear_op_observers() -> None:
     torch._C._autograd._clear_callbacks()  # type: ignore[attr-defined]
 
 
+def without_op_observers(action: Callable[[], Result]) -> Result:
+    """Run `action` unseen by any profiler. They see this thread again afterwards, even after a Ctrl-C."""
+    switch = torch._C._autograd._enable_record_function
+    try:
+        switch(False)
+        result = action()
+        switch(True)
+    except BaseException:
+        switch(True)
+        raise
+    return result
+
+
+def collective_launches() -> list[Target]:
+    """The methods that `torch.distributed`'s functions call. Each release adds some, so they go by signature."""
+    group = _find("torch.distributed:ProcessGroup", object)
+    return [
+        Target(group, name)
+        for name in vars(group)
+        if re.search(r"\) -> \S*\bWork$", getattr(group, name).__doc__ or "", re.MULTILINE)
+    ]
+
+
 def end_range(label: torch.profiler.record_function) -> None:
     """End an open `record_function` now. Its own exit then does nothing."""
     if label.record is not None:

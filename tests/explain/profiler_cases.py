@@ -415,6 +415,20 @@ def ctrl_c_at_any_line_leaves_nothing():
     assert three_matmuls() == 3
 
 
+@case
+def a_collective_that_may_outlive_the_capture_is_not_recorded():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    run, traces = Run(), traces_read()
+    run.begin()
+    torch.distributed.all_reduce(torch.ones(1))
+    torch.distributed.broadcast(torch.ones(1), 0, async_op=True).wait()
+    run.step()
+    run.finish(2)
+    assert [count(traces[0], name) for name in ("gloo:all_reduce", "gloo:broadcast")] == [1, 0]
+    assert count(traces[0], "aten::mm") == 2 * MATMULS
+    run.has_left_nothing()
+
+
 class Workers(torch.utils.data.Dataset):
     def __getitem__(self, index):
         return private.is_profiling()

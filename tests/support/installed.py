@@ -23,6 +23,7 @@ def installed():
         (torch.utils.data.DataLoader, "__iter__"),
         *(private.PROFILER_PREPARE, *private.PROFILER_STARTS, private.PROFILER_STOP),
         (torch.profiler.record_function, "__enter__"),
+        (torch.distributed.ProcessGroup, "allreduce"),
     ]
     return {
         **{f"{owner!r}.{name}": vars(owner).get(name) for owner, name in places},

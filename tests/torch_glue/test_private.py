@@ -548,6 +548,30 @@ def test_op_observers_can_be_cleared():
     assert {"aten::sin", "aten::cos"} & {event.name for event in profiler.events()} == {"aten::sin"}
 
 
+def test_ops_can_be_hidden_from_a_profiler():
+    with torch.profiler.profile() as profiler:
+        private.without_op_observers(torch.ones(1).sin)
+        torch.ones(1).cos()
+    assert {"aten::sin", "aten::cos"} & {event.name for event in profiler.events()} == {"aten::cos"}
+
+
+def test_the_launches_of_collectives(process_group):
+    launches, seen = private.collective_launches(), []
+    names = {launch.name for launch in launches}
+    assert {"allreduce", "barrier", "send", "recv"} <= names and "rank" not in names
+
+    def wrap(original):
+        return lambda *args: seen.append(args[-1].asyncOp) or original(*args)
+
+    patch(cleanup := Cleanup(), launches[0].owner, "allreduce", wrap)
+    try:
+        torch.distributed.all_reduce(torch.ones(1))
+        torch.distributed.all_reduce(torch.ones(1), async_op=True).wait()
+    finally:
+        cleanup.run()
+    assert seen == [False, True]
+
+
 def test_the_flag_that_torchs_own_profiler_sets():
     with torch.profiler.profile():
         assert torch.autograd.profiler._is_profiler_enabled and private.may_have_open_profiler()
