@@ -102,6 +102,10 @@ class Measurement:
             uncounted_ops=records.uncounted,
             doubts=self.estimators.doubts,
             padding_share=self._padding.share,
+            memory_bandwidth=records.bandwidth and records.bandwidth.bytes_per_second,
+            bandwidth_source=records.bandwidth.source if records.bandwidth else None,
+            assumes_fusion=records.assumes_fusion,
+            meter_seconds=self.estimators.counting_seconds,
         )
 
     def _on_wall(self, moment: float | None) -> float | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from mfu_meter.flops.module_names import ModuleNames
 from mfu_meter.torch_glue import private
 
 
@@ -46,6 +47,9 @@ class Models:
     def trainable(self) -> int:
         """A number that changes when a layer is frozen or unfrozen."""
         return hash(tuple([parameter.requires_grad for parameter in self._parameters()]))
+
+    def names(self) -> ModuleNames:
+        return ModuleNames(self._alive())
 
     def largest_parameter(self) -> torch.Tensor | None:
         return max(self._parameters(), key=lambda parameter: parameter.numel(), default=None)

@@ -88,6 +88,17 @@ class Peaks:
                 return None
         return flops / seconds
 
+    def of_each(self, precisions: Collection[str], mix: Mapping[str, float]) -> dict[str, float]:
+        """The peaks of those `precisions` that have one. None is measured that the step's `mix` does not need."""
+        total = sum(mix.values())
+        is_at_hand = self.source != "measured" or self._given_precision is not None
+        peaks = {
+            precision: self._of(self._given_precision or precision)
+            for precision in (precisions if self.source else ())
+            if is_at_hand or mix.get(precision, 0) > _NEGLIGIBLE_SHARE * total
+        }
+        return {precision: peak for precision, peak in peaks.items() if peak}
+
     def of_half_precision(self, flops_by_precision: Mapping[str, float]) -> float | None:
         """The 16-bit peak, whichever precisions ran."""
         datasheet = self._card.half_peak if self._card else None

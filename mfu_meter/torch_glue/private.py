@@ -72,6 +72,8 @@ COMPILED_BACKWARD = "CompiledFunctionBackward"
 REGION_FUNCTIONS = ("CompiledFunction", "CheckpointFunction")
 # The attributes under which DDP, FSDP and `torch.compile` keep the model that they wrap.
 WRAPPER_ATTRIBUTES = ("module", "_orig_mod")
+# Those, and the like of FSDP 1, checkpoint wrappers and Fabric. None of them is part of a module's name.
+WRAPPER_NAMES = (*WRAPPER_ATTRIBUTES, "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 
 # For measuring peaks: a convolution that takes `allow_tf32` in each call, and the int8 and fp8 matmuls.
 convolution: Callable[..., Any] = _find_or_empty("torch:ops.aten._convolution")
@@ -124,6 +126,9 @@ DYNAMO_FRAME = FrameName("torch/_dynamo/eval_frame.py", "compile_wrapper")
 LAZY_GRAPH_FRAME = FrameName("torch/fx/_lazy_graph_module.py", "_lazy_forward")
 SHARDING_FRAME = FrameName("tensor/_sharding_prop.py", "_propagate_tensor_meta_non_cached")
 DYNAMO_FILE = DYNAMO_FRAME.file
+# Every `module(...)` runs the first, whose `self` is the module. A backward pass runs inside the second.
+MODULE_CALL_CODE = _find("torch.nn:Module._wrapped_call_impl.__code__")
+ENGINE_CODE = _find("torch.autograd.graph:_engine_run_backward.__code__")
 # Compiled code runs from these: fx's generated source, AOTAutograd's wrappers, and Inductor's.
 GRAPH_FILES = ("<eval_with_key>", "_aot_autograd/runtime_wrappers.py", "_inductor/output_code.py")
 
@@ -378,6 +383,18 @@ def was_traced_in_optimizer(node: torch.fx.Node) -> bool:
     return node.op.startswith("call") and bool(
         re.search('{}", line \\d+, in {}'.format(*OPTIMIZER_FRAME), stack)
     )
+
+
+def traced_modules(node: torch.fx.Node) -> list[tuple[str, str]]:
+    """The source and the class of each module that Dynamo was inside at this node, from the outermost inward."""
+    stack = node.meta.get("nn_module_stack", {}).values()
+    return [(str(source), getattr(kind, "__name__", str(kind))) for source, kind in stack]
+
+
+def names_in_source(source: str) -> list[str]:
+    """`L['self']._modules['blocks'][slice(None, 2, None)]._modules['0']` gives L, self, blocks and 0."""
+    words = re.findall(r"[^][.,()'\" ]+", re.sub(r"slice\([^)]*\)", "", source))
+    return [word for word in words if word not in ("_modules", "getattr", *WRAPPER_NAMES)]
 
 
 def example_value(node: torch.fx.Node) -> object:

@@ -1,17 +1,23 @@
-"""What watching some ops has found: their work by device and module, and why it may be wrong."""
+"""What watching some ops has found: their work by device, the cost of each, and why it may be wrong."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
 from mfu_meter.base.work import Work, total
+from mfu_meter.flops.roofline import OpCost
 
 
 @dataclass
 class Count:
     works: dict[torch.device, Work] = field(default_factory=dict)
+    ops: Counter[OpCost] = field(default_factory=Counter)  # also those without FLOPs
+    assumes_fusion: bool = False  # some ops were in a compiled graph, and only its matmuls' bytes are kept
     uncounted: set[str] = field(default_factory=set)  # the names of ops that may hide matmuls
     doubts: set[str] = field(default_factory=set)  # sentences on why the figure is an estimate
     depends_on_data: bool = False
@@ -25,11 +31,22 @@ class Count:
     def add(self, other: Count, *, as_recomputed: bool = False) -> None:
         for device, work in other.works.items():
             self.add_work(device, work.as_checkpointed() if as_recomputed else work)
+        for op, times in other.ops.items():
+            self.ops[op._replace(model_flops=0) if as_recomputed else op] += times
+        self.assumes_fusion |= other.assumes_fusion
         self.uncounted |= other.uncounted
         self.doubts |= other.doubts
         self.guesses += [(guess, again or as_recomputed) for guess, again in other.guesses]
         self.depends_on_data |= other.depends_on_data
         self.batch_replicas = max(self.batch_replicas, other.batch_replicas)
+
+    def relabelled(self, label: Callable[[Any], Hashable]) -> Count:
+        """A copy in which each op's module is `label(module)`."""
+        ops: Counter[OpCost] = Counter()
+        for op, times in self.ops.items():
+            ops[op._replace(module=label(op.module))] += times
+        guesses = [(guess.relabelled(label), again) for guess, again in self.guesses]
+        return replace(self, ops=ops, guesses=guesses)
 
     @property
     def devices(self) -> set[torch.device]:

@@ -55,11 +55,13 @@ class Functions:
         counter: private.TorchDispatchMode,
         failed: Callable[[str, Exception], None],
         on_backward: Callable[[], object],
+        on_node: Callable[[Any], object],
     ) -> None:
         """`on_backward` is called as each backward begins, since one that only launches a kernel shows no op."""
         self._counter = counter
         self._failed = failed
         self._on_backward = on_backward
+        self._on_node = on_node
         self._calls: list[FunctionCall] = []
         self._by_node: ByIdentity[FunctionCall] = ByIdentity()
         self._running = _Running()
@@ -129,6 +131,7 @@ class Functions:
         function = private.function_of(node)
         if function is None or not private.is_active(self._counter):
             return
+        self._on_node(node)
         # A compiled graph is counted by its replay, and a checkpoint by the frames around its ops.
         call = None if function.__name__ in private.REGION_FUNCTIONS else FunctionCall(function)
         if call is not None:

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.flops.counting import fingerprint
 from mfu_meter.flops.counting.callers import Role, find_caller
-from mfu_meter.flops.counting.replay import SKIPPED, GraphCounts, Inputs, replay
+from mfu_meter.flops.counting.replay import MODULES, SKIPPED, GraphCounts, Inputs, replay
 from mfu_meter.flops.formulas import custom
 from mfu_meter.torch_glue import events, private
 from mfu_meter.torch_glue.patches import Shared, patch
@@ -32,8 +32,9 @@ class Graph:
         self._graph = fx.Graph()  # a copy, because backends rewrite the original
         self._graph.output(self._graph.graph_copy(module.graph, {}))
         for node in self._graph.nodes:
-            node.meta = {SKIPPED: True} if private.was_traced_in_optimizer(node) else {}
-        self._holds_update = any(node.meta for node in self._graph.nodes)
+            is_update = private.was_traced_in_optimizer(node)
+            node.meta = {SKIPPED: True} if is_update else {MODULES: private.traced_modules(node)}
+        self._holds_update = any(SKIPPED in node.meta for node in self._graph.nodes)
         self._replays: dict[str, GraphCounts] = {}
         self._tag = fingerprint.new_tag(_outline(module))
         self.is_update: bool | None = None  # whether `optimizer.step` calls it; None until its first run

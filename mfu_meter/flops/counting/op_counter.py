@@ -1,10 +1,11 @@
-"""A dispatch mode that lets every op run as it would, and adds up the FLOPs of those that multiply."""
+"""A dispatch mode that lets every op run as it would, and adds up their FLOPs and their bytes."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -19,9 +20,12 @@ from mfu_meter.flops.counting.count import Count
 from mfu_meter.flops.counting.dataflow import op_of, tensors_of
 from mfu_meter.flops.counting.function_call import Product
 from mfu_meter.flops.counting.functions import Functions
+from mfu_meter.flops.counting.owners import Owners
 from mfu_meter.flops.counting.passthrough import Passthrough
 from mfu_meter.flops.formulas import blind_spots, custom
 from mfu_meter.flops.formulas.registry import FORMULAS, Call, OpFlops
+from mfu_meter.flops.formulas.traffic import bytes_moved
+from mfu_meter.flops.roofline import OpCost
 from mfu_meter.hardware.precision import precision_of
 from mfu_meter.torch_glue import private
 
@@ -51,6 +55,8 @@ _DATA_DEPENDENT_SHAPE = frozenset(
 _PLAIN_MATMUL = re.compile(r"aten::(mm|bmm|addmm|baddbmm|addbmm)_?")
 # One of these on DTensors means tensor parallelism, in which the ranks of a mesh share one batch.
 _DISTRIBUTED_MATMULS = frozenset({"aten::mm", "aten::addmm", "aten::linear", "aten::_scaled_mm"})
+# With these an optimizer makes its state, in the first step alone.
+_STATE_FILLS = frozenset({"aten::zeros_like", "aten::zeros", "aten::full_like"})
 
 
 class Failure(NamedTuple):
@@ -67,14 +73,16 @@ class OpCounter(private.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, halve_causal: bool, *, replaying: bool = False) -> None:
+    def __init__(self, halve_causal: bool, *, replaying: bool = False, owners: Owners | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.halve_causal = halve_causal
         self.count = Count()
         self.overrides = BackwardOverrides()
-        self.functions = Functions(self, self._failed, self.overrides.on_running_node)
+        self.owners = owners or Owners()
+        self.functions = Functions(self, self._failed, self.overrides.on_running_node, self._note_node)
         self.failures: list[Failure] = []
         self.ops = 0  # how many were watched
+        self.observing_seconds = 0.0
         # The FLOPs of eager forward ops that make no autograd node, which a fingerprint therefore misses.
         self.unrecorded_flops = 0.0
         self.paused = False  # ops then run without being counted
@@ -109,6 +117,7 @@ class OpCounter(private.TorchDispatchMode):
             is_watched = not self.paused and (self._replaying or private.FakeTensor not in types)
             if is_watched:
                 self.overrides.mark_waiting()
+                self.owners.mark_waiting()
                 if any(map(private.dispatches_itself, types)) and name not in custom.OPS:
                     self._note_replicas(name, args)
                     return NotImplemented  # the subclass runs, and its ops on plain tensors come back here
@@ -120,12 +129,13 @@ class OpCounter(private.TorchDispatchMode):
             return self._passthrough.run_watched(func, name, inner_kernel, args, kwargs)
         result = self._passthrough.run(func, name, func, args, kwargs)
         if is_watched:
-            self.ops += 1
+            self.ops, started = self.ops + 1, time.perf_counter()
             try:
                 with private.without_function_modes():
                     self._observe(func, name, args, kwargs, result)
             except Exception as error:
                 self._failed(name, error)
+            self.observing_seconds += time.perf_counter() - started
         return result
 
     @contextmanager
@@ -154,16 +164,19 @@ class OpCounter(private.TorchDispatchMode):
         is_function: bool,
     ) -> Any:
         """Run the forward of a class that has a formula. Its first `skipped` arguments are `ctx` or `self`."""
-        new_nodes = None if is_function else NewNodes((args, kwargs))
+        new_nodes, inside = None if is_function else NewNodes((args, kwargs)), Count()
         with (
-            self.redirected(Count(), in_graph=False),
+            self.redirected(inside, in_graph=False),
             self.functions.under_formula(formula.backward is not None),
         ):
             result = forward(*args, **kwargs)
         try:
             if not self.paused:
-                op_flops, override = self._custom_flops(formula, args[skipped:], kwargs, result)
-                self._add_flops(op_flops)
+                module, moved = self.owners.of_op(), sum(op.bytes_moved * n for op, n in inside.ops.items())
+                op_flops, override = self._custom_flops(
+                    formula, args[skipped:], kwargs, result, module, moved
+                )
+                self._add_flops(op_flops, module)
                 node, call = self.functions.in_forward()
                 if is_function and call is not None:
                     call.set_formula_flops(op_flops.flops)
@@ -180,12 +193,19 @@ class OpCounter(private.TorchDispatchMode):
 
     def total(self) -> Count:
         """Everything seen, once the step's backward passes have run."""
+        self.owners.mark_waiting()
         total = Count(uncounted=self.functions.hiding_matmuls)
         total.add(self.count)
         total.add(self.overrides.total())
         if self._passthrough.failure is not None:
             self.failures.append(Failure("restoring autocast inside an op", self._passthrough.failure))
         return total
+
+    def _note_node(self, node: Any) -> None:
+        try:
+            self.owners.note_node(node)
+        except Exception as error:
+            self._failed("an autograd.Function", error)
 
     def _note_replicas(self, name: str, args: Any) -> None:
         if name in _DISTRIBUTED_MATMULS:
@@ -202,13 +222,15 @@ class OpCounter(private.TorchDispatchMode):
         ):
             self.count.doubts.add(WATCHED_COMPILED)  # the backward of a graph that has no copy to replay
         self.overrides.note_result(result)
+        module, moved = self.owners.of_op(result), bytes_moved(op, name, args, kwargs, result)
+        size = moved.bytes if moved else 0
         if name in custom.OPS:
-            op_flops, override = self._custom_flops(custom.OPS[name], args, kwargs, result)
+            op_flops, override = self._custom_flops(custom.OPS[name], args, kwargs, result, module, size)
             if override is not None:
                 self._override_op_backward(override, result)
         elif name in FORMULAS:
             named = {**dict(zip(private.argument_names(op), args, strict=False)), **kwargs}
-            op_flops = FORMULAS[name](Call(args, named, result, self.halve_causal))
+            op_flops = replace(FORMULAS[name](Call(args, named, result, self.halve_causal)), bytes_moved=size)
         elif name in _DATA_DEPENDENT_SHAPE or (name == "aten::index" and _is_masked(args[1])):
             self.count.depends_on_data = True
         elif hiding := blind_spots.hiding_matmuls(name, args, kwargs):
@@ -218,12 +240,10 @@ class OpCounter(private.TorchDispatchMode):
             product = _product_of(name, args, op_flops) if op_flops and op_flops.flops else None
             if self.functions.observe(op_of(op, name, args, kwargs, result), product) and op_flops:
                 op_flops = replace(op_flops, flops=0, recomputed=op_flops.flops + op_flops.recomputed)
-        if (
-            op_flops is not None
-            and self._add_flops(op_flops) is Role.MODEL
-            and node is None
-            and not self.is_redirected
-        ):
+        if op_flops is None:
+            if moved:
+                self._add_bytes(name, OpCost(moved.device, module, size))
+        elif self._add_flops(op_flops, module) is Role.MODEL and node is None and not self.is_redirected:
             self.unrecorded_flops += 0 if name in custom.OPS or _is_recorded(args) else op_flops.flops
 
     def _override_op_backward(self, override: BackwardOverride, result: object) -> None:
@@ -237,14 +257,23 @@ class OpCounter(private.TorchDispatchMode):
         elif "checkpoint" not in type(node).__name__.lower():
             self.overrides.add(override, [node])
 
-    def _add_flops(self, op_flops: OpFlops) -> Role:
+    def _add_bytes(self, name: str, cost: OpCost) -> None:
+        """Of an op without FLOPs. Finding its role is slow, and seldom changes where it belongs."""
+        needs_role = name in _STATE_FILLS or self.overrides.on_running_node() is not None
+        role = find_caller().role if needs_role else Role.MODEL
+        if not (role is Role.OPTIMIZER and name in _STATE_FILLS):
+            self._destination(role).ops[cost] += 1
+
+    def _add_flops(self, op_flops: OpFlops, module: Hashable) -> Role:
         """Add an op's FLOPs to the count that they belong in, and return the role that it ran in."""
         role, compiled = find_caller()
+        if role is Role.OPTIMIZER:  # no model FLOPs, but they take the device's time
+            self._destination(role).ops[_cost_of(op_flops, module)._replace(model_flops=0)] += 1
         if role in (Role.OPTIMIZER, Role.SHAPES):
             return role
         count = self._destination(role)
         if op_flops.guessed and self.defers_guesses:
-            count.guesses.append((_as_count(op_flops), role is Role.RECOMPUTED))
+            count.guesses.append((_as_count(op_flops, module), role is Role.RECOMPUTED))
             return role
         if (
             op_flops.ragged
@@ -258,13 +287,22 @@ class OpCounter(private.TorchDispatchMode):
                 role = Role.RECOMPUTED
         elif compiled and count is self.count and not self._replaying and not private.in_backward():
             count.doubts.add(WATCHED_COMPILED)
-        count.add(_as_count(op_flops), as_recomputed=role is Role.RECOMPUTED)
+        count.add(_as_count(op_flops, module), as_recomputed=role is Role.RECOMPUTED)
         return role
 
     def _custom_flops(
-        self, formula: custom.CustomFormula, args: Any, kwargs: Any, result: Any
+        self,
+        formula: custom.CustomFormula,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+        module: Hashable,
+        moved: float,
     ) -> tuple[OpFlops, BackwardOverride | None]:
-        """Forward's FLOPs by a user's formula, and an override for backward if the formula covers that too."""
+        """Forward's FLOPs by a user's formula, and an override for backward if the formula covers that too.
+
+        Forward's ops have `moved` so many bytes, and backward is taken to move as many.
+        """
         tensors = tensors_of((args, kwargs, result))
         operand = next((x for x in tensors if x.is_floating_point() and x.dim() > 1), tensors[0])
 
@@ -273,9 +311,10 @@ class OpCounter(private.TorchDispatchMode):
                 return _valid_flops(private.without_modes(lambda: user_formula(tuple(args), kwargs, result)))
 
         forward, backward = evaluate(formula.forward), formula.backward and evaluate(formula.backward)
+        op_flops = OpFlops(forward, operand, bytes_moved=moved)
         if backward is None or self.is_redirected:
-            return OpFlops(forward, operand), None
-        return OpFlops(forward, operand), BackwardOverride(_as_count(OpFlops(backward, operand)))
+            return op_flops, None
+        return op_flops, BackwardOverride(_as_count(replace(op_flops, flops=backward), module))
 
     def _destination(self, role: Role) -> Count:
         """The step's own count, unless a formula or a replay stands for the op that is running."""
@@ -333,12 +372,19 @@ def _valid_flops(flops: Any) -> float:
     return float(flops)
 
 
-def _as_count(op_flops: OpFlops) -> Count:
+def _as_count(op_flops: OpFlops, module: Hashable) -> Count:
     count = Count(depends_on_data=op_flops.ragged, doubts={_GUESSED_LENGTHS} if op_flops.guessed else set())
-    device = op_flops.operand.device
-    precision = precision_of(op_flops.operand.dtype, device, op_flops.kernel)
-    count.add_work(device, Work({precision: _as_int(op_flops.flops)}, _as_int(op_flops.recomputed)))
+    cost = _cost_of(op_flops, module)
+    count.add_work(cost.device, Work({str(cost.precision): cost.model_flops}, _as_int(op_flops.recomputed)))
+    count.ops[cost] = 1
     return count
+
+
+def _cost_of(op_flops: OpFlops, module: Hashable) -> OpCost:
+    device, flops = op_flops.operand.device, _as_int(op_flops.flops)
+    precision = precision_of(op_flops.operand.dtype, device, op_flops.kernel)
+    running = (flops + _as_int(op_flops.recomputed)) * op_flops.running_share
+    return OpCost(device, module, op_flops.bytes_moved, precision, flops, running)
 
 
 def _as_int(flops: float) -> int:

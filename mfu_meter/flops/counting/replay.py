@@ -1,6 +1,7 @@
 """Counts a graph that Dynamo captured, by running a copy of it on fake tensors."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -14,12 +15,18 @@ from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.flops.counting.callers import outermost_caller
 from mfu_meter.flops.counting.count import Count
 from mfu_meter.flops.counting.op_counter import OpCounter
+from mfu_meter.flops.counting.owners import Owners
+from mfu_meter.flops.module_names import TracedModule
+from mfu_meter.flops.roofline import OpCost
 from mfu_meter.torch_glue import private
 
 SKIPPED = "skipped"  # a node with this in its `meta` is not replayed
+MODULES = "modules"  # in a copied node's `meta`: what `traced_modules` gave for the original
 
 
 class GraphCounts(NamedTuple):
+    """Each op's module is a tuple of `TracedModule`, from the outermost inward, or None."""
+
     forward: Count
     backward: Count
 
@@ -109,11 +116,21 @@ def _fake(value: Any, leaves: list[Tensor]) -> Any:
     return tensor.clone()  # not a leaf, because the graph may change its input in place
 
 
+class _NodeOwners(Owners):
+    """An op belongs to the modules of the graph's node that is being run."""
+
+    stack: tuple[TracedModule, ...] | None = None
+
+    def current(self) -> Hashable:
+        return self.stack
+
+
 class _Interpreter(fx.Interpreter):
     """Raises a node's error only at the end, so that later nodes still undo the graph's autocasts and the like."""
 
-    def __init__(self, module: fx.GraphModule, graph: fx.Graph | None = None) -> None:
+    def __init__(self, owners: _NodeOwners, module: fx.GraphModule, graph: fx.Graph | None = None) -> None:
         super().__init__(module, graph=graph)
+        self._owners = owners
         self.extra_traceback = False
 
     def run_safely(self, *args: Any) -> Any:
@@ -127,22 +144,26 @@ class _Interpreter(fx.Interpreter):
         if self._failures and (failed := self._failures.keys() & n.all_input_nodes):
             self._failures[n] = self._failures[failed.pop()]
             return None
+        outer, traced = self._owners.stack, n.meta.get(MODULES) or private.traced_modules(n)
+        self._owners.stack = tuple(TracedModule(*each) for each in traced) or outer
         try:
             return None if SKIPPED in n.meta else super().run_node(n)
         except Exception as error:
             self._failures[n] = error
             return None
+        finally:
+            self._owners.stack = outer
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(target, "__name__", None)
         if name == private.REGION_OP:
             region, _, *inputs = args
-            return _Interpreter(region).run_safely(*inputs)
+            return _Interpreter(self._owners, region).run_safely(*inputs)
         if name == private.CHECKPOINT_OP:
             region, *inputs = args
             context = private.checkpoint_context(region)
             return checkpoint(
-                _Interpreter(region).run_safely,
+                _Interpreter(self._owners, region).run_safely,
                 *inputs,
                 use_reentrant=False,
                 preserve_rng_state=False,
@@ -161,22 +182,25 @@ def replay(
     module: fx.GraphModule, graph: fx.Graph, inputs: Inputs, used_outputs: frozenset[int], halve_causal: bool
 ) -> GraphCounts:
     """The work of forward, and of backward from the outputs that got a gradient."""
-    cleanup, counter = Cleanup(), OpCounter(halve_causal, replaying=True)
+    cleanup, owners = Cleanup(), _NodeOwners()
+    counter, interpreter = (
+        OpCounter(halve_causal, replaying=True, owners=owners),
+        _Interpreter(owners, module, graph),
+    )
     counter.defers_guesses = True
     try:
         counter.functions.watch(cleanup)
-        forward = private.without_modes(partial(_replay, counter, module, graph, inputs, used_outputs))
+        counts = private.without_modes(partial(_replay, counter, interpreter, inputs, used_outputs))
     finally:
         cleanup.run()
     for _, error in counter.failures:
         raise error
-    return GraphCounts(forward, counter.total())
+    return counts
 
 
 def _replay(
-    counter: OpCounter, module: fx.GraphModule, graph: fx.Graph, inputs: Inputs, used_outputs: frozenset[int]
-) -> Count:
-    """Returns forward's count, and leaves backward's in `counter`."""
+    counter: OpCounter, interpreter: _Interpreter, inputs: Inputs, used_outputs: frozenset[int]
+) -> GraphCounts:
     with torch.inference_mode(False), torch.enable_grad(), private.quiet_fakes(), private.new_fake_mode():
         sources: list[Tensor] = []
         arguments = [_fake(argument, sources) for argument in inputs.arguments]
@@ -185,11 +209,28 @@ def _replay(
             for kind, dtype, enabled in inputs.autocast:
                 state.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             with counter:
-                outputs = outputs_of(_Interpreter(module, graph).run_safely(*arguments), arguments)
+                outputs = outputs_of(interpreter.run_safely(*arguments), arguments)
         forward, counter.count = counter.count, Count()
         roots = [outputs[index] for index in sorted(used_outputs) if outputs[index].requires_grad]
         if roots and sources:
             gradients = [torch.empty_like(root) for root in roots]
             with counter:
                 torch.autograd.grad(roots, sources, gradients, allow_unused=True)
-    return forward
+    return GraphCounts(_fused(forward, outputs), _fused(counter.total(), [*roots, *sources]))
+
+
+def _fused(count: Count, edge: Sequence[Any]) -> Count:
+    """As if the compiler folded every other op into a matmul. A graph with none still moves the tensors at its edge.
+
+    That is at most what its ops would move one by one, since a lookup reads only a part of its table.
+    """
+    ops, count.assumes_fusion = count.ops, True
+    count.ops = Counter({op: times for op, times in ops.items() if op.precision})
+    if ops and not count.ops and not count.guesses:
+        tensors = {id(each): each for each in edge if isinstance(each, Tensor)}.values()
+        sizes = (tensor.numel() * tensor.element_size() for tensor in tensors)
+        at_edge = sum(size for size in sizes if isinstance(size, int))  # not those that depend on the data
+        largest = max(ops, key=lambda op: op.bytes_moved)
+        unfused = sum(op.bytes_moved * times for op, times in ops.items())
+        count.ops[OpCost(largest.device, largest.module, min(at_edge, unfused))] = 1
+    return count

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mfu_meter.base.breakdown import OUTSIDE, ModuleKey
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import log
 from mfu_meter.flops.counting.backward_overrides import BackwardOverride, NewNodes
@@ -18,9 +19,11 @@ from mfu_meter.flops.counting.dataflow import Op, tensors_of
 from mfu_meter.flops.counting.function_call import Product
 from mfu_meter.flops.counting.graphs import Graph
 from mfu_meter.flops.counting.op_counter import WATCHED_COMPILED, OpCounter
+from mfu_meter.flops.counting.owners import StepOwners
 from mfu_meter.flops.counting.replay import GraphCounts, Inputs, outputs_of
 from mfu_meter.flops.counting.torch_2_9 import HideModeFromGuards
 from mfu_meter.flops.formulas import blind_spots, custom
+from mfu_meter.flops.models import Models
 from mfu_meter.torch_glue import events, mode_stack, private
 
 _MISSED_OPS = (
@@ -28,9 +31,11 @@ _MISSED_OPS = (
     "meter.step(batch):` around the whole step, or pass flops_per_step."
 )
 _COMPILED_AUTOGRAD = "under compiled autograd, every output of a graph is taken to get a gradient."
-# What watching one op is taken to cost. A bare pass-through mode takes about 23 us. Erring high only makes counts
-# rarer, since they are paid from a share of wall time.
-_SECONDS_PER_OP = 60e-6
+# What a bare pass-through mode adds to an op. Most of it is spent inside torch, where no clock of ours can be read.
+_DISPATCH_SECONDS = 23e-6
+# What watching one op is taken to cost in all. Erring high only makes counts rarer, since they are paid from a
+# share of wall time.
+_SECONDS_PER_OP = 100e-6
 
 
 @dataclass
@@ -40,6 +45,7 @@ class _GraphRun:
     graph: Graph
     inputs: Inputs | None  # None if they could not be read
     recomputed: bool
+    caller: ModuleKey = OUTSIDE
     watched: Count = field(default_factory=Count)  # the ops that it really ran, in case its replay fails
     override: BackwardOverride | None = None
     hooked_outputs: set[int] = field(default_factory=set)
@@ -53,9 +59,13 @@ class StepCounter(OpCounter):
     from another thread.
     """
 
-    def __init__(self, halve_causal: bool) -> None:
-        super().__init__(halve_causal)
-        self.cost_seconds = 0.0  # the time that counting took, as `total` estimates it
+    def __init__(self, halve_causal: bool, models: Models) -> None:
+        started = time.perf_counter()
+        self._owners = StepOwners(models.names())
+        super().__init__(halve_causal, owners=self._owners)
+        self.observing_seconds = time.perf_counter() - started
+        # Both are known after `total`. The first errs high, and is much the same on every rank.
+        self.cost_seconds = self.measured_seconds = 0.0
         self._runs: list[_GraphRun] = []
         self._cleanup, self._output_hooks = Cleanup(), Cleanup()
 
@@ -66,6 +76,7 @@ class StepCounter(OpCounter):
         self._cleanup.add(self._output_hooks.run)
         with suppress(AttributeError):  # the meter has warned of it already
             events.backward.listen(self._cleanup, entered=self._before_backward)
+        events.updates.use(self._cleanup, self._owners.note_update)
         custom.watching.use(self._cleanup, self)
         mode_stack.install(self._cleanup, self)
         if private.GUARDS_SEE_MODES:
@@ -84,6 +95,8 @@ class StepCounter(OpCounter):
             return compiled(*args)
         run, new_nodes = _GraphRun(graph, None, find_caller().role is Role.RECOMPUTED), None
         with suppress(Exception):  # without its inputs, the graph is counted by the ops that it runs
+            run.caller = self._owners.key_of(self._owners.of_op())
+            self._owners.close_gap()
             new_nodes = NewNodes(args)
             run.inputs = private.without_modes(partial(Inputs.of, args))
         self._runs.append(run)
@@ -102,9 +115,14 @@ class StepCounter(OpCounter):
             self._failed("a compiled graph", error)
         return result
 
+    def note_final_update(self) -> None:
+        """A step may end inside its update's hook, before this counter is told of the update."""
+        self._owners.note_update()
+
     def total(self) -> Count:
+        """Each op's module is a `ModuleKey`."""
         started = time.perf_counter()
-        total = super().total()
+        total = super().total().relabelled(self._owners.key_of)
         for run in self._runs:
             forward, backward = self._count_graph(run)
             total.add(forward, as_recomputed=run.recomputed)
@@ -112,7 +130,9 @@ class StepCounter(OpCounter):
         if not self.saw_ragged:  # as under CUDA graphs, which show no ops, so the replays' guesses must do
             for guess, again in tuple(total.guesses):
                 total.add(guess, as_recomputed=again)
-        self.cost_seconds = self.ops * _SECONDS_PER_OP + time.perf_counter() - started
+        adding_seconds = time.perf_counter() - started
+        self.cost_seconds = self.ops * _SECONDS_PER_OP + adding_seconds
+        self.measured_seconds = self.ops * _DISPATCH_SECONDS + self.observing_seconds + adding_seconds
         return total
 
     @private.never_compiled
@@ -157,11 +177,17 @@ class StepCounter(OpCounter):
                 backward = Count()
                 for each in replays:
                     backward.add(each.backward)
-                return GraphCounts(replays[0].forward, backward)
+                names = self._owners.names
+
+                def key_of(stack: Any) -> ModuleKey:
+                    return names.of_traced(stack or (), run.caller)
+
+                return GraphCounts(replays[0].forward.relabelled(key_of), backward.relabelled(key_of))
         except Exception:
             log.debug("mfu_meter: a graph could not be replayed", exc_info=True)
         run.watched.doubts.add(WATCHED_COMPILED)
-        return GraphCounts(run.watched, run.override.watched if run.override else Count())
+        watched = run.watched, run.override.watched if run.override else Count()
+        return GraphCounts(*(count.relabelled(self._owners.key_of) for count in watched))
 
 
 @private.never_compiled

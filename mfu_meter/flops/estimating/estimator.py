@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from mfu_meter.base.problems import Problems, describe
@@ -11,7 +10,7 @@ from mfu_meter.flops.batches import Signature, samples_and_tokens, signature_of
 from mfu_meter.flops.counting.fingerprint import thread_offset
 from mfu_meter.flops.counting.step_counter import StepCounter
 from mfu_meter.flops.estimating.learner import Learner
-from mfu_meter.flops.estimating.step_cache import CachedShape, StepCache
+from mfu_meter.flops.estimating.step_cache import CachedShape, Records, StepCache
 from mfu_meter.flops.estimating.step_records import SeenStep, StepRecords
 from mfu_meter.flops.models import Models
 from mfu_meter.flops.overrides import NO_OVERRIDES, Overrides
@@ -44,6 +43,7 @@ class Estimator:
         self._cache = StepCache()
         self._shapes = self._cache.shapes
         self.learner = Learner(models, records, self._cache, problems, now)
+        self._models = models
         self._problems = problems
         self._halve_causal = options.attention == "causal"
         self._on_checkup = on_checkup
@@ -91,9 +91,10 @@ class Estimator:
     def end(self, updated: bool) -> Step:
         fingerprint = next_node_number() + self.offset.value - self._first_node
         if self.counter is not None:
-            return replace(self._finish_count(self.counter, fingerprint), updated=updated)
+            return self._finish_count(self.counter, fingerprint, updated)
         key = fingerprint if self._overrides is NO_OVERRIDES else (fingerprint, self._overrides)
-        return (self._shape.records.get(key) or self._estimate(fingerprint, key))[updated]
+        records = self._shape.records.get(key) or self._estimate(fingerprint, key)
+        return records[updated] or self._with_uncounted_update(records[0])
 
     def abandon(self) -> None:
         if self.counter is not None:
@@ -125,7 +126,7 @@ class Estimator:
                 self._count_next_step()
                 return
             self.learner.planner.count_began(self._signature)
-            self.counter = StepCounter(self._halve_causal)
+            self.counter = StepCounter(self._halve_causal, self._models)
             self.counter.start()
         except Exception as error:
             self.abandon()
@@ -135,24 +136,25 @@ class Estimator:
         self.learner.planner.count_soon()
         self._next_look = 0
 
-    def _finish_count(self, counter: StepCounter, fingerprint: int) -> Step:
+    def _finish_count(self, counter: StepCounter, fingerprint: int, updated: bool) -> Step:
         counter.stop()
         if counter.was_interrupted:
             self.abandon()
-            return Step(kind=self.kind)
-        step = self._seen(fingerprint)
-        work = self.learner.add_count(step, counter)
+            return Step(kind=self.kind, updated=updated)
+        record = self.learner.add_count(self._seen(fingerprint), counter, updated=updated)
         self._next_look, self.counter = 0, None
         for doing, error in counter.failures:
             self._problems.failed(doing, error)
-        record = self.learner.record(step, work, exact=True)
-        # Never 0 seconds, which is how the timeline knows a step that was not counted.
-        return replace(record, counting_seconds=max(counter.cost_seconds, 1e-9))
+        return record
 
-    def _estimate(self, fingerprint: int, key: object) -> tuple[Step, Step]:
+    def _with_uncounted_update(self, record: Step) -> Step:
+        self._next_look = 0
+        return self.learner.with_uncounted_update(record, self._number)
+
+    def _estimate(self, fingerprint: int, key: object) -> Records:
         has_recompiled = self.offset.last_compile >= self._first_node
         record, will_hold = self.learner.estimate(self._seen(fingerprint), has_recompiled=has_recompiled)
-        records = record, replace(record, updated=True)
+        records = record, self.learner.with_update(record)
         if will_hold:
             self._cache.add_records(self._shape, key, records)
         if self.learner.planner.has_new_plan:

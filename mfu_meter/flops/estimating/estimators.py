@@ -45,6 +45,10 @@ class Estimators:
         return sum(each.learner.planner.counted_steps for each in self._by_kind.values())
 
     @property
+    def counting_seconds(self) -> float:
+        return sum(each.learner.counting_seconds for each in self._by_kind.values())
+
+    @property
     def doubts(self) -> tuple[str, ...]:
         """Sentences on why the count is inexact."""
         unsure = dict.fromkeys(doubt for each in self._by_kind.values() for doubt in each.doubts)

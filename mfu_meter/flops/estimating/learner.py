@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from mfu_meter.base.problems import Problems
-from mfu_meter.base.work import Work
+from mfu_meter.base.work import Traffic, Work
 from mfu_meter.flops.batches import Signature, device_of
 from mfu_meter.flops.counting.count import Count
 from mfu_meter.flops.counting.step_counter import StepCounter
@@ -18,6 +19,7 @@ from mfu_meter.flops.estimating.planner import Planner
 from mfu_meter.flops.estimating.sample_sets import SampleSets
 from mfu_meter.flops.estimating.step_cache import StepCache
 from mfu_meter.flops.estimating.step_records import SeenStep, StepRecords
+from mfu_meter.flops.estimating.traffic_samples import TrafficSamples
 from mfu_meter.flops.estimating.uncounted_fingerprints import Occurrence
 from mfu_meter.flops.estimating.unsure import UnsureSteps
 from mfu_meter.flops.models import Models
@@ -44,6 +46,8 @@ class Learner:
         self.planner = Planner(now)
         self.checkups = Checkups()
         self.unsure = UnsureSteps()
+        self.traffic = TrafficSamples()
+        self.counting_seconds = 0.0  # as measured, of all counts
         self._models = models
         self._records = records
         self._cache = cache
@@ -85,7 +89,10 @@ class Learner:
         self.planner.can_count = False
         self._problems.count(f"{cause}, so FLOPs are not counted. Pass flops_per_step.", key="counting")
 
-    def add_count(self, step: SeenStep, counter: StepCounter) -> Work:
+    def add_count(self, step: SeenStep, counter: StepCounter, *, updated: bool) -> Step:
+        """Returns the counted step's record."""
+        if updated:
+            counter.note_final_update()
         count, before = counter.total(), self._sets.current.variation
         self.planner.counted_steps += 1
         self._models.refresh()
@@ -103,7 +110,27 @@ class Learner:
         cost_seconds = counter.cost_seconds + len(self._cache.shapes) * _SECONDS_PER_SHAPE
         self.planner.schedule.counted(step.number, step.fingerprint, cost_seconds, self.checkups.step_seconds)
         self._cache.shapes.clear()
-        return count.work
+        self.counting_seconds += counter.measured_seconds
+        traffic = self._add_traffic(step, count, updated=updated)
+        record = self.record(step, count.work, exact=True)
+        # Never 0 seconds, which is how the timeline knows a step that was not counted.
+        return replace(
+            record, traffic=traffic, updated=updated, counting_seconds=max(counter.cost_seconds, 1e-9)
+        )
+
+    def with_update(self, record: Step) -> Step | None:
+        """The record of a step like this one that also updates. None until an update has been counted."""
+        if record.traffic is None:
+            return replace(record, updated=True)
+        update = self.traffic.update
+        return None if update is None else replace(record, updated=True, traffic=record.traffic.plus(update))
+
+    def with_uncounted_update(self, record: Step, number: int) -> Step:
+        """Plans to count the next step that updates, or gives up and takes updates to move nothing."""
+        if not self.planner.see_uncounted_update(number):
+            self.traffic.update = Traffic()
+            self._cache.shapes.clear()
+        return replace(record, updated=True)
 
     def estimate(self, step: SeenStep, *, has_recompiled: bool) -> tuple[Step, bool]:
         """The record of a step that was not counted, and whether it will hold for later steps like it."""
@@ -124,8 +151,19 @@ class Learner:
         if step.given_flops is not None:
             return self._records.of_given_flops(step, step.given_flops)
         if self._sets.current.has_flops and not self._records.is_data_parallel:
-            return self._records.of_work(step, work, exact=exact)
+            return self._records.of_work(step, work, self.traffic.estimate(work.flops), exact=exact)
         return self._records.of_unknown_work(step, was_counted=self.planner.can_count)
+
+    def _add_traffic(self, step: SeenStep, count: Count, *, updated: bool) -> Traffic | None:
+        """None where the user gave the FLOPs, since that is for work that a count does not see whole."""
+        if step.given_flops is not None or self._records.is_data_parallel or not count.work.flops:
+            return None
+        owed = self.planner.uncounted_updates if self.traffic.update is None else 0
+        traffic = self.traffic.add(step.number, *self._records.roofline(count), updated=updated)
+        if self.traffic.update is None:
+            return traffic
+        self.planner.update_counted()
+        return traffic.plus(self.traffic.update, owed)  # so that the total is whole
 
     def _check_fingerprint(self, step: SeenStep) -> Occurrence | None:
         """None if counted steps account for it."""

@@ -8,6 +8,8 @@ from mfu_meter.flops.estimating.schedule import Schedule
 from mfu_meter.flops.estimating.uncounted_fingerprints import Occurrence, UncountedFingerprints
 
 _MOST_FIRST_CALLS = 8  # enough for a short last batch; a fit takes over where shapes vary freely
+_MOST_UNCOUNTED_UPDATES = 4  # at each of which the next is planned for; they may come with no period
+_UPDATE = -1  # stands for a fingerprint, in a request to count a step that updates
 _EARLY_AUDITS = 3  # for work that may vary with no sign, to see soon whether it does
 # Audits once work is seen to vary. A few will do where the fingerprint tells the variants apart. Where it does not,
 # the estimate is their mean, and 32 bring its error to under a fifth of the steps' spread.
@@ -25,6 +27,8 @@ class Planner:
         # Steps go on past their first call, so their signature is not known ahead.
         self.has_more_calls = False
         self.schedule = Schedule()
+        self.uncounted_updates = 0  # before the first that was counted
+        self._last_update = 0
         self._wants_count = False
         self._uncounted = UncountedFingerprints()
         self._first_calls: set[Signature] = set()  # of counted steps
@@ -69,6 +73,18 @@ class Planner:
             self.schedule.request_count(fingerprint, step + occurrence.gap)
             self.has_new_plan = True
         return occurrence
+
+    def see_uncounted_update(self, step: int) -> bool:
+        """Plan to count the next step that updates, as under accumulation. False if that has failed too often."""
+        self.uncounted_updates += 1
+        if self.uncounted_updates > _MOST_UNCOUNTED_UPDATES:
+            return False
+        self.schedule.request_count(_UPDATE, 2 * step - self._last_update)
+        self._last_update, self.has_new_plan = step, True
+        return True
+
+    def update_counted(self) -> None:
+        self.schedule.cancel_request(_UPDATE)
 
     def _wants_first_call(self, signature: Signature) -> bool:
         return signature not in self._first_calls and len(self._first_calls) < _MOST_FIRST_CALLS

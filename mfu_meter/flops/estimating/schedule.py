@@ -56,6 +56,9 @@ class Schedule:
         if fingerprint in self._requests or len(self._requests) < _MOST_REQUESTS:
             self._requests[fingerprint] = step
 
+    def cancel_request(self, fingerprint: int) -> None:
+        self._requests.pop(fingerprint, None)
+
     def grants_request(self, step: int, seconds: float) -> bool:
         if not self._requests:
             return False
@@ -66,7 +69,7 @@ class Schedule:
 
     def counted(self, step: int, fingerprint: int, cost_seconds: float, step_seconds: float) -> None:
         self._cost_seconds = max(cost_seconds, _LEAST_COUNT_SECONDS)
-        self._requests.pop(fingerprint, None)
+        self.cancel_request(fingerprint)
         if self._samples_owed:
             self._samples_owed -= 1
             gap = _SAMPLING_GAP

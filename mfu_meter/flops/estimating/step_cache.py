@@ -7,6 +7,8 @@ from mfu_meter.timing.step import Step
 
 # Lengths up to a few thousand all fit, and a run with more shapes only works some out again.
 _MOST_ENTRIES = 4096
+# A step's record without an update, and with one. The second is None until an update has been counted.
+Records = tuple[Step, Step | None]
 
 
 @dataclass(slots=True)
@@ -16,7 +18,7 @@ class CachedShape:
     samples: int | None = None
     tokens: int | None = None
     # By fingerprint, with the overrides if there are any. Index the pair by whether the step made an update.
-    records: dict[object, tuple[Step, Step]] = field(default_factory=dict)
+    records: dict[object, Records] = field(default_factory=dict)
 
 
 class StepCache:
@@ -31,7 +33,7 @@ class StepCache:
         shape = self.shapes[signature] = CachedShape(samples, tokens)
         return shape
 
-    def add_records(self, shape: CachedShape, key: object, records: tuple[Step, Step]) -> None:
+    def add_records(self, shape: CachedShape, key: object, records: Records) -> None:
         shape.records[key] = records
         self._make_room()
 

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import torch
 
 from mfu_meter.base.problems import Problems
-from mfu_meter.base.work import Work, blend
+from mfu_meter.base.work import Traffic, Work, blend
 from mfu_meter.flops.batches import Signature
 from mfu_meter.flops.counting.count import Count
 from mfu_meter.flops.models import Models
+from mfu_meter.flops.roofline import OpCost
+from mfu_meter.hardware.bandwidth import Bandwidth, bandwidth_of
 from mfu_meter.hardware.peak import Peaks
 from mfu_meter.hardware.precision import precision_of
 from mfu_meter.options import Options
@@ -38,12 +40,15 @@ class StepRecords:
 
     def __init__(self, models: Models, options: Options, problems: Problems) -> None:
         self.peaks = Peaks(options.peak_flops, options.precision, problems)
+        self.bandwidth: Bandwidth | None = None
+        self.assumes_fusion = False
         self.uncounted: tuple[str, ...] = ()
         self.doubts: tuple[str, ...] = ()
         # `nn.DataParallel` runs replicas in threads that the counter cannot see.
         self.is_data_parallel = False
         self._models = models
         self._problems = problems
+        self._given_bandwidth = options.memory_bandwidth
         self._given_replicas = options.batch_replicas
         self._batch_replicas = options.batch_replicas or 1
         self._has_given = self._has_inferred = False  # where the FLOPs of any step came from
@@ -71,6 +76,17 @@ class StepRecords:
         if not flops_are_given:
             self._warn_uncounted(count)
 
+    def roofline(self, count: Count) -> tuple[list[tuple[OpCost, int]], dict[str, float], float | None]:
+        """After `add_count`: the ops on the device, the peaks of their precisions, and its bytes per second."""
+        devices, info = count.devices, self.peaks.device_info
+        ops = [(op, times) for op, times in count.ops.items() if op.device in devices]
+        precisions = {op.precision for op, _ in ops if op.precision}
+        peaks = self.peaks.of_each(precisions, count.work.flops_by_precision)
+        if peaks and info is not None:
+            self.bandwidth = bandwidth_of(info, self._given_bandwidth)
+        self.assumes_fusion |= count.assumes_fusion
+        return ops, peaks, self.bandwidth and self.bandwidth.bytes_per_second
+
     def doubt(self, sentence: str) -> None:
         """Mark the run's count as inexact, for this reason."""
         if sentence not in self.doubts:
@@ -80,11 +96,11 @@ class StepRecords:
     def of_given_flops(self, step: SeenStep, flops: float) -> Step:
         self._has_given, first = True, self._first_work
         work = blend([(flops / first.flops, first)]) if first.flops else Work()
-        return self._record(step, flops, work, exact=True)
+        return self._record(step, flops, work, None, exact=True)
 
-    def of_work(self, step: SeenStep, work: Work, *, exact: bool) -> Step:
+    def of_work(self, step: SeenStep, work: Work, traffic: Traffic | None, *, exact: bool) -> Step:
         self._has_inferred = True
-        return self._record(step, work.flops, work, exact=exact)
+        return self._record(step, work.flops, work, traffic, exact=exact)
 
     def of_unknown_work(self, step: SeenStep, *, was_counted: bool) -> Step:
         self._has_inferred = True
@@ -105,7 +121,9 @@ class StepRecords:
             tokens=record.tokens if tokens is None else (record.tokens or 0) + tokens,
         )
 
-    def _record(self, step: SeenStep, flops: float, work: Work, *, exact: bool) -> Step:
+    def _record(
+        self, step: SeenStep, flops: float, work: Work, traffic: Traffic | None, *, exact: bool
+    ) -> Step:
         # A step that multiplied nothing still used up the device's time, and is held against the last peak.
         if mix := work.flops_by_precision:
             self._peak_flops = self.peaks.of_mix(mix)
@@ -113,6 +131,7 @@ class StepRecords:
         return Step(
             flops=flops,
             work=work,
+            traffic=traffic,
             kind=step.kind,
             peak_flops=self._peak_flops,
             bf16_peak_flops=self._bf16_peak_flops,

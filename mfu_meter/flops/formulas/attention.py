@@ -42,12 +42,14 @@ def _attention(call: Call, *, heads_first: bool, backward: bool) -> OpFlops:
         length = -2 if heads_first else 1
         heads = query.shape[:-1].numel() // max(query.shape[length], 1)  # of all samples together
         lengths = [(query.shape[length], key.shape[length])]
-    halve = call.halve_causal and call.get("is_causal", "causal", "custom_mask_type")
-    pairs = heads * sum(q * k / 2 if halve and q == k else q * k for q, k in lengths)
+    is_causal = call.get("is_causal", "causal", "custom_mask_type")
+    running = heads * sum(q * k / 2 if is_causal and q == k else q * k for q, k in lengths)
+    pairs = running if call.halve_causal else heads * sum(q * k for q, k in lengths)
     flops = 2 * pairs * (query.size(-1) + value.size(-1))
     recomputed = 2 * pairs * query.size(-1) if backward else 0
     ragged = packed or query.is_nested
-    return OpFlops(flops * (1 + backward), query, "attention", recomputed, ragged, guessed, backward)
+    share = running / pairs if pairs else 1
+    return OpFlops(flops * (1 + backward), query, "attention", recomputed, ragged, guessed, backward, share)
 
 
 def _lengths(offsets: Tensor, tokens: int) -> tuple[Sequence[float], bool]:

@@ -38,6 +38,8 @@ class OpFlops:
     ragged: bool = False  # the FLOPs depend on values, such as document lengths, and not on shapes alone
     guessed: bool = False  # those values could not be read
     backward: bool = False  # it is attention's backward, and not its forward run again in a backward pass
+    running_share: float = 1  # of `flops` and `recomputed`; less where a causal kernel skips what is counted
+    bytes_moved: float = 0  # the counter fills this in
 
 
 Formula = Callable[[Call], OpFlops]

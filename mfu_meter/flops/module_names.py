@@ -1,0 +1,103 @@
+"""Gives each module of the user's models its row in the table of modules."""
+
+import re
+from collections.abc import Iterator, Sequence
+from sys import _getframe
+from types import FrameType
+from typing import NamedTuple
+
+from torch import nn
+
+from mfu_meter.base.breakdown import ROOT_NAME, ModuleKey
+from mfu_meter.base.text import as_text
+from mfu_meter.torch_glue import private
+
+_Path = tuple[str, ...]
+
+
+class TracedModule(NamedTuple):
+    """A module as Dynamo noted it in a graph. The graph may since be running for another of its class."""
+
+    source: str  # how the compiled function reached it, such as `L['self'].blocks.0.up`
+    kind: str
+
+
+class ModuleNames:
+    """The models as they are when it is made. It knows modules by their ids, and so serves one step."""
+
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        self.keys: dict[int, ModuleKey] = {}  # a shared module has the key of the first place that holds it
+        self._paths: dict[ModuleKey, _Path] = {}
+        self._roots: list[ModuleKey] = []
+        self._traced: dict[tuple[TracedModule, ModuleKey], ModuleKey | None] = {}
+        # A model may be listed beside one that holds it.
+        inner = {id(each) for model in models for each in model.modules() if each is not model}
+        for model in models:
+            if id(model) not in inner and id(model) not in self.keys:
+                self._roots.append(self._add(model, self._path_of_root(model)))
+
+    def running(self, start: FrameType | None = None) -> ModuleKey | None:
+        """The innermost of these modules whose call is under way, inside the backward pass if there is one."""
+        frame: FrameType | None = start or _getframe(1)
+        while frame is not None and frame.f_code is not private.ENGINE_CODE:
+            if frame.f_code is private.MODULE_CALL_CODE and (
+                key := self.keys.get(id(frame.f_locals["self"]))
+            ):
+                return key
+            frame = frame.f_back
+        return None
+
+    def of_traced(self, stack: Sequence[TracedModule], caller: ModuleKey) -> ModuleKey:
+        """The row of an op in a graph that `caller` ran. `stack` goes from the outermost module inward."""
+        for traced in reversed(stack):
+            if (traced, caller) not in self._traced:
+                self._traced[traced, caller] = self._best_match(traced, caller)
+            if key := self._traced[traced, caller]:
+                return key
+        return caller
+
+    def _best_match(self, traced: TracedModule, caller: ModuleKey) -> ModuleKey | None:
+        """Of the rows of its class, the one whose path ends most like its source. The caller's own come first."""
+        words = [_folded(word) for word in private.names_in_source(traced.source)]
+        inside = self._paths.get(caller, ())
+
+        def likeness(key: ModuleKey) -> tuple[bool, int, int]:
+            path = self._paths[key]
+            pairs = zip(reversed(path), reversed(words), strict=False)
+            shared = next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(path), len(words)))
+            return path[: len(inside)] == inside, shared, -len(path)
+
+        return max((key for key in self._paths if key.kind == traced.kind), key=likeness, default=None)
+
+    def _path_of_root(self, model: nn.Module) -> _Path:
+        """The first model's modules go by their own names, and the others' by their model's class as well."""
+        if not self._roots:
+            return ()
+        *_, bare = _layers_of(model)
+        name = type(bare).__name__
+        is_taken = any(path[:1] == (name,) for path in self._paths.values())
+        return (f"{name}#{len(self._roots) + 1}" if is_taken else name,)
+
+    def _add(self, module: nn.Module, path: _Path) -> ModuleKey:
+        *wrappers, bare = _layers_of(module)
+        is_new = id(bare) not in self.keys
+        key = ModuleKey(as_text(".".join(path)) or ROOT_NAME, type(bare).__name__)
+        key = self.keys.setdefault(id(bare), key)
+        self.keys.update(dict.fromkeys(map(id, wrappers), key))
+        if is_new:
+            self._paths[key] = path
+            for name, child in bare.named_children():
+                self._add(child, (*path, _folded(name)))
+        return key
+
+
+def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The module, and then what it wraps, as DDP, a checkpoint wrapper and `torch.compile` do."""
+    yield module
+    children = dict(module.named_children())
+    if len(children) == 1 and next(iter(children)) in private.WRAPPER_NAMES:
+        yield from _layers_of(*children.values())
+
+
+def _folded(name: str) -> str:
+    return "*" if re.fullmatch(r"\d+", name) else name
