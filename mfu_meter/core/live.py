@@ -122,6 +122,7 @@ class LiveCore:
         if fingerprint is not None:
             self._recorder.estimator.fingerprint = fingerprint
         self._recorder.switch(STEP, Note.ENDED_EARLIER)
+        self._measurement.explainer.ended_earlier()
         self._recorder.end_step()
 
     def doubt(self, sentence: str) -> None:

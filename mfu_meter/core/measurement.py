@@ -8,6 +8,8 @@ from threading import get_ident
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
 from mfu_meter.base.text import as_text
+from mfu_meter.core.explainer import Explainer
+from mfu_meter.core.loop_state import LoopState
 from mfu_meter.core.padding import Padding
 from mfu_meter.core.recorder import Recorder
 from mfu_meter.core.torch_listener import TorchListener
@@ -35,8 +37,11 @@ class Measurement:
         self.log = MarkLog(time, started, problems)
         self._padding = Padding()
         self.estimators = Estimators(models, options, problems, time.monotonic, self._padding.sample)
-        self.recorder = Recorder(self.log, self.estimators, options.flops_per_step, problems)
-        self._loop = self.recorder.loop
+        loop = self._loop = LoopState(thread=get_ident())
+        self.explainer = Explainer(options.explain, models, self.estimators, self.log, loop, problems)
+        self.recorder = Recorder(
+            loop, self.log, self.estimators, self.explainer, options.flops_per_step, problems
+        )
         self._options = options
         self._problems = problems
         self._time = time
@@ -52,6 +57,7 @@ class Measurement:
         self._cleanup.add(mode_stack.remove_stopped)
         self._cleanup.add(self.log.stop)
         self._cleanup.add(self._padding.release)
+        self._cleanup.add(self.explainer.stop)
         self._cleanup.add(self.recorder.estimator.abandon)
         self._cleanup.add(setattr, self._loop, "thread", None)
         try:
@@ -59,6 +65,7 @@ class Measurement:
                 self.recorder.abandon_step()
                 self._loop.thread = None
                 self.log.catch_up(ENDING_PATIENCE_SECONDS)
+                self.explainer.catch_up()
         finally:
             self._cleanup.run()
 
@@ -66,6 +73,7 @@ class Measurement:
         """In a forked child, which must touch neither the device nor a lock that a lost thread holds."""
         self._loop.thread = None
         self.log.reset_lock()
+        self.explainer.disown()
         if counter := self.recorder.estimator.counter:
             counter.paused = True
 
@@ -105,7 +113,9 @@ class Measurement:
             memory_bandwidth=records.bandwidth and records.bandwidth.bytes_per_second,
             bandwidth_source=records.bandwidth.source if records.bandwidth else None,
             assumes_fusion=records.assumes_fusion,
-            meter_seconds=self.estimators.counting_seconds,
+            modules=self.explainer.modules(reading.sums),
+            sampled_steps=self.explainer.sampled_steps,
+            meter_seconds=self.estimators.counting_seconds + self.explainer.seconds,
         )
 
     def _on_wall(self, moment: float | None) -> float | None:

@@ -11,6 +11,7 @@ from threading import get_ident
 from typing import Any
 
 from mfu_meter.base.problems import Problems
+from mfu_meter.core.explainer import Explainer
 from mfu_meter.core.loop_state import LoopState
 from mfu_meter.flops.batches import samples_and_tokens
 from mfu_meter.flops.counting.fingerprint import thread_offset
@@ -48,12 +49,14 @@ class Recorder:
 
     def __init__(
         self,
+        loop: LoopState,
         log: MarkLog,
         estimators: Estimators,
+        explainer: Explainer,
         flops_per_step: float | Callable[[Any], float] | None,
         problems: Problems,
     ) -> None:
-        self.loop = LoopState(thread=get_ident())
+        self.loop = loop
         self.log = log
         self.estimator = estimators.of_kind(TRAIN)  # of the open step, or of the last one
         self.checkpoints = CheckpointTimes()
@@ -62,6 +65,9 @@ class Recorder:
         # For marking by the host's clock without a call: after a step's own work, every call misses the cache.
         self._marks, self._now, self._is_on_host = log.marks, log.now, True
         self._estimators = estimators
+        self._explainer = explainer
+        # Copies of the explainer's, which a steady step reads here.
+        self._next_explained, self._is_explaining = explainer.next_step, False
         self._flops_per_step = flops_per_step
         self._problems = problems
         self._next_split = 0  # the number of the next step that is split into parts
@@ -97,6 +103,8 @@ class Recorder:
             if self._flops_per_step is not None and overrides.flops is None:
                 overrides = with_flops_per_step(overrides, self._flops_per_step, batch, self._problems)
             self.estimator.begin(batch, overrides)
+            if loop.steps_begun >= self._next_explained or self._is_explaining:
+                self._begin_explaining(kind)
         except Exception as error:
             self._problems.failed("reading a batch", error)
         except BaseException:  # Ctrl-C, after which no `with` block would end the step
@@ -119,8 +127,8 @@ class Recorder:
             return
         is_counted = estimator.counter is not None
         try:
-            is_plain = not (is_counted or self._extra_batches)
-            step = estimator.end(loop.has_updated) if is_plain else self._record_unusual_step()
+            is_plain = not (is_counted or self._extra_batches or self._is_explaining)
+            step = estimator.end(loop.has_updated) if is_plain else self._end_unusual_step()
         except BaseException as error:
             if self._problems.strict or not isinstance(error, Exception):
                 self.abandon_step()
@@ -170,6 +178,8 @@ class Recorder:
         if self.estimator.counter is not None:
             self.estimator.counter.paused = True
             self._paused_at_node = next_node_number()
+        if self._is_explaining:
+            self._explainer.phase_changed()
         return True
 
     @never_compiled
@@ -188,6 +198,8 @@ class Recorder:
             self.estimator.counter.paused = loop.phase not in IN_STEP
             if next_node_number() != self._paused_at_node:
                 self.note_work_in(phase)
+        if self._is_explaining:
+            self._explainer.phase_changed()
         if is_saved:
             self.checkpoints.saved(log.now())
         elif ends_checkpoint:
@@ -222,6 +234,17 @@ class Recorder:
         self._next_split = number + (_SPLIT_STRIDE if is_quick and not self.splits_every_step else 1)
         return FORWARD
 
+    def _begin_explaining(self, kind: str) -> None:
+        explainer, self._is_explaining = self._explainer, True
+        explainer.begin_step(kind, is_counted=self.estimator.counter is not None)
+        self._next_explained, self._is_explaining = explainer.next_step, explainer.is_active
+
+    def _end_unusual_step(self) -> Step:
+        explainer = self._explainer
+        step = explainer.end_step(self._record_unusual_step, updated=self.loop.has_updated)
+        self._next_explained, self._is_explaining = explainer.next_step, explainer.is_active
+        return step
+
     def _record_unusual_step(self) -> Step:
         """One that was counted, or that had several batches."""
         if self.estimator.counter is not None:
@@ -234,6 +257,8 @@ class Recorder:
     def _abandon_count(self) -> None:
         with self._problems.guard("ending a count"):
             self.estimator.abandon()
+        with self._problems.guard("ending a sample"):
+            self._explainer.abandon_step()
 
     def _follow_device(self) -> None:
         peaks = self._estimators.records.peaks

@@ -1,7 +1,7 @@
 """What the meter reads off the user's models. It keeps none of them alive."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
@@ -50,6 +50,13 @@ class Models:
 
     def names(self) -> ModuleNames:
         return ModuleNames(self._alive())
+
+    def owner_of_any(self, tensors: Iterable[object]) -> nn.Module | None:
+        """The first model that has one of these as a parameter."""
+        wanted = set(map(id, tensors))
+        return next(
+            (each for each in self._alive() if not wanted.isdisjoint(map(id, each.parameters()))), None
+        )
 
     def largest_parameter(self) -> torch.Tensor | None:
         return max(self._parameters(), key=lambda parameter: parameter.numel(), default=None)

@@ -28,24 +28,30 @@ class ModuleNames:
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self.keys: dict[int, ModuleKey] = {}  # a shared module has the key of the first place that holds it
         self._paths: dict[ModuleKey, _Path] = {}
-        self._roots: list[ModuleKey] = []
+        self.roots: list[ModuleKey] = []
         self._traced: dict[tuple[TracedModule, ModuleKey], ModuleKey | None] = {}
         # A model may be listed beside one that holds it.
         inner = {id(each) for model in models for each in model.modules() if each is not model}
         for model in models:
             if id(model) not in inner and id(model) not in self.keys:
-                self._roots.append(self._add(model, self._path_of_root(model)))
+                self.roots.append(self._add(model, self._path_of_root(model)))
 
-    def running(self, start: FrameType | None = None) -> ModuleKey | None:
-        """The innermost of these modules whose call is under way, inside the backward pass if there is one."""
-        frame: FrameType | None = start or _getframe(1)
+    def running(self) -> Iterator[tuple[int, ModuleKey]]:
+        """The id and key of each of these modules whose call is under way, from the innermost outward.
+
+        In a backward pass, those that were called before it began are left out.
+        """
+        frame: FrameType | None = _getframe(1)
         while frame is not None and frame.f_code is not private.ENGINE_CODE:
-            if frame.f_code is private.MODULE_CALL_CODE and (
-                key := self.keys.get(id(frame.f_locals["self"]))
+            if (
+                frame.f_code is private.MODULE_CALL_CODE
+                and (module := id(frame.f_locals["self"])) in self.keys
             ):
-                return key
+                yield module, self.keys[module]
             frame = frame.f_back
-        return None
+
+    def innermost(self) -> ModuleKey | None:
+        return next((key for _, key in self.running()), None)
 
     def of_traced(self, stack: Sequence[TracedModule], caller: ModuleKey) -> ModuleKey:
         """The row of an op in a graph that `caller` ran. `stack` goes from the outermost module inward."""
@@ -71,12 +77,12 @@ class ModuleNames:
 
     def _path_of_root(self, model: nn.Module) -> _Path:
         """The first model's modules go by their own names, and the others' by their model's class as well."""
-        if not self._roots:
+        if not self.roots:
             return ()
         *_, bare = _layers_of(model)
         name = type(bare).__name__
         is_taken = any(path[:1] == (name,) for path in self._paths.values())
-        return (f"{name}#{len(self._roots) + 1}" if is_taken else name,)
+        return (f"{name}#{len(self.roots) + 1}" if is_taken else name,)
 
     def _add(self, module: nn.Module, path: _Path) -> ModuleKey:
         *wrappers, bare = _layers_of(module)

@@ -7,7 +7,7 @@ import torch
 from mfu_meter.base.cleanup import locked
 from mfu_meter.base.problems import Problems
 from mfu_meter.timing import device_events
-from mfu_meter.timing.clocks import DeviceClock, HostClock, Time
+from mfu_meter.timing.clocks import DeviceClock, Events, HostClock, Time
 from mfu_meter.timing.phases import ASIDE
 from mfu_meter.timing.reading import Reading
 from mfu_meter.timing.timeline import Glance, Timeline
@@ -24,7 +24,7 @@ class MarkLog:
         self.mark = self._clock.mark
         self._time = time
         self._problems = problems
-        self._has_device = False
+        self._device: torch.device | None = None  # the first accelerator
         self._lock = threading.RLock()
         self._is_folding = False
         self._stopped_at: float | None = None
@@ -34,15 +34,20 @@ class MarkLog:
 
         Until this returns True, appending to `marks` with the time `now()` is the same as calling `mark`.
         """
-        if self._has_device or device.type == "cpu":
+        if self._device is not None or device.type == "cpu":
             return isinstance(self._clock, DeviceClock)
-        self._has_device = True
+        self._device = device
         if events := device_events.events_of(device) if is_only_one else None:
             self._clock = DeviceClock(self._time, self.marks, events, self._clock_failed)
             self.mark = self._clock.mark
             self.mark(ASIDE, None)  # the first event, from which the rest are measured
             self.mark(phase, None)
         return events is not None
+
+    def new_events(self) -> Events | None:
+        """More events on the current stream, if marks are stamped by a device's clock."""
+        is_on_device = isinstance(self._clock, DeviceClock)
+        return device_events.events_of(self._device) if self._device and is_on_device else None
 
     def catch_up(self, patience_seconds: float = 0) -> bool:
         """For the training thread. False if the device has not got to the host's last mark."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from operator import methodcaller
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -85,6 +86,7 @@ BACKWARD = Target(torch.autograd, "_engine_run_backward")
 FETCH = Target(_find_or_empty("torch.utils.data.dataloader:_BaseDataLoaderIter"), "__next__")
 COMPILE_START = Target(_compile_callbacks, "run_start_callbacks")
 COMPILE_END = Target(_compile_callbacks, "run_end_callbacks")
+GLOBAL_HOOK_CHECK = Target(torch.nn.modules.module, "_has_any_global_hook")
 MODE_ENTRY = Target(TorchDispatchMode, "__enter__")
 # An `autograd.Function`'s node is made just before its forward runs, and one of these runs its backward.
 FUNCTION_NODE = _find_or_empty("torch.autograd.function:BackwardCFunction")
@@ -114,6 +116,19 @@ NEEDED_TO_COUNT = (
     "torch.utils._python_dispatch:TorchDispatchMode.ignore_compile_internals",
     "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "torch.utils._pytree:tree_leaves",
+)
+
+# Modules are timed only if all of these are there.
+NEEDED_TO_TIME = (
+    "torch._C:_autograd._get_sequence_nr",
+    "torch._C:_current_graph_task_id",
+    "torch._dynamo.eval_frame:_maybe_set_eval_frame",
+    "torch.autograd:_engine_run_backward",
+    "torch.nn:Module._wrapped_call_impl",
+    "torch.nn.modules.module:_global_forward_hooks",
+    "torch.nn.modules.module:_global_forward_hooks_always_called",
+    "torch.nn.modules.module:_global_forward_pre_hooks",
+    "torch.nn.modules.module:_has_any_global_hook",
 )
 
 # The Python frames that tell why an op is running.
@@ -178,6 +193,11 @@ def never_compiled(function: Function, *, nor_callees: bool = True) -> Function:
 
 def in_backward() -> bool:
     return backward_number() != -1
+
+
+def creates_graph(args: Sequence[Any]) -> bool:
+    """Given the arguments of `BACKWARD`: the outputs, their gradients, `retain_graph` and `create_graph`."""
+    return bool(args[3])
 
 
 def autograd_is_compiled() -> bool:
@@ -462,6 +482,23 @@ def own_parameters(module: torch.nn.Module) -> Collection[torch.Tensor | None]:
 def compiled_call_edge() -> Target:
     """The function that a compiled call runs as it begins, and again after it has put the dispatch keys back."""
     return Target(_find_or_empty("torch._dynamo.eval_frame"), "_maybe_set_eval_frame")
+
+
+def is_compiled_call(frame: FrameType) -> bool:
+    return frame.f_code.co_name == DYNAMO_FRAME.function and is_in_dynamo_file(frame)
+
+
+def is_in_dynamo_file(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.replace("\\", "/").endswith(DYNAMO_FILE)
+
+
+def remove_global_hooks(hooks: Collection[object]) -> None:
+    """By the hooks themselves, since a Ctrl-C can lose their handles."""
+    module = torch.nn.modules.module
+    for table in (module._global_forward_pre_hooks, module._global_forward_hooks):
+        for key in [key for key, hook in tuple(table.items()) if hook in hooks]:
+            module._global_forward_hooks_always_called.pop(key, None)
+            table.pop(key, None)
 
 
 class KeyGuard(NamedTuple):

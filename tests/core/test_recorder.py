@@ -1,10 +1,13 @@
 """The recorder alone, with nothing patched: which marks each call leaves, and where that puts the loop."""
 
 from concurrent.futures import ThreadPoolExecutor
+from threading import get_ident
 
 import pytest
 
 from mfu_meter.base.problems import Problems
+from mfu_meter.core.explainer import Explainer
+from mfu_meter.core.loop_state import LoopState
 from mfu_meter.core.recorder import Recorder
 from mfu_meter.flops.estimating.estimators import Estimators
 from mfu_meter.flops.models import Models
@@ -19,7 +22,9 @@ def recorder(clock):
     """Past its first step, which is counted, and with its marks so far folded away."""
     time, problems = clock.as_time(), Problems(strict=True)
     estimators = Estimators(Models([]), Options(peak_flops=1e9), problems, time.monotonic, lambda batch: None)
-    recorder = Recorder(MarkLog(time, clock.now, problems), estimators, 1e6, problems)
+    log, loop = MarkLog(time, clock.now, problems), LoopState(thread=get_ident())
+    explainer = Explainer("off", Models([]), estimators, log, loop, problems)
+    recorder = Recorder(loop, log, estimators, explainer, 1e6, problems)
     recorder.begin_step(None), recorder.end_step(), recorder.log.read()
     return recorder
 

@@ -83,7 +83,7 @@ class StepOwners(Owners):
         self._gap = _Gap()
 
     def current(self) -> Hashable:
-        key = self.names.running()
+        key = self.names.innermost()
         if key is not None or private.in_backward():
             self.close_gap()
         return key

@@ -1,0 +1,157 @@
+"""Breaks a few steps down, by module or with torch's profiler, and keeps their cost out of the run's speed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from mfu_meter.base.breakdown import OUTSIDE_NAME, ModuleRow
+from mfu_meter.base.problems import Problems
+from mfu_meter.core.loop_state import LoopState
+from mfu_meter.explain.module_sampler import ModuleSampler
+from mfu_meter.explain.module_table import alike, module_table, update_row
+from mfu_meter.flops.estimating.estimators import Estimators
+from mfu_meter.flops.models import Models
+from mfu_meter.timing.laps import Laps
+from mfu_meter.timing.mark_log import MarkLog
+from mfu_meter.timing.phases import ASIDE, COMPILE, IN_STEP
+from mfu_meter.timing.step import TRAIN, Step
+from mfu_meter.timing.sums import Sums
+from mfu_meter.torch_glue import private
+
+# A sampled step whose hooks took more than this share of it is not timed. Torch's own handling of hooks about
+# doubles that, so one that is timed reads at most about 2% slow.
+_HARMLESS_SHARE = 0.01
+
+
+class Explainer:
+    """The recorder calls it on the training thread, and only from step `next_step` on or while it `is_active`.
+
+    Any thread may call `stop` and `modules`.
+    """
+
+    def __init__(
+        self,
+        mode: str,
+        models: Models,
+        estimators: Estimators,
+        log: MarkLog,
+        loop: LoopState,
+        problems: Problems,
+    ) -> None:
+        self._is_on = mode != "off"
+        self._sampler = ModuleSampler(models, problems, log.now, loop.is_training_thread)
+        self._models = models
+        self._records = estimators.records
+        self._estimator = estimators.of_kind(TRAIN)
+        self._log = log
+        self._loop = loop
+        self._problems = problems
+        self._can_time = self._is_on and not private.moved(private.NEEDED_TO_TIME)
+        self._began = 0.0  # the sampled step, on the host's clock
+        self._table: tuple[object, object, list[ModuleRow]] = ((), (), [])  # with what it was made from
+        self.seconds = 0.0  # that explaining has cost
+
+    @property
+    def next_step(self) -> float:
+        return self._sampler.next_step if self._can_time else math.inf
+
+    @property
+    def is_active(self) -> bool:
+        return self._sampler.timer is not None
+
+    def begin_step(self, kind: str, *, is_counted: bool) -> None:
+        self.abandon_step()  # an interrupt may have come as the last one ended
+        number, sampler = self._loop.steps_begun, self._sampler
+        self._aside(lambda: sampler.collect(number), is_brief=True)
+        if sampler.is_due(number) and not is_counted and kind == TRAIN:
+            self._aside(self._begin_sample)
+            self._began = self._log.now()
+
+    def end_step(self, finish: Callable[[], Step], *, updated: bool) -> Step:
+        """`finish` gives the step's record, which is no part of any module's time."""
+        timer = self._sampler.timer
+        if timer is None:
+            return finish()
+        is_good = False
+        with self._problems.guard("timing modules"):
+            is_good = timer.finish(updated=updated)
+        timer.void()
+        host_seconds, step = self._log.now() - self._began, finish()
+        number, pace = self._loop.steps_begun, self._estimator.learner.checkups.step_seconds
+        self.seconds += timer.hook_seconds
+        self._aside(lambda: self._sampler.end(number, step.flops, is_good=is_good, step_seconds=pace))
+        is_slowed = timer.hook_seconds > _HARMLESS_SHARE * host_seconds
+        return replace(step, counting_seconds=timer.hook_seconds) if is_slowed else step
+
+    def abandon_step(self) -> None:
+        self._sampler.abandon()
+
+    def ended_earlier(self) -> None:
+        if timer := self._sampler.timer:
+            timer.drop_gap()
+
+    def phase_changed(self) -> None:
+        timer, phase = self._sampler.timer, self._loop.phase
+        if timer is None or timer.is_void:
+            return
+        if phase == COMPILE:
+            timer.void()
+            return
+        with self._problems.guard("timing modules"):
+            timer.set_paused(phase not in IN_STEP)
+
+    def catch_up(self) -> None:
+        """For the training thread, once the device has finished."""
+        with self._problems.guard("timing modules"):
+            self._sampler.collect(self._loop.steps_begun)
+
+    def stop(self) -> None:
+        self._sampler.release()
+
+    def disown(self) -> None:
+        """In a forked child. The hooks do nothing there, and the events must not be freed."""
+        if timer := self._sampler.timer:
+            timer.void()
+
+    @property
+    def sampled_steps(self) -> int:
+        return len(alike(self._sampler.samples))
+
+    def modules(self, sums: Sums) -> tuple[ModuleRow, ...]:
+        traffic, samples = self._estimator.learner.traffic, self._sampler.samples
+        counts = traffic.latest
+        has_modules = bool(counts) and any(key.name != OUTSIDE_NAME for key in counts[-1].modules)
+        if not self._is_on or not (samples or has_modules):
+            return ()
+        old_counts, old_samples, rows = self._table
+        if old_counts is not counts or old_samples is not samples:
+            rows = module_table(counts, alike(samples))
+            self._table = counts, samples, rows
+        update = update_row(traffic.update, sums, is_timed=bool(samples))
+        return (*rows, update) if update else tuple(rows)
+
+    def _begin_sample(self) -> None:
+        number, peaks = self._loop.steps_begun, self._records.peaks
+        device = peaks.device_info.device if peaks.device_info else None
+        events = self._log.new_events()
+        # The host's clock says nothing of an accelerator's work.
+        has_clock = events is not None or (device is not None and device.type == "cpu")
+        if has_clock and self._models.are_alive and not peaks.several_devices:
+            self._sampler.begin(number, Laps(self._log.now, events))
+        else:
+            self._sampler.skip(number)
+
+    def _aside(self, action: Callable[[], None], *, is_brief: bool = False) -> None:
+        """Do the meter's own work inside a step, and book it apart unless it `is_brief`."""
+        started = self._log.now()
+        if not is_brief:
+            self._log.mark(ASIDE, None)
+        try:
+            action()
+        except Exception as error:
+            self._sampler.release()
+            self._problems.failed("timing modules", error)
+        finally:
+            if not is_brief:
+                self._log.mark(self._loop.phase, None)
+            self.seconds += self._log.now() - started

@@ -1,0 +1,111 @@
+"""Picks the few steps that are timed by module, and keeps what they show."""
+
+import math
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mfu_meter.base.problems import Problems
+from mfu_meter.explain.module_table import TimeSample
+from mfu_meter.explain.module_timer import Lap, ModuleTimer
+from mfu_meter.flops.models import Models
+from mfu_meter.timing.laps import Laps
+
+_FIRST_STEP = 3  # the first is counted, and the second may still warm up, as DDP rebuilds its buckets
+_SHARE_OF_TIME = 0.0005  # with counting's 0.4%, under half a percent in all
+_SHORTEST_GAP = 1024  # steps, once a run is that long. Until then there is one sample for each doubling.
+_MOST_SAMPLES = 7  # the latest, so that the table follows a run that changes
+_MOST_RETRIES = 2  # in a row, of a sample that a compile or the like made void
+_MOST_WAITING_STEPS = 1000  # for the device to finish a sampled step; it is seldom over a few dozen behind
+
+
+class _Waiting(NamedTuple):
+    timer: ModuleTimer
+    flops: float | None
+    number: int
+
+
+class ModuleSampler:
+    """For the training thread, except that any thread may call `abandon` and `release`, and read `samples`."""
+
+    def __init__(
+        self,
+        models: Models,
+        problems: Problems,
+        now: Callable[[], float],
+        is_training_thread: Callable[[], bool],
+    ) -> None:
+        self.samples: tuple[TimeSample, ...] = ()
+        self.timer: ModuleTimer | None = None  # of the open step
+        self._models = models
+        self._problems = problems
+        self._now = now
+        self._is_training_thread = is_training_thread
+        self._due = _FIRST_STEP
+        self._retries = 0
+        self._waiting: _Waiting | None = None
+
+    @property
+    def next_step(self) -> int:
+        """The next step that it must be told of. While a sample waits for the device, that is each one."""
+        return 0 if self._waiting else self._due
+
+    def is_due(self, number: int) -> bool:
+        return number >= self._due and self._waiting is None
+
+    def begin(self, number: int, laps: Laps[Lap]) -> None:
+        self._plan(number, 0)  # first, so that a sample that fails is not tried in every step
+        self.timer = ModuleTimer(self._models, laps, self._now, self._is_training_thread)
+        self.timer.start()
+
+    def skip(self, number: int) -> None:
+        self._plan(number, 0)
+
+    def end(self, number: int, flops: float | None, *, is_good: bool, step_seconds: float) -> None:
+        """`is_good` is what the timer's `finish` returned."""
+        timer = self.timer
+        assert timer is not None
+        self._waiting = _Waiting(timer, flops, number) if is_good else None
+        self.abandon()
+        self._retries = 0 if is_good else self._retries + 1
+        if 0 < self._retries <= _MOST_RETRIES:
+            self._due = number + 1
+        else:
+            # Setting up and reading cost about as much again as the hooks.
+            self._plan(number, 2 * timer.hook_seconds / _SHARE_OF_TIME / max(step_seconds, 1e-6))
+        if timer.failure is not None:
+            self._problems.failed("timing modules", timer.failure)
+        self.collect(number)
+
+    def collect(self, number: int) -> None:
+        """Read the last sample, if the device has finished it."""
+        waiting, self._waiting = self._waiting, None
+        if waiting is None:
+            return
+        seconds = waiting.timer.laps.seconds()
+        if seconds is None and number < waiting.number + _MOST_WAITING_STEPS:
+            self._waiting = waiting
+            return
+        waiting.timer.laps.release()
+        if seconds is not None:
+            sample = TimeSample(waiting.flops, seconds, waiting.timer.compiled)
+            self.samples = (*self.samples[1 - _MOST_SAMPLES :], sample)
+
+    def abandon(self) -> None:
+        if (timer := self.timer) is not None:
+            timer.stop()
+            if self._waiting is None or self._waiting.timer is not timer:
+                timer.laps.release()
+            self.timer = None
+
+    def release(self) -> None:
+        self.abandon()
+        if (waiting := self._waiting) is not None:
+            waiting.timer.laps.release()
+            self._waiting = None
+
+    def _plan(self, number: int, affordable_gap: float) -> None:
+        """One step at random from the next block. The draw depends on the block alone, so ranks sample together."""
+        gap = 2 ** math.floor(math.log2(min(number, 2 * max(affordable_gap, _SHORTEST_GAP / 2))))
+        block = number // gap + 1
+        self._due = block * gap + random.Random(f"{gap} {block}").randrange(gap)
