@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from operator import methodcaller
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -72,6 +73,8 @@ COMPILED_BACKWARD = "CompiledFunctionBackward"
 REGION_FUNCTIONS = ("CompiledFunction", "CheckpointFunction")
 # The attributes under which DDP, FSDP and `torch.compile` keep the model that they wrap.
 WRAPPER_ATTRIBUTES = ("module", "_orig_mod")
+# Those, and the like of FSDP 1, checkpoint wrappers and Fabric. None of them is part of a module's name.
+WRAPPER_NAMES = (*WRAPPER_ATTRIBUTES, "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 
 # For measuring peaks: a convolution that takes `allow_tf32` in each call, and the int8 and fp8 matmuls.
 convolution: Callable[..., Any] = _find_or_empty("torch:ops.aten._convolution")
@@ -83,6 +86,7 @@ BACKWARD = Target(torch.autograd, "_engine_run_backward")
 FETCH = Target(_find_or_empty("torch.utils.data.dataloader:_BaseDataLoaderIter"), "__next__")
 COMPILE_START = Target(_compile_callbacks, "run_start_callbacks")
 COMPILE_END = Target(_compile_callbacks, "run_end_callbacks")
+GLOBAL_HOOK_CHECK = Target(torch.nn.modules.module, "_has_any_global_hook")
 MODE_ENTRY = Target(TorchDispatchMode, "__enter__")
 # An `autograd.Function`'s node is made just before its forward runs, and one of these runs its backward.
 FUNCTION_NODE = _find_or_empty("torch.autograd.function:BackwardCFunction")
@@ -123,6 +127,19 @@ NEEDED_TO_COUNT = (
     "torch.utils._pytree:tree_leaves",
 )
 
+# Modules are timed only if all of these are there.
+NEEDED_TO_TIME = (
+    "torch._C:_autograd._get_sequence_nr",
+    "torch._C:_current_graph_task_id",
+    "torch._dynamo.eval_frame:_maybe_set_eval_frame",
+    "torch.autograd:_engine_run_backward",
+    "torch.nn:Module._wrapped_call_impl",
+    "torch.nn.modules.module:_global_forward_hooks",
+    "torch.nn.modules.module:_global_forward_hooks_always_called",
+    "torch.nn.modules.module:_global_forward_pre_hooks",
+    "torch.nn.modules.module:_has_any_global_hook",
+)
+
 # The Python frames that tell why an op is running.
 ENGINE_FRAME = FrameName("torch/autograd/graph.py", "_engine_run_backward")
 MODULE_FRAME = FrameName("torch/nn/modules/module.py", "_call_impl")
@@ -133,6 +150,9 @@ DYNAMO_FRAME = FrameName("torch/_dynamo/eval_frame.py", "compile_wrapper")
 LAZY_GRAPH_FRAME = FrameName("torch/fx/_lazy_graph_module.py", "_lazy_forward")
 SHARDING_FRAME = FrameName("tensor/_sharding_prop.py", "_propagate_tensor_meta_non_cached")
 DYNAMO_FILE = DYNAMO_FRAME.file
+# Every `module(...)` runs the first, whose `self` is the module. A backward pass runs inside the second.
+MODULE_CALL_CODE = _find("torch.nn:Module._wrapped_call_impl.__code__")
+ENGINE_CODE = _find("torch.autograd.graph:_engine_run_backward.__code__")
 # Compiled code runs from these: fx's generated source, AOTAutograd's wrappers, and Inductor's.
 GRAPH_FILES = ("<eval_with_key>", "_aot_autograd/runtime_wrappers.py", "_inductor/output_code.py")
 
@@ -182,6 +202,11 @@ def never_compiled(function: Function, *, nor_callees: bool = True) -> Function:
 
 def in_backward() -> bool:
     return backward_number() != -1
+
+
+def creates_graph(args: Sequence[Any]) -> bool:
+    """Given the arguments of `BACKWARD`: the outputs, their gradients, `retain_graph` and `create_graph`."""
+    return bool(args[3])
 
 
 def autograd_is_compiled() -> bool:
@@ -389,6 +414,18 @@ def was_traced_in_optimizer(node: torch.fx.Node) -> bool:
     )
 
 
+def traced_modules(node: torch.fx.Node) -> list[tuple[str, str]]:
+    """The source and the class of each module that Dynamo was inside at this node, from the outermost inward."""
+    stack = node.meta.get("nn_module_stack", {}).values()
+    return [(str(source), getattr(kind, "__name__", str(kind))) for source, kind in stack]
+
+
+def names_in_source(source: str) -> list[str]:
+    """`L['self']._modules['blocks'][slice(None, 2, None)]._modules['0']` gives L, self, blocks and 0."""
+    words = re.findall(r"[^][.,()'\" ]+", re.sub(r"slice\([^)]*\)", "", source))
+    return [word for word in words if word not in ("_modules", "getattr", *WRAPPER_NAMES)]
+
+
 def example_value(node: torch.fx.Node) -> object:
     """The fake tensor that stood for the node's result while Dynamo traced."""
     return node.meta.get("example_value")
@@ -522,6 +559,23 @@ def own_parameters(module: torch.nn.Module) -> Collection[torch.Tensor | None]:
 def compiled_call_edge() -> Target:
     """The function that a compiled call runs as it begins, and again after it has put the dispatch keys back."""
     return Target(_find_or_empty("torch._dynamo.eval_frame"), "_maybe_set_eval_frame")
+
+
+def is_compiled_call(frame: FrameType) -> bool:
+    return frame.f_code.co_name == DYNAMO_FRAME.function and is_in_dynamo_file(frame)
+
+
+def is_in_dynamo_file(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.replace("\\", "/").endswith(DYNAMO_FILE)
+
+
+def remove_global_hooks(hooks: Collection[object]) -> None:
+    """By the hooks themselves, since a Ctrl-C can lose their handles."""
+    module = torch.nn.modules.module
+    for table in (module._global_forward_pre_hooks, module._global_forward_hooks):
+        for key in [key for key, hook in tuple(table.items()) if hook in hooks]:
+            module._global_forward_hooks_always_called.pop(key, None)
+            table.pop(key, None)
 
 
 class KeyGuard(NamedTuple):
