@@ -60,6 +60,16 @@ class Ranks:
         recomputed = self.ratio("timed_recomputed_flops_total", "timed_flops_total", window)
         return f"{self.mfu(window)}\n* (1 + {recomputed})"
 
+    def bounded_mfu(self, window: str) -> str:
+        """Of the same steps and ranks as the ceiling."""
+        return self.ratio("bounded_ideal_seconds_total", "bounded_seconds_total", window)
+
+    def ceiling_mfu(self, window: str) -> str:
+        return self.ratio("bounded_ideal_seconds_total", "bounded_floor_seconds_total", window)
+
+    def mbu(self, window: str) -> str:
+        return self.ratio("bounded_streaming_seconds_total", "bounded_seconds_total", window)
+
     def train_seconds(self, window: str) -> str:
         return self.rate("phase_seconds_total", window, f'phase=~"{TRAIN_PHASES}"')
 

@@ -37,6 +37,7 @@ _THIS_RUN = 'job=~"$job", run="$run"'
 _ALL = Ranks(_THIS_RUN)
 _CHOSEN = Ranks(f'{_THIS_RUN}, rank=~"$rank"')
 _NO_STEPS = "No steps"
+_NO_FLOOR = "No timed steps with counted bytes, a peak and a bandwidth"
 _LATELY = "It covers the last five minutes while steps are ending, and otherwise the selected time range."
 
 
@@ -58,7 +59,7 @@ def run_dashboard() -> dashboard.Dashboard:
             .title_format("The run was resumed")
         )
     )
-    for panel in (*_glance(), _utilisation(), _wall_time()):
+    for panel in (*_glance(), _utilisation(), _wall_time(), _ceiling(), _mbu()):
         board.with_panel(panel)
     board.with_row(dashboard.Row("The whole run"))
     board.with_panel(_ledger()).with_panel(_goodput())
@@ -189,6 +190,34 @@ def _wall_time() -> timeseries.Panel:
         stacked=True,
         overrides=PHASES,
     ).max(1)
+
+
+def _ceiling() -> timeseries.Panel:
+    return chart(
+        "MFU against its ceiling",
+        "The **ceiling** is the MFU if every op ran at the device's peak or at its memory bandwidth, whichever is "
+        "slower, with no gaps. It is a bound and not a forecast: tuned runs stay well below it. A low ceiling means "
+        "that the model is bound by memory. It can pass 100%, since causal attention skips FLOPs that MFU counts, "
+        "and caches can let a run beat it. Both lines cover only the steps and ranks that have a ceiling.",
+        {"ceiling": _CHOSEN.smoothed(_CHOSEN.ceiling_mfu), "MFU": _CHOSEN.smoothed(_CHOSEN.bounded_mfu)},
+        unit="percentunit",
+        absent=_NO_FLOOR,
+        overrides={"MFU": coloured(BLUE) | {"custom.fillOpacity": 15}, "ceiling": coloured(ORANGE) | DASHED},
+    )
+
+
+def _mbu() -> timeseries.Panel:
+    return chart(
+        "Memory bandwidth utilisation",
+        "**MBU** is the bytes that matmuls, convolutions and attention must move, over train time x the device's "
+        "bandwidth. The bytes are a lower bound and not a measurement, and other ops' are left out. With large "
+        "matmuls it is low, and that is no fault. Near 100%, only larger batches or smaller weights will help. If "
+        "the bandwidth is not known, pass `memory_bandwidth=`.",
+        {"MBU": _CHOSEN.smoothed(_CHOSEN.mbu)},
+        unit="percentunit",
+        absent=_NO_FLOOR,
+        overrides={"MBU": coloured(PURPLE) | {"custom.fillOpacity": 15}},
+    )
 
 
 def _ledger() -> bargauge.Panel:
@@ -341,6 +370,11 @@ def _trust() -> table.Panel:
                     "Peak", of_kind("min", "peak_flops_per_second"), {"unit": "flops", "noValue": "unknown"}
                 ),
                 Column("Peak from", label="peak_source"),
+                Column(
+                    "Bandwidth",
+                    of_kind("min", "memory_bandwidth_bytes_per_second"),
+                    {"unit": "Bps", "noValue": "unknown"},
+                ),
                 Column("FLOP count", of_kind("min", "flops_exact"), exact | COLOUR_TEXT),
                 Column("Attention", label="attention"),
                 Column("Meter errors", of_kind("sum", "errors_total"), COLOUR_TEXT | graded(GREEN, (1, RED))),

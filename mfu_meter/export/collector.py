@@ -98,6 +98,7 @@ class MeterCollector(Collector):
             _add_info(scrape, self._version)
             _add_work(scrape, details.reading.sums)
             _add_timed_steps(scrape, details.reading.sums)
+            _add_bounded_steps(scrape, details.reading.sums)
             _add_process(scrape, self._phase_counters(details))
             _add_recent_speed(scrape)
             run_seconds = {phase: spend.seconds for phase, spend in details.totals.by_phase.items()}
@@ -160,6 +161,7 @@ def _add_work(scrape: Scrape, sums: Sums) -> None:
     if sums.model_flops is not None:
         scrape.counter("model_flops_total", sums.model_flops, "Model FLOPs of forward and backward.")
         scrape.counter("recomputed_flops_total", sums.recomputed_flops, "FLOPs computed twice.")
+    scrape.counter("bytes_moved_total", sums.bytes_moved, "The least traffic to and from device memory.")
 
 
 def _add_timed_steps(scrape: Scrape, sums: Sums) -> None:
@@ -178,12 +180,30 @@ def _add_timed_steps(scrape: Scrape, sums: Sums) -> None:
     counter("timed_step_seconds_total", sums.rated_step_seconds, "Their time inside steps.")
 
 
+def _add_bounded_steps(scrape: Scrape, sums: Sums) -> None:
+    """They have a train time of their own, since a step whose FLOPs were given has a peak and no floor."""
+    bandwidth, counter = scrape.details.memory_bandwidth, scrape.counter
+    scrape.gauge("memory_bandwidth_bytes_per_second", bandwidth, "What the ceiling and MBU assume.")
+    # They start at zero with the other timed counters, and go if the first timed step has no floor.
+    may_follow = bandwidth and sums.peak_flops and sums.bytes_moved and not sums.rated_seconds
+    if sums.floor_seconds or may_follow:
+        counter(
+            "bounded_seconds_total", sums.bounded_seconds, "Train time of timed steps with a known floor."
+        )
+        counter("bounded_ideal_seconds_total", sums.bounded_ideal_seconds, "Their FLOPs / the peak.")
+        counter("bounded_floor_seconds_total", sums.floor_seconds, "The least time that their ops can take.")
+        about = "Their bytes of matmuls, convolutions and attention / the bandwidth."
+        counter("bounded_streaming_seconds_total", sums.streaming_seconds, about)
+
+
 def _add_process(scrape: Scrape, phase_seconds: Mapping[str, float]) -> None:
     sums = scrape.details.reading.sums
     scrape.counter("split_steps_total", sums.split_steps, "Timed steps that were split into parts.")
     about = "Time in each part of the split steps."
     scrape.counter_by("part", "step_part_seconds_total", sums.part_seconds, about)
     scrape.counter_by("phase", "phase_seconds_total", phase_seconds, "This process's time by phase.")
+    about = "What counting and explaining have cost."
+    scrape.counter("meter_seconds_total", scrape.details.meter_seconds, about)
     about = "Failures inside the meter, or of its disk or gateway."
     scrape.counter("errors_total", scrape.details.errors, about)
 

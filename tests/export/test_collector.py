@@ -1,9 +1,17 @@
-"""The series of figures that are written out here, with no meter."""
+"""The series that a rank's figures become."""
 
+from dataclasses import replace
+
+from prometheus_client import CollectorRegistry
+
+from mfu_meter import Meter
+from mfu_meter.base.work import Traffic
 from mfu_meter.export.collector import MeterCollector
 from mfu_meter.snapshot import Details
 from mfu_meter.timing.reading import BUCKET_SECONDS, Reading
+from mfu_meter.timing.step import Step
 from mfu_meter.timing.sums import Sums
+from tests.support.lin import Loop, rows
 from tests.support.programs import value
 
 
@@ -44,3 +52,45 @@ def test_a_phase_counter_never_falls():
     readings = iter([details_of(seconds={"eval": seconds}) for seconds in (5, 4.9, 6)])
     collector = MeterCollector(lambda: next(readings), {}, "1.0")
     assert [value(samples_of(collector), "phase_seconds_total", phase="eval") for _ in range(3)] == [5, 5, 6]
+
+
+def bounded_counters(sums, bandwidth=1e12):
+    details = replace(details_of(sums=sums), memory_bandwidth=bandwidth)
+    samples = samples_of(MeterCollector(lambda: details, {}, "1.0"))
+    return [value(samples, f"bounded_{name}seconds_total") for name in ("", "ideal_", "floor_", "streaming_")]
+
+
+def test_the_bounded_counters_come_and_go_together():
+    counted = Step(flops=2e12, peak_flops=1e12, traffic=Traffic(5e12, floor_seconds=6, streaming_seconds=3))
+    given, no_bandwidth = replace(counted, traffic=None), replace(counted, traffic=Traffic(5e12))
+
+    def after(*steps):
+        """The first is not timed, and the others take 10 s each."""
+        sums = Sums()
+        for index, step in enumerate(steps):
+            sums.add(step, 1, min(index, 1), 10 * min(index, 1), 0)
+        return sums
+
+    assert bounded_counters(after(counted)) == [0, 0, 0, 0]
+    assert bounded_counters(after(counted, counted, given, counted)) == [2 * 10, 2 * 2, 2 * 6, 2 * 3]
+    for sums in (after(), after(given), after(counted, given)):
+        assert bounded_counters(sums) == [None] * 4
+    assert bounded_counters(after(no_bandwidth), bandwidth=None) == [None] * 4
+
+
+def test_a_rank_with_every_series_has_at_most_110(clock):
+    loop = Loop(clock)
+    registry = CollectorRegistry()
+    with Meter(
+        loop.model, registry=registry, peak_flops=1e9, memory_bandwidth=1e9, price_per_hour=1
+    ) as meter:
+        for _ in range(5):
+            with meter.step(batch := rows(), tokens=8):
+                loop.model(batch).sum().backward()
+                clock.sleep(1)
+        for phase in ("checkpoint", "eval", *"abcdefgh"):
+            loop.spend(meter, phase, 1)
+        samples = samples_of(registry)
+    assert value(samples, "bounded_floor_seconds_total") and value(samples, "meter_seconds_total") is not None
+    assert value(samples, "phase_seconds_total", phase="other_phases") == 4
+    assert len(samples) <= 110

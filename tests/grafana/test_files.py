@@ -16,7 +16,16 @@ from mfu_meter.timing import phases
 from tests.grafana.boards import BOARDS, GRAFANA, RULES, expressions, panels
 from tests.support.programs import ROOT, program
 
-UNITS = {"none", "short", "percentunit", "s", "flops", "watt", "currencyUSD"}  # by their ids in Grafana
+UNITS = {
+    "none",
+    "short",
+    "percentunit",
+    "s",
+    "flops",
+    "Bps",
+    "watt",
+    "currencyUSD",
+}  # by their ids in Grafana
 each_board = pytest.mark.parametrize("board", BOARDS)
 
 
