@@ -207,6 +207,16 @@ def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments] if hasattr(op, "_schema") else []
 
 
+def out_arguments(op: Any) -> list[str]:
+    """The names of the arguments that take the results, as `out=` does."""
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
+
+
+def only_makes_views(op: Any) -> bool:
+    """True of `transpose` and of `transpose_`. It is also true of `reshape` and `to`, which may have to copy."""
+    return bool(op.is_view) or torch.Tag.inplace_view in op.tags
+
+
 def composite_kernel(op: Any, *, explicit: bool) -> Callable[..., Any] | None:
     """The kernel that implements `op` by calling other ops, if it has one."""
     key = _Key.CompositeExplicitAutograd if explicit else _Key.CompositeImplicitAutograd

@@ -238,6 +238,12 @@ def test_what_is_read_off_ops():
     assert private.op_name(torch.ops.higher_order.cond) == "higher_order::cond"
     assert [private.written_arguments(op) for op in (aten.mm.out, aten.mm.default)] == [["out"], []]
     assert private.argument_names(aten.mm.default) == ["self", "mat2"]
+    assert [private.out_arguments(op) for op in (aten.max.dim_max, aten.add_.Tensor)] == [
+        ["max", "max_values"],
+        [],
+    ]
+    views = (aten.t.default, aten.t_.default, aten.add_.Tensor)
+    assert [private.only_makes_views(op) for op in views] == [True, True, False]
     assert (private.composite_name(aten.linear.default), private.composite_name(aten.mm.default)) == (
         "aten::linear",
         None,
