@@ -1,7 +1,6 @@
 """What the commands share in reading their arguments. Bad input is one line and exit status 2."""
 
 import argparse
-import difflib
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 from mfu_meter.base.text import printable
 from mfu_meter.base.typed_text import unquoted
 from mfu_meter.base.versioned_json import Unreadable
-from mfu_meter.hardware.table import Card, cards, search_cards
+from mfu_meter.hardware import table
 from mfu_meter.options import FLAGS, read_options
 from mfu_meter.report.job import Job
 from mfu_meter.run_dir.folder import Folder
@@ -55,15 +54,11 @@ def meter_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
-def one_card(name: str) -> Card:
-    found = search_cards(name)
-    if len(found) == 1:
-        return found[0]
-    if found:
-        raise BadInput(f"{name!r} could be any of: {', '.join(card.name for card in found)}")
-    close = difflib.get_close_matches(name.upper(), [card.name.upper() for card in cards()], n=3)
-    hint = f"did you mean {' or '.join(close)}?" if close else "`mfu-meter peaks --all` lists those that are"
-    raise BadInput(f"no device called {name!r} is known; {hint}")
+def one_card(name: str) -> table.Card:
+    try:
+        return table.one_card(name)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
 
 
 def read_job(text: str) -> Job:

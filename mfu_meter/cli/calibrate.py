@@ -22,7 +22,7 @@ def main(arguments: argparse.Namespace) -> int:
     import torch
 
     from mfu_meter.hardware.devices import default_device, describe_device
-    from mfu_meter.hardware.measure import best_copy_rate, best_matmul_rate
+    from mfu_meter.hardware.measure import best_matmul_rate, best_memory_rate
     from mfu_meter.hardware.precision import DTYPES
 
     try:
@@ -42,8 +42,9 @@ def main(arguments: argparse.Namespace) -> int:
         if rate := best_matmul_rate(device, precision, arguments.seconds):
             rates[precision] = rate
             rows.append(_row(precision, rate, card.peaks.get(precision) if card else None, "FLOP/s"))
-    bandwidth = best_copy_rate(device, arguments.seconds)
-    rows.append(_row("memory", bandwidth, card.memory_bytes_per_second if card else None, "B/s"))
+    listed_bandwidth = card.memory_bytes_per_second if card else None
+    if bandwidth := best_memory_rate(device, arguments.seconds):
+        rows.append(_row("memory", bandwidth, listed_bandwidth, "B/s"))
     print_table(rows)
     if card:
         print("\nThe meter uses the datasheet's figures for this device, as published MFUs do.")
@@ -52,6 +53,9 @@ def main(arguments: argparse.Namespace) -> int:
         print("  peak_flops={" + ", ".join(f'"{name}": {rate:.3g}' for name, rate in rates.items()) + "}")
         print("  MFU_METER_PEAK_FLOPS=" + ",".join(f"{name}={rate:.3g}" for name, rate in rates.items()))
         print("A measured peak is below a datasheet's, so MFU against it reads higher than published ones.")
+    if bandwidth and not listed_bandwidth:
+        print("\nThe table has no memory bandwidth for it. For a ceiling from this figure, use either of:")
+        print(f"  memory_bandwidth={bandwidth:.3g}\n  MFU_METER_MEMORY_BANDWIDTH={bandwidth:.3g}")
     return 0
 
 

@@ -1,4 +1,4 @@
-"""`peaks`: show a device's dense peaks, or all of them."""
+"""`peaks`: show a device's dense peaks and memory bandwidth, or those of all devices."""
 
 import argparse
 from collections.abc import Sequence
@@ -32,10 +32,11 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _print_cards(found: Sequence[Card]) -> None:
-    rows = [["dense TFLOP/s", *PRECISIONS]]
+    rows = [["dense TFLOP/s", *PRECISIONS, "GB/s"]]
     for card in found:
         peaks = (f"{card.peaks[name] / 1e12:g}" if name in card.peaks else "-" for name in PRECISIONS)
-        rows.append([card.name + "*" * card.derived, *peaks])
+        bandwidth = f"{card.memory_bytes_per_second / 1e9:g}" if card.memory_bytes_per_second else "-"
+        rows.append([card.name + "*" * card.derived, *peaks, bandwidth])
     print_table(rows)
     if any(card.derived for card in found):
         print("\n* derived from a sibling part")

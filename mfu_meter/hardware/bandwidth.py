@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from mfu_meter.hardware.devices import DeviceInfo
-from mfu_meter.hardware.measure import best_copy_rate
+from mfu_meter.hardware.measure import measured_bandwidth
 from mfu_meter.hardware.table import find_card
 
 
@@ -12,11 +12,14 @@ class Bandwidth(NamedTuple):
     source: str  # "user", "datasheet" or "measured"
 
 
-def bandwidth_of(info: DeviceInfo, given: float | None) -> Bandwidth | None:
+def bandwidth_of(info: DeviceInfo, given: float | None, *, measure: bool = False) -> Bandwidth | None:
+    """The given figure, or else the table's. Failing both, a CPU is measured, and with `measure` any device."""
     if given is not None:
         return Bandwidth(given, "user")
-    if info.device.type == "cpu":
-        return Bandwidth(best_copy_rate(info.device, 0), "measured")
     card = find_card(info.name, info.sm_count)
-    rate = card.memory_bytes_per_second if card else None
-    return Bandwidth(rate, "datasheet") if rate else None
+    if card and card.memory_bytes_per_second:
+        return Bandwidth(card.memory_bytes_per_second, "datasheet")
+    if info.device.type == "cpu" or (measure and info.device.type != "meta"):
+        rate = measured_bandwidth(info.device)
+        return Bandwidth(rate, "measured") if rate else None
+    return None

@@ -14,7 +14,13 @@ _SMALLEST_SIZE = 128  # the first side to try, which then doubles
 _LARGEST_SIZE = 8192  # bounds the memory that is taken from training: 256 MiB for each fp32 matrix
 _LARGEST_CPU_SIZE = 1024  # 2 GFLOP a call. Over `_FEW_THREADS` threads get twice the side, to keep them busy.
 _FEW_THREADS = 4
-_COPIED_FLOATS = 2**26  # 256 MiB
+_QUICK_BANDWIDTH_SECONDS = (
+    0.05  # a few passes of each kernel on a CPU; filling the buffer takes as long again
+)
+# The buffer must outgrow the caches. A CPU has about 32 MiB for each group of cores, so it gets 64 to 256 MiB.
+_BUFFER_BYTES_PER_THREAD = 2**25
+_MOST_BUFFER_THREADS = 8
+_DEVICE_BUFFER_BYTES = 2**29  # twice the 256 MiB cache of an MI300X
 
 
 def measured_peak(device: torch.device, precision: str) -> float | None:
@@ -57,15 +63,36 @@ def best_matmul_rate(device: torch.device, precision: str, seconds: float) -> fl
     return best or None
 
 
-def best_copy_rate(device: torch.device, seconds: float) -> float:
-    """Bytes read plus bytes written per second, by a copy too large for any cache."""
-    source = torch.ones(_COPIED_FLOATS, dtype=torch.float32, device=device)
-    copy = partial(torch.zeros_like(source).copy_, source)
-    deadline = time.perf_counter() + seconds
-    fastest = _seconds_of(copy, device)
-    while time.perf_counter() < deadline:
-        fastest = min(fastest, _seconds_of(copy, device))
-    return 2 * source.nbytes / fastest
+def measured_bandwidth(device: torch.device) -> float | None:
+    """A quick measurement, made once per process for each device and thread count."""
+    return _measure_bandwidth_once(device, torch.get_num_threads())
+
+
+@cache
+def _measure_bandwidth_once(device: torch.device, threads: int) -> float | None:
+    return best_memory_rate(device, _QUICK_BANDWIDTH_SECONDS)
+
+
+def best_memory_rate(device: torch.device, seconds: float) -> float | None:
+    """The most bytes read plus written per second within about `seconds`, or None if there is no memory for it.
+
+    A copy alone would read low: a CPU loads each line that it is about to overwrite, which is traffic that the
+    copy gets no credit for. An update in place needs that load anyway, and measures up to twice as fast.
+    """
+    size = _DEVICE_BUFFER_BYTES
+    if device.type == "cpu":
+        size = _BUFFER_BYTES_PER_THREAD * min(max(torch.get_num_threads(), 2), _MOST_BUFFER_THREADS)
+    try:
+        buffer = torch.ones(size // 4, dtype=torch.float32, device=device)
+        first, second = buffer.chunk(2)
+        kernels = [(buffer.neg_, 2 * size), (partial(first.copy_, second), size), (buffer.sum, size)]
+        deadline = time.perf_counter() + seconds
+        best = 0.0
+        while not best or time.perf_counter() < deadline:
+            best = max(best, *(moved / _seconds_of(kernel, device) for kernel, moved in kernels))
+    except (RuntimeError, MemoryError):
+        return None
+    return best
 
 
 def _kernel_for(device: torch.device, precision: str) -> Kernel | None:

@@ -1,6 +1,7 @@
 """The table of dense peaks, and how a device's name finds its row."""
 
 import csv
+import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -77,7 +78,8 @@ def find_card(reported_name: str, sm_count: int | None = None) -> Card | None:
     name, *profile = re.split(r"\bMIG\b", reported_name, flags=re.IGNORECASE)
     words = _words(name)
     # Failing an exact match, ignore the size of the memory. The rows that then match must agree on the peaks.
-    found = _named(words) or [
+    named = _named(words)
+    found = named or [
         card
         for card in cards()
         if any(_without_memory(words) == _without_memory(own) for own in _spellings(card))
@@ -88,6 +90,10 @@ def find_card(reported_name: str, sm_count: int | None = None) -> Card | None:
     if not found or any(card.peaks != found[0].peaks for card in found):
         return None
     card = found[0]
+    # Bandwidth goes with the memory: a P100 of 12 GB has the peaks of the 16 GB row, and 3/4 of its bandwidth.
+    has_other_memory = not named and words != _without_memory(words)
+    if has_other_memory or len({each.memory_bytes_per_second for each in found}) > 1:
+        card = replace(card, memory_bytes_per_second=None)
     if sm_count is None or sm_count == card.sm_count:
         return card
     if card.sm_count is None:
@@ -96,6 +102,18 @@ def find_card(reported_name: str, sm_count: int | None = None) -> Card | None:
     share = sm_count / card.sm_count
     peaks = {precision: peak * share for precision, peak in card.peaks.items()}
     return replace(card, peaks=peaks, sm_count=sm_count, memory_bytes_per_second=None)
+
+
+def one_card(typed: str) -> Card:
+    """The one row that a person means by `typed`. Otherwise a ValueError offers the choices."""
+    found = search_cards(typed)
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise ValueError(f"{typed!r} could be any of: {', '.join(card.name for card in found)}")
+    close = difflib.get_close_matches(typed.upper(), [card.name.upper() for card in cards()], n=3)
+    hint = f"did you mean {' or '.join(close)}?" if close else "`mfu-meter peaks --all` lists those that are"
+    raise ValueError(f"no device called {typed!r} is known; {hint}")
 
 
 def search_cards(typed: str) -> list[Card]:

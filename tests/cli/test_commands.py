@@ -110,7 +110,7 @@ def test_across_devices_compare_goes_by_bf16_mfu(cli, clock, monkeypatch):
 def test_peaks_lists_a_device_its_choices_or_the_table(cli):
     assert "989.4" in cli("peaks", "h100", "sxm") and "756" not in cli("peaks", "h100", "sxm")
     assert {"989.4", "756", "835.5"} <= set(cli("peaks", "H100").split())
-    assert "L40S" in cli("peaks", "--all")
+    assert "L40S" in cli("peaks", "--all") and "3350" in cli("peaks", "h100", "sxm")
     assert "This machine trains on" in cli("peaks")
 
 
@@ -119,6 +119,7 @@ def test_calibrate_prints_a_peak_that_the_meter_accepts(cli):
     peaks = read_options({"peak_flops": re.search(r"MFU_METER_PEAK_FLOPS=(\S+)", answer)[1]}).peak_flops
     assert peaks == approx(json.loads(re.search(r"peak_flops=(\{.*?\})", answer)[1]))
     assert {"fp32", "bf16"} <= set(peaks) and re.search(r"memory [\d.]+ [MG]B/s", answer)
+    assert read_options({"memory_bandwidth": re.search(r"_BANDWIDTH=(\S+)", answer)[1]}).memory_bandwidth
 
 
 def test_report_finds_the_run_under_a_trainers_folder(cli, clock):
