@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mfu_meter import Meter, attach
-from mfu_meter.base.quantities import parse_amount, parse_fraction, parse_price
+from mfu_meter.base.quantities import parse_amount, parse_bandwidth, parse_fraction, parse_price
 from mfu_meter.cli.arguments import add_meter_flags, meter_flags
 from mfu_meter.huggingface import MFUTrainerCallback
 from mfu_meter.lightning import MFUCallback
@@ -43,6 +43,11 @@ def test_a_peak_in_teraflops_is_refused_with_the_fix(way_in):
         ("run_dir", "s3://bucket/run", "local or mounted"),
         ("registry", "default", "CollectorRegistry"),
         ("summary", "maybe", "True or False"),
+        ("memory_bandwidth", 3.35, "write '3.35 TB/s'"),
+        ("memory_bandwidth", 3350, "write '3350 GB/s'"),
+        ("memory_bandwidth", 0, "above zero"),
+        ("memory_bandwidth", True, "such as 3.35e12"),
+        ("explain", "layers", "'modules', 'profile' and 'off'"),
     ],
 )
 def test_a_wrong_value_is_named_with_its_fix(name, wrong, fix):
@@ -145,6 +150,18 @@ def test_every_option_is_typed_and_documented():
         (parse_amount, ".5k", 500),
         (parse_amount, "5.e3", 5000),
         (parse_amount, "2 EFLOP", 2e18),
+        (parse_bandwidth, 3.35e12, 3.35e12),
+        (parse_bandwidth, "3.35e12", 3.35e12),
+        (parse_bandwidth, "3.35e12 B/s", 3.35e12),
+        (parse_bandwidth, "3.35 TB/s", 3.35e12),
+        (parse_bandwidth, "3,35 TB/s", 3.35e12),
+        (parse_bandwidth, "3.35T", 3.35e12),
+        (parse_bandwidth, "3.35 TBps", 3.35e12),
+        (parse_bandwidth, "3,350 GB/s", 3.35e12),
+        (parse_bandwidth, "3 350 gb / sec", 3.35e12),
+        (parse_bandwidth, "2039GB/s", 2039e9),
+        (parse_bandwidth, "900 Gbytes per second", 900e9),
+        (parse_bandwidth, "100 GiB/s", 100 * 2**30),
         (parse_fraction, "0,400", 0.4),
         (parse_fraction, "37,125 %", 0.37125),
         (parse_price, "0,350", 0.35),
@@ -172,6 +189,15 @@ def test_numbers_as_people_type_them(parse, text, number):
         ("peak_flops", '{"bf16": 0,989e15}', "decimal points"),
         ("flops_per_step", "1,234E+09", "write 1.234E+09 or"),
         ("flops_per_step", "0,350,000", "neither thousands nor decimals"),
+        ("memory_bandwidth", "3350", "write '3350 GB/s'"),
+        ("memory_bandwidth", "3350B", "write '3350 GB/s'"),
+        ("memory_bandwidth", "3350 TB/s", "write '3350 GB/s'"),
+        ("memory_bandwidth", "3,350 TB/s", "write 3.350 TB/s or"),
+        ("memory_bandwidth", "2.039 GB/s", "write '2039 GB/s' or 2.039e+09"),
+        ("memory_bandwidth", "800 Gb/s", "write '100 GB/s', or '800 GB/s' if you meant bytes"),
+        ("memory_bandwidth", "800 gbps", "in bits"),
+        ("memory_bandwidth", "8 TBit/s", "write '1 TB/s'"),
+        ("memory_bandwidth", "989 TFLOPS", "'3.35 TB/s'"),
         ("labels", "team=nlp,sft", "no name=value after it"),
         ("labels", "note=first try lr=3", "inside 'first try'"),
         ("labels", "team=nlp stage=sft,owner=me", "both ' ' and ','"),
@@ -229,6 +255,8 @@ TYPED = {
     "price_per_hour": ("2,5", 2.5),
     "summary": ("off", False),
     "strict": ("1", True),
+    "memory_bandwidth": ("2039 GB/s", 2039e9),
+    "explain": ("Profile", "profile"),
 }
 
 
@@ -250,6 +278,13 @@ def test_a_word_for_none_is_none_and_as_an_argument_wins(monkeypatch, name, word
     if name != "run":
         monkeypatch.setenv(f"MFU_METER_{name.upper()}", TYPED[name][0])
         assert getattr(read_options({name: word}), name) is None
+
+
+@pytest.mark.parametrize(
+    ("value", "meant"), [(False, "off"), ("none", "off"), ("0", "off"), (True, "modules")]
+)
+def test_explain_takes_the_booleans_that_yaml_makes_of_off_and_on(value, meant):
+    assert read_options({"explain": value}).explain == meant
 
 
 def test_a_run_or_a_folder_can_still_be_called_none():

@@ -1,4 +1,4 @@
-"""Numbers as people type and read them: `7B`, `989 TFLOPS`, `40%`, `$2.69`."""
+"""Numbers as people type and read them: `7B`, `989 TFLOPS`, `3.35 TB/s`, `40%`, `$2.69`."""
 
 import math
 import re
@@ -8,6 +8,11 @@ _NUMBER = r"(?P<sign>[+-]?)(?P<digits>[.,]?\d(?:[\d.,_'\u2019]|\s(?=\d))*)(?P<ex
 _PREFIXES = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12, "p": 15, "e": 18, "z": 21, "y": 24}
 _WORDS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _AMOUNT = re.compile(rf"{_NUMBER}\s*(?P<unit>{'|'.join(_WORDS)}|[kmbgtpezy]?)\s*(?:flops?(?:/s(?:ec)?)?)?")
+_BANDWIDTH = re.compile(
+    rf"{_NUMBER}\s*(?P<unit>[kmgt]?)(?:i?(?:b|bytes?|bits?))?\s*(?:(?:/|per)\s*s(?:ec(?:ond)?)?|ps)?"
+)
+# A small b after a capital prefix, or before `ps`, is bits. In `gb/s` it is only a lazy spelling.
+_BITS = re.compile(r"(?i:bit)|[KMGT]i?b(?!yte)|bps")
 _FRACTION = re.compile(rf"{_NUMBER}\s*(?P<unit>%?)")
 _PRICE = re.compile(rf"[$€£]?\s*{_NUMBER}\s*(?P<unit>[$€£]|usd|eur|)\s*(?:/\s*(?:h|hr|hour))?")
 # Ways to write digits, as the whole part and the decimals. The first that fits is taken.
@@ -20,6 +25,8 @@ _NOTATIONS = (
 )
 _THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2},\d{3}")
 _FASTEST_DEVICE_FLOPS = 15e15  # the highest figure in hardware/peaks.csv
+_FASTEST_MEMORY = 1e14  # bytes per second; about ten times the highest there
+_SLOWEST_MEMORY = 1e6  # a number below this was meant in GB/s or TB/s
 
 
 def parse_amount(value: object, *, plausible: float = _FASTEST_DEVICE_FLOPS) -> float:
@@ -32,6 +39,29 @@ def parse_amount(value: object, *, plausible: float = _FASTEST_DEVICE_FLOPS) -> 
     if not 0 < amount < math.inf:
         raise ValueError("must be a finite number above zero")
     return amount
+
+
+def parse_bandwidth(value: object) -> float:
+    """Bytes per second."""
+    number, prefix = _split(value, _BANDWIDTH, "a bandwidth such as 3.35e12 or '3.35 TB/s'", _FASTEST_MEMORY)
+    text = value.strip() if isinstance(value, str) else ""
+    is_binary = f"{prefix}ib" in text.lower()
+    rate = number * (1024.0 ** (_PREFIXES[prefix] // 3) if is_binary else _size_of(prefix))
+    if not 0 < rate < math.inf:
+        raise ValueError("must be a finite number above zero")
+    if _BITS.search(text):
+        as_typed, divided = (format_si(amount, "B/s") for amount in (rate, rate / 8))
+        raise ValueError(f"is in bits; write '{divided}', or '{as_typed}' if you meant bytes")
+    if rate < _SLOWEST_MEMORY:
+        unit = "TB/s" if number < 20 else "GB/s"  # no card has 20 TB/s, and few CPUs have under 20 GB/s
+        raise ValueError(f"looks like {unit}; write '{number:g} {unit}'")
+    if prefix == "t" and rate > _FASTEST_MEMORY:
+        raise ValueError(f"looks like GB/s; write '{number:g} GB/s'")
+    if prefix == "g" and re.match(r"[1-9]\.\d{3}\s*g", text.lower()):  # as a German datasheet has 2.039 GB/s
+        raise ValueError(
+            f"has a point that could mark thousands or decimals; write '{1000 * number:g} GB/s' or {rate:.3e}"
+        )
+    return rate
 
 
 def parse_fraction(value: object) -> float:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
 from mfu_meter.base.problems import log
-from mfu_meter.base.quantities import parse_amount, parse_price
+from mfu_meter.base.quantities import parse_bandwidth, parse_price
 from mfu_meter.base.typed_text import unquoted
 from mfu_meter.hardware.table import parse_precision
 from mfu_meter.options import parsers
@@ -77,7 +77,7 @@ class Options:
     summary: bool = _option(True, parsers.switch)
     strict: bool = _option(False, parsers.switch)
     memory_bandwidth: float | None = _option(
-        None, parse_amount, "BYTES/S", "one device's memory bandwidth, such as '3.35 TB/s'"
+        None, parse_bandwidth, "BYTES/S", "one device's memory bandwidth, such as '3.35 TB/s'"
     )
     explain: str = _option(
         "modules",
