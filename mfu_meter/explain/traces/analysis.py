@@ -14,14 +14,15 @@ from mfu_meter.explain.traces.matmuls import Matmul, Roofline, matmuls_of
 from mfu_meter.explain.traces.shapes import Shape
 from mfu_meter.explain.traces.spans import Span, device_spans, host_spans
 from mfu_meter.explain.traces.verdict import Shares, Verdict, verdict_of
-from mfu_meter.hardware.table import find_card
+from mfu_meter.hardware.table import Card, find_card
 
 _TOP_KERNELS = 20
 # Dispatching an op under the profiler takes a few microseconds, so a shorter self time is mostly that.
 _DISPATCH_MICROSECONDS = 10
 # FLOPs a byte below which a matmul is taken as bound by memory, for the verdict alone, where the roofline is
-# unknown. An A100 turns at 153 in bf16 and 76 in TF32, and a server's CPU at about 2 TFLOP/s over 200 GB/s.
-_DEVICE_RIDGE, _CPU_RIDGE = 64, 10
+# unknown. An A100's tensor cores turn at 153 in bf16 and 76 in TF32. Its plain fp32 turns at 10, as does a
+# server's CPU with 2 TFLOP/s and 200 GB/s.
+_TENSOR_CORE_RIDGE, _PLAIN_RIDGE = 64, 10
 
 
 class Kernel(NamedTuple):
@@ -57,8 +58,8 @@ class _Times(NamedTuple):
     idle_in_loader: float
 
 
-def analyze(trace: Trace, given: Roofline | None = None) -> Analysis:
-    """What `given` lacks is taken from the table's row for the trace's device."""
+def analyze(trace: Trace, card: Card | None = None, given: Roofline | None = None) -> Analysis:
+    """The roofline is `given`. What that lacks is taken from `card`, by default the trace's own device."""
     has_device = bool(trace.device_events)
     if not has_device and any("Launch" in launch.name for launch in trace.launches):
         raise BadTrace("has kernel launches but no kernels; see the profiler's warnings about CUPTI")
@@ -71,7 +72,7 @@ def analyze(trace: Trace, given: Roofline | None = None) -> Analysis:
     for span in spans:
         if span.kind in kernel_seconds:
             kernel_seconds[span.kind] += (span.end - span.start) / 1e6
-    matmuls = matmuls_of(spans, _roofline(trace, given or Roofline()))
+    matmuls = matmuls_of(spans, _roofline(trace, card, given or Roofline()))
     verdict = verdict_of(_shares(times, spans, matmuls, has_device), has_device=has_device)
     profile = Profile(
         total_seconds=times.total,
@@ -122,20 +123,16 @@ def _times(trace: Trace, spans: list[Span]) -> _Times:
     return _Times(*(max(each, 0.0) / 1e6 for each in microseconds))  # rounding can leave a hair below zero
 
 
-def _roofline(trace: Trace, given: Roofline) -> Roofline:
-    card = find_card(trace.device_name, trace.sm_count) if trace.device_name and trace.device_events else None
+def _roofline(trace: Trace, card: Card | None, given: Roofline) -> Roofline:
+    if card is None and trace.device_name and trace.device_events:
+        card = find_card(trace.device_name, trace.sm_count)
     if card is None:
         return given
     return Roofline({**card.peaks, **given.peaks}, given.bytes_per_second or card.memory_bytes_per_second)
 
 
 def _shares(times: _Times, spans: list[Span], matmuls: list[Matmul], has_device: bool) -> Shares:
-    ridge = _DEVICE_RIDGE if has_device else _CPU_RIDGE
-    thin_shapes = {
-        each.shape
-        for each in matmuls
-        if (each.bound_by == "memory" if each.bound_by else each.shape.flops < ridge * each.shape.bytes_moved)
-    }
+    thin_shapes = {matmul.shape for matmul in matmuls if _is_memory_bound(matmul, has_device)}
     sums: dict[str, float] = defaultdict(float)
     for span in spans:
         if span.kind in names.COMPUTE_KINDS:
@@ -156,10 +153,18 @@ def _shares(times: _Times, spans: list[Span], matmuls: list[Matmul], has_device:
 def _limit_of(span: Span, thin_shapes: set[Shape], has_device: bool) -> str:
     if not has_device and span.end - span.start < _DISPATCH_MICROSECONDS:
         return "host"
-    if span.kind == names.MATMUL:
-        is_thin = span.matmul.shape in thin_shapes if span.matmul else names.is_thin_matmul(span.event.name)
-        return "memory" if is_thin else "arithmetic"
-    return {names.ATTENTION: "arithmetic", names.OPTIMIZER: "optimizer"}.get(span.kind, "memory")
+    if span.kind not in (names.MATMUL, names.ATTENTION):
+        return "optimizer" if span.kind == names.OPTIMIZER else "memory"
+    is_thin = span.matmul.shape in thin_shapes if span.matmul else names.is_memory_bound(span.event.name)
+    return "memory" if is_thin else "arithmetic"
+
+
+def _is_memory_bound(matmul: Matmul, has_device: bool) -> bool:
+    if matmul.bound_by:
+        return matmul.bound_by == "memory"
+    has_tensor_cores = has_device and matmul.precision not in ("fp32", "fp64")
+    ridge = _TENSOR_CORE_RIDGE if has_tensor_cores else _PLAIN_RIDGE
+    return matmul.shape.flops < ridge * matmul.shape.bytes_moved
 
 
 def _top_kernels(spans: Iterable[Span]) -> list[Kernel]:

@@ -34,9 +34,12 @@ _KERNELS = (
     ),
 )
 _TF32_KERNEL = re.compile(r"tf32|xf32|tensorop|_S_MX_")
-# The rows and columns of the tile that a kernel computes, as in `tilesize128x64x32` and `MT32x32x256`.
-_TILE = re.compile(r"(\d{1,4})x(\d{1,4})")
-_THIN_TILE = 32  # libraries choose 64 to 256 a side where the matrices are large enough
+# Products with a vector, attention over a cache, and a convolution's changes of layout.
+_READING_KERNEL = re.compile(r"gemv|wvsplitk|decod|paged_attention|splitkv|_transpose_|nchwtonhwc|nhwctonchw")
+# Matmuls on tensor cores get tiles of 64 to 256 a side, unless a matrix has fewer rows, as in decoding.
+_TILED_KERNEL = re.compile(r"xmma_gemm_(?!f32f32_f32f32)|tensorop|16816gemm|nvjet|cijk_|matmul")
+_TILE = re.compile(r"(\d{1,4})x(\d{1,4})")  # rows and columns, as in `tilesize128x64x32` or `MT32x32x256`
+_THIN_TILE = 32
 _CACHED_NAMES = 4096  # the traces tried have a few hundred names each
 
 
@@ -74,10 +77,13 @@ def is_tf32(kernel: str) -> bool:
 
 
 @lru_cache(_CACHED_NAMES)
-def is_thin_matmul(kernel: str) -> bool:
-    """Whether a matmul kernel is one for few rows, as in decoding, where reading the weights is the cost."""
-    tile = _TILE.search(kernel)
-    return "gemv" in kernel.lower() or (tile is not None and min(map(int, tile.groups())) <= _THIN_TILE)
+def is_memory_bound(kernel: str) -> bool:
+    """For a matmul or attention kernel whose shapes are unknown: whether its name says that it mostly reads."""
+    kernel = kernel.lower()
+    if _READING_KERNEL.search(kernel):
+        return True
+    tile = _TILE.search(kernel) if _TILED_KERNEL.search(kernel) else None
+    return tile is not None and min(map(int, tile.groups())) <= _THIN_TILE
 
 
 def short_name(kernel: str) -> str:

@@ -79,14 +79,14 @@ def verdict_of(shares: Shares, *, has_device: bool) -> Verdict:
         losses[MEMORY_BOUND] = shares.memory
     name = max(losses, key=lambda each: losses[each], default=COMPUTE_BOUND)
     share = losses.get(name, shares.arithmetic)
-    waiting = "the device waits for the host" if has_device else "Python runs, between ops or for tiny ones"
+    waiting = "it waits for the host" if has_device else "it is between ops, or dispatches tiny ones"
     cause = {
-        COMPUTE_BOUND: "large matmuls and attention run",
-        MEMORY_BOUND: "work runs that does little arithmetic for the bytes it moves",
+        COMPUTE_BOUND: "it runs large matmuls or attention",
+        MEMORY_BOUND: "it moves bytes with little arithmetic",
         LAUNCH_BOUND: waiting,
-        COMMUNICATION_BOUND: "collectives run with no compute to hide them",
+        COMMUNICATION_BOUND: "it waits for collectives that no compute hides",
     }[name]
-    evidence = f"For {share:.0%} of the time, {cause}."
+    evidence = f"For {share:.0%} of the {'device' if has_device else 'process'}'s time, {cause}."
     for whole, part, what, action in (
         (LAUNCH_BOUND, shares.loader, "Waiting for the DataLoader", _LOADER_ACTION),
         (MEMORY_BOUND, shares.copies, "Copying", _COPY_ACTION),
