@@ -1,5 +1,6 @@
 """The answer of `explain`, as text of at most 80 columns."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from mfu_meter.report.text import wrapped
 # So that one trace takes about a screen. The JSON has more.
 _SHOWN_KERNELS = _SHOWN_MATMULS = 5
 _SHOWN_RANKS = 16
+_RANK_COLUMNS = 17
 _LABEL_COLUMNS = 24
 _BAR_COLUMNS = 30
 _KERNEL_COLUMNS = 46
@@ -49,18 +51,24 @@ def explanation_text(analyses: Mapping[Path, Analysis]) -> str:
 
 def _ranks(analyses: Mapping[Path, Analysis], chosen: Path) -> list[str]:
     lines = [
-        f"{'':31}{'exposed':>8}{'exposed':>8}",
-        f"{'Rank':<13}{'length':>10}{'compute':>8}{'comm':>8}{'copies':>8}{'idle':>8}  verdict",
+        f"{'':{_RANK_COLUMNS + 18}}{'exposed':>8}{'exposed':>8}",
+        f"{'Rank':<{_RANK_COLUMNS}}{'length':>10}{'compute':>8}{'comm':>8}{'copies':>8}{'idle':>8}  verdict",
     ]
     shown = dict.fromkeys([*list(analyses)[:_SHOWN_RANKS], chosen])
     are_ranks = len({each.rank for each in analyses.values()} - {None}) == len(analyses)
     for path in shown:
         profile = analyses[path].profile
-        label = _fitted(str(analyses[path].rank) if are_ranks else path.name, 13)
+        label = _fitted(str(analyses[path].rank) if are_ranks else _stem(path), _RANK_COLUMNS)
         shares = (format_percent(part / profile.total_seconds) for part in _parts(profile).values())
         figures = f"{_time(profile.total_seconds):>10}{''.join(f'{share:>8}' for share in shares)}"
         lines.append(f"{label}{figures}  {profile.verdict}")
     return lines + _more(len(analyses) - len(shown))
+
+
+def _stem(path: Path) -> str:
+    """The end of the name, which is where the files of one job differ."""
+    stem = re.sub(r"(\.pt\.trace)?(\.json)?(\.gz)?$", "", path.name)
+    return stem if len(stem) <= _RANK_COLUMNS else f"...{stem[3 - _RANK_COLUMNS :]}"
 
 
 def _heading(path: Path, analysis: Analysis) -> list[str]:
@@ -112,10 +120,11 @@ def _bars(title: str, parts: Mapping[str, float]) -> list[str]:
 def _top_kernels(analysis: Analysis) -> list[str]:
     title = "Top kernels" if analysis.profile.has_device else "Top ops, by self time"
     lines = [f"{title:<{_KERNEL_COLUMNS + 2}}{'kind':>14}{'calls':>8}{'time':>10}"]
-    for name, kind, calls, seconds in analysis.top_kernels[:_SHOWN_KERNELS]:
-        lines.append(
-            f"  {_fitted(short_name(name), _KERNEL_COLUMNS)}{kind:>14}{calls:>8}{_time(seconds):>10}"
-        )
+    for name, kind, calls, seconds, op in analysis.top_kernels[:_SHOWN_KERNELS]:
+        # Most of torch's own kernels are called `elementwise_kernel`, and only the op tells them apart.
+        lead = f"{op.removeprefix('aten::')}: " if op and op.startswith("aten::") else ""
+        label = _fitted(lead + short_name(name), _KERNEL_COLUMNS)
+        lines.append(f"  {label}{kind:>14}{calls:>8}{_time(seconds):>10}")
     return lines
 
 
@@ -168,7 +177,10 @@ def _more(count: int) -> list[str]:
 
 
 def _time(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} us" if 0 < seconds < 1e-3 else format_seconds(seconds)
+    """Finer than the report's times, because kernels are short and ranks differ by little."""
+    if not 0 < seconds < 10:
+        return format_seconds(seconds)
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
 
 
 def _fitted(text: str, columns: int) -> str:

@@ -1,7 +1,7 @@
 """Works out where one trace's time went."""
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,10 +13,11 @@ from mfu_meter.explain.traces.intervals import Union
 from mfu_meter.explain.traces.matmuls import Matmul, Roofline, matmuls_of
 from mfu_meter.explain.traces.shapes import Shape
 from mfu_meter.explain.traces.spans import Span, device_spans, host_spans
-from mfu_meter.explain.traces.verdict import Shares, Verdict, verdict_of
+from mfu_meter.explain.traces.verdict import PAUSE_MILLISECONDS, Shares, Verdict, verdict_of
 from mfu_meter.hardware.table import Card, find_card
 
 _TOP_KERNELS = 20
+_SHORTEST_MICROSECONDS = 1e-4  # a trace's times are in whole nanoseconds, so this is zero, or rounding
 # Dispatching an op under the profiler takes a few microseconds, so a shorter self time is mostly that.
 _DISPATCH_MICROSECONDS = 10
 # FLOPs a byte below which a matmul is taken as bound by memory, for the verdict alone, where the roofline is
@@ -32,6 +33,7 @@ class Kernel(NamedTuple):
     kind: str
     calls: int
     seconds: float
+    launched_by: str | None  # the op that launched it most often
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class _Times(NamedTuple):
     idle: float
     communication: float
     idle_in_loader: float
+    idle_in_pauses: float
 
 
 def analyze(trace: Trace, card: Card | None = None, given: Roofline | None = None) -> Analysis:
@@ -64,7 +67,7 @@ def analyze(trace: Trace, card: Card | None = None, given: Roofline | None = Non
     if not has_device and any("Launch" in launch.name for launch in trace.launches):
         raise BadTrace("has kernel launches but no kernels; see the profiler's warnings about CUPTI")
     spans = device_spans(trace) if has_device else host_spans(trace)
-    spans = [span for span in spans if span.end > span.start]
+    spans = [span for span in spans if span.end - span.start > _SHORTEST_MICROSECONDS]
     if not spans:
         raise BadTrace("holds no kernels and no torch ops; profile at least one whole step")
     times = _times(trace, spans)
@@ -119,6 +122,7 @@ def _times(trace: Trace, spans: list[Span]) -> _Times:
         last - first - busy.length,
         union(names.COMMUNICATION).length,
         in_loader.length,
+        sum(end - start for start, end in busy.gaps(first, last) if end - start > 1e3 * PAUSE_MILLISECONDS),
     )
     return _Times(*(max(each, 0.0) / 1e6 for each in microseconds))  # rounding can leave a hair below zero
 
@@ -145,6 +149,7 @@ def _shares(times: _Times, spans: list[Span], matmuls: list[Matmul], has_device:
         host=scale * sums["host"] + times.idle / times.total,
         communication=times.exposed_communication / times.total,
         loader=times.idle_in_loader / times.total,
+        pauses=times.idle_in_pauses / times.total,
         copies=times.exposed_copy / times.total,
         optimizer=scale * sums["optimizer"],
     )
@@ -171,10 +176,12 @@ def _top_kernels(spans: Iterable[Span]) -> list[Kernel]:
     groups: dict[tuple[str, str], list[Span]] = defaultdict(list)
     for span in spans:
         groups[span.event.name, span.kind].append(span)
-    kernels = (
-        Kernel(name, kind, len({id(span.event) for span in group}), sum(s.end - s.start for s in group) / 1e6)
-        for (name, kind), group in groups.items()
-    )
+    kernels = []
+    for (name, kind), group in groups.items():
+        calls = len({id(span.event) for span in group})
+        seconds = sum(span.end - span.start for span in group) / 1e6
+        ops = Counter(span.launched_by for span in group if span.launched_by)
+        kernels.append(Kernel(name, kind, calls, seconds, ops.most_common(1)[0][0] if ops else None))
     return sorted(kernels, key=lambda kernel: -kernel.seconds)[:_TOP_KERNELS]
 
 

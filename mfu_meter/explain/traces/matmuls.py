@@ -61,7 +61,7 @@ def matmuls_of(spans: Iterable[Span], roofline: Roofline) -> list[Matmul]:
     for call in by_call.values():
         shape = call[0].matmul.shape if call[0].matmul else None
         # A trace can end between a call's memset and its kernel.
-        if shape and any(span.end > span.start and span.event.role is not Role.MEMSET for span in call):
+        if shape and any(span.event.role is not Role.MEMSET for span in call):
             is_tf32 = shape.precision == "fp32" and any(names.is_tf32(span.event.name) for span in call)
             by_shape[shape, is_tf32].append(sum(span.end - span.start for span in call) / 1e6)
     matmuls = (_matmul(shape, is_tf32, seconds, roofline) for (shape, is_tf32), seconds in by_shape.items())

@@ -20,6 +20,7 @@ class Call:
     event: Event
     kind: str  # its own, unless an op that encloses it has one
     matmul: Event | None  # the outermost matmul op with recorded shapes that it is, or is part of
+    op: str | None = None  # the name of the op that it is directly in
     children: list[Event] = field(default_factory=list)
 
 
@@ -28,7 +29,8 @@ class Span(NamedTuple):
     end: float
     kind: str
     event: Event  # an op's self time is several spans of one event
-    matmul: Event | None
+    matmul: Event | None = None
+    launched_by: str | None = None  # the innermost op
 
 
 def device_spans(trace: Trace) -> list[Span]:
@@ -47,7 +49,8 @@ def device_spans(trace: Trace) -> list[Span]:
             kind = names.OPTIMIZER
         elif launch and launch.kind in (names.MATMUL, names.ATTENTION):
             kind = launch.kind
-        spans.append(Span(event.start, event.end, kind, event, launch.matmul if launch else None))
+        span = Span(event.start, event.end, kind, event)
+        spans.append(span._replace(matmul=launch.matmul, launched_by=launch.op) if launch else span)
     return spans
 
 
@@ -87,6 +90,7 @@ def _calls(events: Iterable[Event]) -> Iterator[Call]:
                 parent.children.append(event)
                 call.kind = call.kind if parent.kind == names.OTHER else parent.kind
                 call.matmul = parent.matmul or call.matmul
+                call.op = parent.event.name if parent.event.role is Role.OP else parent.op
             stack.append(call)
         yield from stack
 

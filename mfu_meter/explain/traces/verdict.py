@@ -7,6 +7,7 @@ COMPUTE_BOUND, MEMORY_BOUND = "compute-bound", "memory-bound"
 LAUNCH_BOUND, COMMUNICATION_BOUND = "launch-bound", "communication-bound"
 
 _LARGE_SHARE = 0.25  # as for the report's findings: a loss of a quarter of the time is worth a fix
+PAUSE_MILLISECONDS = 5  # hundreds of launches' worth, so a longer gap has another cause
 
 _ACTIONS = {
     COMPUTE_BOUND: (
@@ -37,6 +38,10 @@ _CPU_ACTIONS = {
     ),
 }
 _LOADER_ACTION = "Load batches ahead: give the DataLoader more num_workers, or do less work for each sample."
+_PAUSE_ACTION = (
+    "Find what the host does in those pauses, such as loading data, logging or slow Python: profile with "
+    "with_stack=True, and look at the gaps in ui.perfetto.dev."
+)
 _COPY_ACTION = (
     "Keep tensors on the device, and copy batches ahead on another stream, with pin_memory=True and "
     "non_blocking=True."
@@ -55,7 +60,8 @@ class Shares:
     memory: float
     host: float
     communication: float
-    loader: float  # part of `host`
+    loader: float  # part of `host`, like the next
+    pauses: float
     copies: float  # part of `memory`, like the next
     optimizer: float
 
@@ -89,6 +95,7 @@ def verdict_of(shares: Shares, *, has_device: bool) -> Verdict:
     evidence = f"For {share:.0%} of the {'device' if has_device else 'process'}'s time, {cause}."
     for whole, part, what, action in (
         (LAUNCH_BOUND, shares.loader, "Waiting for the DataLoader", _LOADER_ACTION),
+        (LAUNCH_BOUND, shares.pauses, f"Idling for over {PAUSE_MILLISECONDS} ms on end", _PAUSE_ACTION),
         (MEMORY_BOUND, shares.copies, "Copying", _COPY_ACTION),
         (MEMORY_BOUND, shares.optimizer, "The optimizer", _OPTIMIZER_ACTION),
     ):
