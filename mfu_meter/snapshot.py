@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
-from mfu_meter.base.breakdown import ModuleRow, Profile, sum_of_known
+from mfu_meter.base.breakdown import ModuleRow, OptimizerKind, Profile, sum_of_known
 from mfu_meter.goodput.totals import Totals
 from mfu_meter.timing.history import Block
 from mfu_meter.timing.reading import Reading
@@ -45,6 +45,9 @@ class Details:
     memory_bandwidth: float | None = None  # bytes per second
     bandwidth_source: str | None = None
     assumes_fusion: bool = False  # the bytes of a compiled region were taken as if it were perfectly fused
+    recomputes_only_attention: bool = False  # as a fused kernel does in its backward
+    ops_per_step: int | None = None  # in forward and backward, and without views
+    optimizer: OptimizerKind | None = None
     modules: tuple[ModuleRow, ...] = ()
     sampled_steps: int = 0  # that the modules' times are from
     profile: Profile | None = None

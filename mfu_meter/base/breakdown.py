@@ -44,6 +44,13 @@ class ModuleRow:
 
 
 @dataclass(frozen=True)
+class OptimizerKind:
+    name: str  # its class
+    can_fuse: bool  # it takes `fused=True`, and was not given that
+    table_share: float  # of its weights, which are in embedding tables that have dense gradients
+
+
+@dataclass(frozen=True)
 class Profile:
     """What one rank's profiler trace shows. The four times after `total_seconds` add up to it."""
 

@@ -4,16 +4,21 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from mfu_meter.base.breakdown import OUTSIDE_NAME, ModuleRow
+import torch
+
+from mfu_meter.base.breakdown import OUTSIDE_NAME, ModuleRow, Profile
+from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
 from mfu_meter.core.loop_state import LoopState
 from mfu_meter.explain.module_sampler import ModuleSampler
 from mfu_meter.explain.module_table import alike, module_table, update_row
+from mfu_meter.explain.optimizers import Optimizers
+from mfu_meter.explain.profiled_steps import ProfiledSteps
 from mfu_meter.flops.estimating.estimators import Estimators
 from mfu_meter.flops.models import Models
 from mfu_meter.timing.laps import Laps
 from mfu_meter.timing.mark_log import MarkLog
-from mfu_meter.timing.phases import ASIDE, COMPILE, IN_STEP
+from mfu_meter.timing.phases import ASIDE, COMPILE, DATA_WAIT, IN_STEP, OTHER
 from mfu_meter.timing.step import TRAIN, Step
 from mfu_meter.timing.sums import Sums
 from mfu_meter.torch_glue import private
@@ -21,12 +26,18 @@ from mfu_meter.torch_glue import private
 # A sampled step whose hooks took more than this share of it is not timed. Torch's own handling of hooks about
 # doubles that, so one that is timed reads at most about 2% slow.
 _HARMLESS_SHARE = 0.01
+_PROFILED_SECONDS = (
+    1e-9  # what the profiler adds to a step is not known; any amount keeps it from being timed
+)
+_READING_SECONDS = (
+    20  # the most that closing waits for a trace; the largest that is allowed takes about this long
+)
 
 
 class Explainer:
     """The recorder calls it on the training thread, and only from step `next_step` on or while it `is_active`.
 
-    Any thread may call `stop` and `modules`.
+    Any thread may call `stop`, and read the results.
     """
 
     def __init__(
@@ -40,6 +51,8 @@ class Explainer:
     ) -> None:
         self._is_on = mode != "off"
         self._sampler = ModuleSampler(models, problems, log.now, loop.is_training_thread)
+        self._profiled = ProfiledSteps(problems) if mode == "profile" else None
+        self.optimizers = Optimizers(models, problems)
         self._models = models
         self._records = estimators.records
         self._estimator = estimators.of_kind(TRAIN)
@@ -49,27 +62,47 @@ class Explainer:
         self._can_time = self._is_on and not private.moved(private.NEEDED_TO_TIME)
         self._began = 0.0  # the sampled step, on the host's clock
         self._table: tuple[object, object, list[ModuleRow]] = ((), (), [])  # with what it was made from
-        self.seconds = 0.0  # that explaining has cost
+        self._seconds = 0.0
 
     @property
     def next_step(self) -> float:
+        if self._profiled and not self._profiled.is_done:
+            return 0
         return self._sampler.next_step if self._can_time else math.inf
 
     @property
     def is_active(self) -> bool:
-        return self._sampler.timer is not None
+        return self._sampler.timer is not None or self._is_profiling
+
+    def start(self, until: Cleanup) -> None:
+        with self._problems.guard("watching updates"):
+            self.optimizers.watch(until)
+            if self._profiled:
+                self._profiled.watch(until)
 
     def begin_step(self, kind: str, *, is_counted: bool) -> None:
-        self.abandon_step()  # an interrupt may have come as the last one ended
-        number, sampler = self._loop.steps_begun, self._sampler
+        number, sampler, profiled = self._loop.steps_begun, self._sampler, self._profiled
+        sampler.abandon()  # an interrupt may have come as the last one ended
+        if profiled and not profiled.is_done:
+            self._log.mark(ASIDE, None)
+            profiled.begin_step(number, self._device, is_counted=is_counted)
+            self._log.mark(self._loop.phase, None)
         self._aside(lambda: sampler.collect(number), is_brief=True)
-        if sampler.is_due(number) and not is_counted and kind == TRAIN:
+        if (
+            self._can_time
+            and sampler.is_due(number)
+            and kind == TRAIN
+            and not (is_counted or self._is_profiling)
+        ):
             self._aside(self._begin_sample)
             self._began = self._log.now()
 
     def end_step(self, finish: Callable[[], Step], *, updated: bool) -> Step:
         """`finish` gives the step's record, which is no part of any module's time."""
         timer = self._sampler.timer
+        if self._profiled and self._is_profiling:
+            self._profiled.end_step()
+            return replace(finish(), counting_seconds=_PROFILED_SECONDS)
         if timer is None:
             return finish()
         is_good = False
@@ -78,13 +111,15 @@ class Explainer:
         timer.void()
         host_seconds, step = self._log.now() - self._began, finish()
         number, pace = self._loop.steps_begun, self._estimator.learner.checkups.step_seconds
-        self.seconds += timer.hook_seconds
+        self._seconds += timer.hook_seconds
         self._aside(lambda: self._sampler.end(number, step.flops, is_good=is_good, step_seconds=pace))
         is_slowed = timer.hook_seconds > _HARMLESS_SHARE * host_seconds
         return replace(step, counting_seconds=timer.hook_seconds) if is_slowed else step
 
     def abandon_step(self) -> None:
         self._sampler.abandon()
+        if self._profiled:
+            self._profiled.profiler.abandon()
 
     def ended_earlier(self) -> None:
         if timer := self._sampler.timer:
@@ -92,6 +127,8 @@ class Explainer:
 
     def phase_changed(self) -> None:
         timer, phase = self._sampler.timer, self._loop.phase
+        if self._profiled and phase not in (*IN_STEP, OTHER, DATA_WAIT):
+            self._profiled.interrupt(in_step=self._loop.in_step)
         if timer is None or timer.is_void:
             return
         if phase == COMPILE:
@@ -101,17 +138,36 @@ class Explainer:
             timer.set_paused(phase not in IN_STEP)
 
     def catch_up(self) -> None:
-        """For the training thread, once the device has finished."""
+        """For the training thread, as the meter closes and once the device has finished."""
+        if self._profiled:
+            self._profiled.interrupt(in_step=False)
         with self._problems.guard("timing modules"):
             self._sampler.collect(self._loop.steps_begun)
 
     def stop(self) -> None:
         self._sampler.release()
 
+    def wait_for_profile(self) -> None:
+        if self._profiled and self._loop.steps_begun:
+            self._profiled.finish(_READING_SECONDS)
+
     def disown(self) -> None:
         """In a forked child. The hooks do nothing there, and the events must not be freed."""
         if timer := self._sampler.timer:
             timer.void()
+
+    @property
+    def seconds(self) -> float:
+        """That explaining has cost."""
+        return self._seconds + (self._profiled.profiler.cost_seconds if self._profiled else 0)
+
+    @property
+    def profile(self) -> Profile | None:
+        return self._profiled.profiler.profile if self._profiled else None
+
+    @property
+    def ops_per_step(self) -> int | None:
+        return next((count.ops for count in self._estimator.learner.traffic.latest[-1:]), None)
 
     @property
     def sampled_steps(self) -> int:
@@ -130,13 +186,20 @@ class Explainer:
         update = update_row(traffic.update, sums, is_timed=bool(samples))
         return (*rows, update) if update else tuple(rows)
 
+    @property
+    def _is_profiling(self) -> bool:
+        return self._profiled is not None and self._profiled.profiler.is_running
+
+    @property
+    def _device(self) -> torch.device | None:
+        info = self._records.peaks.device_info
+        return info.device if info else None
+
     def _begin_sample(self) -> None:
-        number, peaks = self._loop.steps_begun, self._records.peaks
-        device = peaks.device_info.device if peaks.device_info else None
-        events = self._log.new_events()
+        number, device, events = self._loop.steps_begun, self._device, self._log.new_events()
         # The host's clock says nothing of an accelerator's work.
         has_clock = events is not None or (device is not None and device.type == "cpu")
-        if has_clock and self._models.are_alive and not peaks.several_devices:
+        if has_clock and self._models.are_alive and not self._records.peaks.several_devices:
             self._sampler.begin(number, Laps(self._log.now, events))
         else:
             self._sampler.skip(number)
@@ -154,4 +217,4 @@ class Explainer:
         finally:
             if not is_brief:
                 self._log.mark(self._loop.phase, None)
-            self.seconds += self._log.now() - started
+            self._seconds += self._log.now() - started

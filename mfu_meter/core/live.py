@@ -222,6 +222,7 @@ class LiveCore:
         rest.add(self._attempt, "printing the summary", self._print_summary)
         rest.add(self._attempt, "flushing the last figures", lambda: self._flush(how.failed))
         rest.add(self._attempt, "taking the last figures", lambda: self._freeze(how.failed))
+        rest.add(self._attempt, "reading the profile", self._measurement.explainer.wait_for_profile)
         rest.add(self._attempt, "undoing patches", self._measurement.stop)
         rest.add(self._attempt, "removing hooks", self.closing.run)
         rest.add(open_cores.discard, self)

@@ -50,6 +50,7 @@ class Measurement:
 
     def start(self) -> None:
         TorchListener(self.recorder).listen(self._cleanup, self._problems)
+        self.explainer.start(self._cleanup)
 
     def stop(self) -> None:
         """For any thread, and as often as need be."""
@@ -85,7 +86,7 @@ class Measurement:
         """For any thread."""
         self.catch_up()
         reading, rank_info = self.log.read(), run.rank_info
-        records, peaks = self.estimators.records, self.estimators.records.peaks
+        records, peaks, sums = self.estimators.records, self.estimators.records.peaks, reading.sums
         return Details(
             run=run.name,
             launch=rank_info.launch,
@@ -113,7 +114,12 @@ class Measurement:
             memory_bandwidth=records.bandwidth and records.bandwidth.bytes_per_second,
             bandwidth_source=records.bandwidth.source if records.bandwidth else None,
             assumes_fusion=records.assumes_fusion,
-            modules=self.explainer.modules(reading.sums),
+            recomputes_only_attention=bool(sums.recomputed_flops)
+            and not (sums.checkpointed_flops or records.repeats_forward),
+            ops_per_step=self.explainer.ops_per_step,
+            optimizer=self.explainer.optimizers.largest,
+            profile=self.explainer.profile,
+            modules=self.explainer.modules(sums),
             sampled_steps=self.explainer.sampled_steps,
             meter_seconds=self.estimators.counting_seconds + self.explainer.seconds,
         )

@@ -210,6 +210,8 @@ class Recorder:
     def switch(self, phase: str, note: Note | None = None) -> None:
         self.loop.phase = phase
         self.log.mark(phase, note)
+        if self._is_explaining and phase == EVAL:
+            self._explainer.phase_changed()
         if len(self.log.marks) > _FOLD_AFTER_PHASE:
             self.log.fold_if_free()
 

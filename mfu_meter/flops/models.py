@@ -42,7 +42,7 @@ class Models:
 
     def refresh(self) -> None:
         """Walking every module is slow, so those that own parameters are remembered."""
-        self._owners = [weakref.ref(module) for module in self._modules() if private.own_parameters(module)]
+        self._owners = [weakref.ref(module) for module in self.modules() if private.own_parameters(module)]
 
     def trainable(self) -> int:
         """A number that changes when a layer is frozen or unfrozen."""
@@ -65,12 +65,12 @@ class Models:
         """Where `nn.DataParallel` runs replicas, in threads that the counter cannot see."""
         return {
             torch.device(module.src_device_obj.type, index)
-            for module in self._modules()
+            for module in self.modules()
             if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
             for index in module.device_ids
         }
 
-    def _modules(self) -> Iterator[nn.Module]:
+    def modules(self) -> Iterator[nn.Module]:
         return (module for model in self._alive() for module in model.modules())
 
     def _alive(self) -> list[nn.Module]:

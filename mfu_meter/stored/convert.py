@@ -7,7 +7,7 @@ and cannot be lost or read as zero.
 from collections.abc import Callable
 from typing import Any
 
-from mfu_meter.base.breakdown import ModuleRow, Profile
+from mfu_meter.base.breakdown import ModuleRow, OptimizerKind, Profile
 from mfu_meter.goodput.state import Ledger, State
 from mfu_meter.goodput.totals import Progress, Spend, Totals
 from mfu_meter.snapshot import Details
@@ -28,6 +28,7 @@ _RECORD_OF: dict[type, type] = {
     Sums: records.SumsRecord,
     Reading: records.ReadingRecord,
     ModuleRow: records.ModuleRecord,
+    OptimizerKind: records.OptimizerRecord,
     Profile: records.ProfileRecord,
     Details: records.RankRecord,
 }

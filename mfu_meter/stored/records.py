@@ -129,6 +129,13 @@ class ModuleRecord:
 
 
 @dataclass(frozen=True)
+class OptimizerRecord:
+    name: str
+    can_fuse: bool
+    table_share: float
+
+
+@dataclass(frozen=True)
 class ProfileRecord:
     total_seconds: float
     compute_seconds: float
@@ -172,6 +179,9 @@ class RankRecord:
     memory_bandwidth: float | None = None
     bandwidth_source: str | None = None
     assumes_fusion: bool = False
+    recomputes_only_attention: bool = False
+    ops_per_step: int | None = None
+    optimizer: OptimizerRecord | None = None
     modules: tuple[ModuleRecord, ...] = ()
     sampled_steps: int = 0
     profile: ProfileRecord | None = None

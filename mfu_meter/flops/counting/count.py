@@ -21,6 +21,7 @@ class Count:
     uncounted: set[str] = field(default_factory=set)  # the names of ops that may hide matmuls
     doubts: set[str] = field(default_factory=set)  # sentences on why the figure is an estimate
     depends_on_data: bool = False
+    repeats_forward: bool = False  # a Function's backward does, as a fused loss may
     batch_replicas: int = 1
     # From a replay: what is better counted in the real run, and whether that is being computed again.
     guesses: list[tuple[Count, bool]] = field(default_factory=list)
@@ -37,6 +38,7 @@ class Count:
         self.uncounted |= other.uncounted
         self.doubts |= other.doubts
         self.guesses += [(guess, again or as_recomputed) for guess, again in other.guesses]
+        self.repeats_forward |= other.repeats_forward
         self.depends_on_data |= other.depends_on_data
         self.batch_replicas = max(self.batch_replicas, other.batch_replicas)
 

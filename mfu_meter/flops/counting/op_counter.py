@@ -240,6 +240,7 @@ class OpCounter(private.TorchDispatchMode):
             product = _product_of(name, args, op_flops) if op_flops and op_flops.flops else None
             if self.functions.observe(op_of(op, name, args, kwargs, result), product) and op_flops:
                 op_flops = replace(op_flops, flops=0, recomputed=op_flops.flops + op_flops.recomputed)
+                self.count.repeats_forward = True
         if op_flops is None:
             if moved:
                 self._add_bytes(name, OpCost(moved.device, module, size))

@@ -41,7 +41,7 @@ class StepRecords:
     def __init__(self, models: Models, options: Options, problems: Problems) -> None:
         self.peaks = Peaks(options.peak_flops, options.precision, problems)
         self.bandwidth: Bandwidth | None = None
-        self.assumes_fusion = False
+        self.assumes_fusion = self.repeats_forward = False
         self.uncounted: tuple[str, ...] = ()
         self.doubts: tuple[str, ...] = ()
         # `nn.DataParallel` runs replicas in threads that the counter cannot see.
@@ -73,7 +73,9 @@ class StepRecords:
             self._first_work = (
                 count.work if count.work.flops else Work({_likely_precision(weight, device): 1})
             )
+        self.repeats_forward |= count.repeats_forward
         if not flops_are_given:
+            self.assumes_fusion |= count.assumes_fusion
             self._warn_uncounted(count)
 
     def roofline(self, count: Count) -> tuple[list[tuple[OpCost, int]], dict[str, float], float | None]:
@@ -84,7 +86,6 @@ class StepRecords:
         peaks = self.peaks.of_each(precisions, count.work.flops_by_precision)
         if peaks and info is not None:
             self.bandwidth = bandwidth_of(info, self._given_bandwidth)
-        self.assumes_fusion |= count.assumes_fusion
         return ops, peaks, self.bandwidth and self.bandwidth.bytes_per_second
 
     def doubt(self, sentence: str) -> None:

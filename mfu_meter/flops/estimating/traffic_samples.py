@@ -20,6 +20,7 @@ class TrafficSample(NamedTuple):
 
     number: int
     flops: float
+    ops: int
     traffic: Traffic
     modules: Mapping[ModuleKey, ModuleWork]
 
@@ -57,7 +58,10 @@ class TrafficSamples:
         flops = sum(work.model_flops for work in modules.values())
         # The first step is unlike the rest: it has no gradients to add to, and may fill caches.
         kept = [each for each in self.latest[1 - _MOST_SAMPLES :] if each.number > 1 or each.flops != flops]
-        self.latest = (*kept, TrafficSample(number, flops, passes, modules))
+        self.latest = (
+            *kept,
+            TrafficSample(number, flops, sum(n for op, n in ops if op.module != UPDATE), passes, modules),
+        )
         self.update = update if updated else self.update
         self._by_flops = {
             size: Traffic().plus(_total(alike), 1 / len(alike))
