@@ -11,7 +11,7 @@ from mfu_meter.base.quantities import format_percent, format_seconds, format_si
 from mfu_meter.base.text import printable
 from mfu_meter.explain.traces.analysis import Analysis
 from mfu_meter.explain.traces.matmuls import Matmul
-from mfu_meter.explain.traces.names import short_name
+from mfu_meter.explain.traces.names import OTHER, short_name
 from mfu_meter.explain.traces.ranks import slowest_of
 from mfu_meter.report.text import wrapped
 
@@ -122,7 +122,7 @@ def _top_kernels(analysis: Analysis) -> list[str]:
     lines = [f"{title:<{_KERNEL_COLUMNS + 2}}{'kind':>14}{'calls':>8}{'time':>10}"]
     for name, kind, calls, seconds, op in analysis.top_kernels[:_SHOWN_KERNELS]:
         # Most of torch's own kernels are called `elementwise_kernel`, and only the op tells them apart.
-        lead = f"{op.removeprefix('aten::')}: " if op and op.startswith("aten::") else ""
+        lead = f"{op.removeprefix('aten::')}: " if kind == OTHER and op and op.startswith("aten::") else ""
         label = _fitted(lead + short_name(name), _KERNEL_COLUMNS)
         lines.append(f"  {label}{kind:>14}{calls:>8}{_time(seconds):>10}")
     return lines

@@ -202,7 +202,7 @@ def _notes(trace: Trace) -> list[str]:
         return [f"The trace has {devices} devices, taken as one: it is idle only when all of them are."]
     if not devices and trace.device_name:
         return [
-            f"The trace has no events from this machine's {trace.device_name}. If the job ran there, these "
+            f"The trace has no events from its machine's {trace.device_name}. If the job ran there, these "
             "times are only the host's: add ProfilerActivity.CUDA to the profiler's activities."
         ]
     return []

@@ -120,8 +120,10 @@ def _object(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _whole(value: object) -> int | None:
-    if isinstance(value, str) and value.isdecimal() and len(value) < 20:
+def _whole(value: Any) -> int | None:
+    """Tools that rewrite a trace may quote its whole numbers, or give them a decimal point."""
+    is_quoted = isinstance(value, str) and value.isdecimal() and len(value) < 20
+    if is_quoted or (isinstance(value, float) and value.is_integer()):
         value = int(value)
     return value if type(value) is int and 0 <= value < 2**64 else None
 

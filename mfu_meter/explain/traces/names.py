@@ -21,10 +21,10 @@ _COMPILED_GRAPH = re.compile(r"## Call CompiledFxGraph|graph_\d+_cpp_|cpp_fused"
 # Inductor names a pointwise or reduction kernel after the ops around it, which may include a matmul.
 _POINTWISE_KERNEL = re.compile(r"triton_(poi|red|per)_")
 # The first that matches is taken: attention kernels are built from GEMM templates, and say so.
-# `fbgemm` is a library of embedding and quantizing kernels.
+# `fbgemm` is a library of embedding and quantizing kernels, and a Hadamard transform is no optimizer.
 _KERNELS = (
     (ATTENTION, re.compile(r"flash_?(fwd|bwd)|fmha|attn|attention|sdpa|\bbwd_kernel_(dk_dv|dq|fuse)")),
-    (OPTIMIZER, re.compile(r"adam|fusedsgd|fusedoptimizer|lambstage")),
+    (OPTIMIZER, re.compile(r"(?<!h)adam|fusedsgd|fusedoptimizer|lambstage")),
     (
         MATMUL,
         re.compile(
@@ -40,7 +40,7 @@ _READING_KERNEL = re.compile(r"gemv|wvsplitk|decod|paged_attention|splitkv|_tran
 _TILED_KERNEL = re.compile(r"xmma_gemm_(?!f32f32_f32f32)|tensorop|16816gemm|nvjet|cijk_|matmul")
 _TILE = re.compile(r"(\d{1,4})x(\d{1,4})")  # rows and columns, as in `tilesize128x64x32` or `MT32x32x256`
 _THIN_TILE = 32
-_CACHED_NAMES = 4096  # the traces tried have a few hundred names each
+_CACHED_NAMES = 4096  # well over the distinct names of one model's ops or kernels
 
 
 @lru_cache(_CACHED_NAMES)

@@ -35,7 +35,7 @@ class Span(NamedTuple):
 
 def device_spans(trace: Trace) -> list[Span]:
     """One for each event on the device, whether or not its launch is in the trace."""
-    launches = {
+    launches: dict[int | None, Call] = {
         call.event.correlation: call
         for call in _calls([*trace.ops, *trace.launches])
         if call.event.role is Role.LAUNCH and call.event.correlation is not None
@@ -60,7 +60,7 @@ def host_spans(trace: Trace) -> list[Span]:
     graphs = [each for each in trace.annotations if names.is_compiled_graph(each.name)]
     communicating = Union((each.start, each.end) for each in collectives)
     updates = _updates(trace)
-    spans = []
+    spans: list[Span] = []
     for call in _calls([*trace.ops, *graphs, *collectives]):
         event, kind = call.event, call.kind
         if kind != names.COMMUNICATION and event.start in updates[_thread(event)]:

@@ -94,11 +94,11 @@ def verdict_of(shares: Shares, *, has_device: bool) -> Verdict:
     }[name]
     evidence = f"For {share:.0%} of the {'device' if has_device else 'process'}'s time, {cause}."
     for whole, part, what, action in (
-        (LAUNCH_BOUND, shares.loader, "Waiting for the DataLoader", _LOADER_ACTION),
-        (LAUNCH_BOUND, shares.pauses, f"Idling for over {PAUSE_MILLISECONDS} ms on end", _PAUSE_ACTION),
-        (MEMORY_BOUND, shares.copies, "Copying", _COPY_ACTION),
-        (MEMORY_BOUND, shares.optimizer, "The optimizer", _OPTIMIZER_ACTION),
+        (LAUNCH_BOUND, shares.loader, "the DataLoader", _LOADER_ACTION),
+        (LAUNCH_BOUND, shares.pauses, f"pauses of over {PAUSE_MILLISECONDS} ms", _PAUSE_ACTION),
+        (MEMORY_BOUND, shares.copies, "copies", _COPY_ACTION),
+        (MEMORY_BOUND, shares.optimizer, "the optimizer", _OPTIMIZER_ACTION),
     ):
         if name == whole and part > share / 2:
-            return Verdict(name, f"{evidence} {what} alone takes {part:.0%}.", action)
+            return Verdict(name, f"{evidence} That includes {part:.0%} in {what}.", action)
     return Verdict(name, evidence, next_action(name, has_device=has_device))
