@@ -31,10 +31,12 @@ def profiler_in_use() -> str | None:
         getattr(each, "entered", False) and each.kineto_results is None
         for each in _instances(torch.autograd.profiler.profile)
     )
-    # One with a schedule may record again at any step, and does not show whether it has been stopped.
-    is_scheduled = any(getattr(each, "record_steps", False) for each in _instances(torch.profiler.profile))
-    may_be_frozen = gc.get_freeze_count() > 0 and private.may_have_open_profiler()  # and so not be found
-    return TORCH_PROFILER if private.is_profiling() or is_prepared or is_scheduled or may_be_frozen else None
+    # One with a schedule may record again at any step. One that `gc.freeze` has frozen cannot be looked at.
+    may_resume = private.may_have_open_profiler() and (
+        gc.get_freeze_count() > 0
+        or any(getattr(each, "record_steps", False) for each in _instances(torch.profiler.profile))
+    )
+    return TORCH_PROFILER if private.is_profiling() or is_prepared or may_resume else None
 
 
 def _instances(base: type) -> list[Any]:

@@ -20,6 +20,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from lightning.pytorch.profilers import PyTorchProfiler
 from torch import nn
 from torch.profiler import profile, record_function, schedule
 from torch.utils.data import DataLoader
@@ -28,8 +29,10 @@ from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
 from mfu_meter.explain import capture, profiler
 from mfu_meter.explain.profiler import LiveProfiler
+from mfu_meter.lightning import MFUCallback
 from mfu_meter.torch_glue import private
 from tests.safety.test_interrupts import Interrupt, targets_in
+from tests.support import lit
 from tests.support.installed import differences_from, installed
 
 CPU = torch.device("cpu")
@@ -213,7 +216,7 @@ CASES["yields_to_one_that_gc_freeze_hides"] = partial(beside_a_prepared_one, Tru
 
 @case
 def does_not_yield_to_one_that_has_finished():
-    with profile() as theirs:
+    with profile(schedule=schedule(wait=0, warmup=0, active=1)) as theirs:
         (run := Run()).step()
     run.before = installed()
     run.begin()
@@ -518,6 +521,42 @@ def a_device_that_is_not_traced_gets_no_profile():
     run.live._has_device = True  # as when CUPTI refuses, and only the host's ops are recorded
     assert run.finish() is None
     run.has_given_up("no kernel")
+
+
+def fit(**options):
+    """The profile, the warnings and the weights after twelve of Lightning's steps."""
+    run, callback = Run(), MFUCallback(explain="profile", peak_flops=1e12)
+    lit.trainer(callback, **options).fit(module := lit.Lit(), lit.batches(12))
+    run.has_left_nothing()
+    return callback.meter._core.details().profile, run.said, module.layer.weight
+
+
+@case
+def captures_lightning_steps_in_whole_cycles():
+    """Its steps begin and end inside the optimizer's range."""
+    traces = traces_read()
+    found, said, weight = fit(accumulate_grad_batches=2)
+    assert (found.steps, said) == (4, []) and found.kernel_seconds["optimizer"] > 0
+    assert count(traces[0], "aten::mm") == 4 * 3  # this model's input needs a gradient too
+    assert count(traces[0], "aten::add_") == 2 + 2  # two updates, and two sums of gradients
+    Run()  # which seeds
+    lit.trainer(accumulate_grad_batches=2).fit(plain := lit.Lit(), lit.batches(12))
+    assert torch.equal(weight, plain.layer.weight)
+
+
+@case
+def yields_to_lightnings_profiler():
+    counts = []
+    plan = schedule(wait=3, warmup=2, active=2, repeat=1)  # it warms up as the capture is due
+    theirs = PyTorchProfiler(
+        dirpath=".",
+        filename="theirs",
+        schedule=plan,
+        on_trace_ready=lambda done: counts.append(matmuls_in(done)),
+    )
+    found, said, _ = fit(profiler=theirs)
+    assert found is None and len(said) == 1 and "another torch profiler" in said[0]
+    assert counts == [2 * 3]
 
 
 def run_in_child(name):

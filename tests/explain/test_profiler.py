@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from tests.support.programs import run_python
+from mfu_meter.cli.arguments import read_job
+from tests.support.programs import run_python, torchrun
 
 CASES = Path(__file__).with_name("profiler_cases.py")
 # glibc then unmaps the profiler's blocks as they are freed, so that a write to one is a crash.
@@ -12,7 +13,7 @@ UNMAPPING = {"MALLOC_MMAP_THRESHOLD_": "32768"}
 
 def test_each_case_in_a_process_of_its_own():
     """One test, so that torch is imported once. `python profiler_cases.py NAME` runs a single case."""
-    statuses = json.loads(run_python(CASES, env=UNMAPPING).stdout)
+    statuses = json.loads(run_python(CASES, env=UNMAPPING).stdout.splitlines()[-1])
     assert len(statuses) > 20
     failures = [
         f"{name}: exit status {status}\n{Path(name, 'stderr').read_text()}"
@@ -21,3 +22,32 @@ def test_each_case_in_a_process_of_its_own():
     ]
     assert not failures, "\n".join(failures)
     assert list(Path().glob("*/tmp/mfu_meter*")) == []
+
+
+# Rank 1 is late for each step, and a loss is still on its way to it whenever a step begins on rank 0.
+DDP_SCRIPT = """
+import time
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64, bias=False))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for _ in range(12):
+    loss = model(torch.ones(8, 64)).sum()
+    loss.backward()
+    optimizer.step()
+    time.sleep(0.05 * dist.get_rank())
+    logged = dist.all_reduce(loss.detach(), async_op=True)
+logged.wait()
+"""
+
+
+def test_an_unedited_script_on_two_ranks_shows_which_one_waits():
+    Path("train.py").write_text(DDP_SCRIPT)
+    flags = ("--explain", "profile", "--run-dir", "run", "--peak-flops", "1e12")
+    result = torchrun("-m", "mfu_meter", "run", *flags, "train.py", env=UNMAPPING)
+    waiting, late = (rank.profile for rank in read_job("run").ranks)
+    assert (waiting.steps, late.steps) == (3, 3)
+    assert late.idle_seconds >= 2 * 0.05 and waiting.exposed_communication_seconds > 0
+    assert "mfu_meter:" not in result.stderr and "USDT" not in result.stderr
