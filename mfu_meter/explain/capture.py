@@ -69,6 +69,11 @@ class Capture:
     def is_on_this_thread(self) -> bool:
         return threading.get_ident() == self._thread
 
+    @property
+    def share_of_limit(self) -> float:
+        """How much of the largest recording that is allowed it has become. For its own thread."""
+        return (private.next_node_number() - self._first_node) / MOST_NODES
+
     def begin(self) -> None:
         try:
             locked(self._lock, self._begin)
@@ -216,7 +221,7 @@ class Capture:
         if not self.is_on_this_thread:
             return
         with self._problems.guard("ending a capture"):
-            if not self._is_ending and private.next_node_number() - self._first_node > MOST_NODES:
+            if not self._is_ending and self.share_of_limit > 1:
                 self._give_up(f"the steps have over {MOST_NODES:,} ops, so their trace would be too large.")
                 self.end()
             self._end_if_due()

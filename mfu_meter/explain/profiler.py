@@ -25,7 +25,7 @@ _NO_PROFILE = 'explain="profile" has no profile, since'
 
 
 class LiveProfiler:
-    """`start`, `stop` and `abandon` are for the training thread. Any thread may read its attributes.
+    """`start`, `stop` and `abandon` are for the training thread. Any thread may read its results.
 
     A capture can end by itself: at a fork, after which `start` may be called again, or with `has_given_up`.
     Then `is_running` is False, and `stop` does nothing.
@@ -47,8 +47,18 @@ class LiveProfiler:
         return self._capture is not None and self._capture.is_recording
 
     @property
+    def has_room(self) -> bool:
+        """Whether the capture could hold as much again. For the training thread."""
+        return self._capture is not None and self._capture.share_of_limit <= 0.5
+
+    @property
+    def is_reading(self) -> bool:
+        """Reading holds the GIL, so a step that runs meanwhile is slowed, and its time is not to be trusted."""
+        return self._reader is not None and self._reader.is_alive()
+
+    @property
     def cost_seconds(self) -> float:
-        """Starting, stopping and reading, which holds the GIL. How much the steps were slowed is not known here."""
+        """Starting, stopping and reading. How much the steps were slowed is not known here."""
         return self._switching_seconds + self._reading_seconds
 
     def watch(self, until: Cleanup) -> None:

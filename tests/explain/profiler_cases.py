@@ -131,7 +131,7 @@ def captures_whole_steps_with_the_same_losses_and_in_silence():
     assert [*losses, run.step()] == expected
     assert count(traces[0], "aten::mm") == 2 * MATMULS
     assert found.steps == 2 and not found.has_device and found.kernel_seconds["matmul"] > 0
-    assert run.live.cost_seconds > 0 and run.said == []
+    assert run.live.cost_seconds > 0 and not run.live.is_reading and run.said == []
     assert os.fstat(2).st_size == 0
     run.has_left_nothing()
     assert three_matmuls() == 3
@@ -248,15 +248,17 @@ def yields_to_annotations():
 @case
 def yields_to_one_that_starts_inside_a_range():
     """A range that outlives one recording and ends in another writes to the first one's freed memory."""
-    for _ in range(4):
-        (run := Run()).begin()
-        for _ in range(300):  # so that the range is in a block of its own
+    (run := Run()).begin()
+    labels = []
+    for _ in range(20):  # spread over the recording's blocks, so that some of theirs are unmapped
+        labels.append(record_function("label").__enter__())
+        for _ in range(300):
             torch.ones(1)
-        (label := record_function("label")).__enter__()
-        with profile() as theirs:
+    with profile() as theirs:
+        for label in reversed(labels):
             label.__exit__(None, None, None)
-            run.step()
-        assert matmuls_in(theirs) == MATMULS
+        run.step()
+    assert matmuls_in(theirs) == MATMULS
 
 
 @case
@@ -477,6 +479,7 @@ def exits_while_reading():
     (run := Run()).begin()
     run.live.stop(1)
     is_reading.wait()
+    assert run.live.is_reading
     run.live.wait(0)
     assert list(Path("tmp").glob("mfu_meter*/trace.json")) and "had not been read" in run.said[0]
     sys.exit(0)
@@ -504,9 +507,11 @@ def a_bad_disk_is_one_warning():
 def the_size_of_the_trace_is_bounded():
     with mock.patch.object(profiler, "_MOST_TRACE_BYTES", 1000):
         fails_to_read("larger than")
-    capture.MOST_NODES = 6  # a step has 4: the transpose, the matmul, the square and the mean
+    capture.MOST_NODES = 10  # a step has 4: the transpose, the matmul, the square and the mean
     (run := Run()).begin()
-    assert run.live.is_running
+    assert run.live.has_room
+    run.step()
+    assert run.live.is_running and not run.live.has_room
     run.step()
     run.has_left_nothing()
     run.has_given_up("too large")
