@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
-from mfu_meter.base.breakdown import ModuleRow, OptimizerKind, Profile, sum_of_known
+from mfu_meter.base.breakdown import ModuleKey, ModuleRow, OptimizerKind, Profile, added
 from mfu_meter.goodput.totals import Totals
 from mfu_meter.timing.history import Block
 from mfu_meter.timing.reading import Reading
@@ -163,10 +163,12 @@ def figures_by_name(rows: Sequence[ModuleRow]) -> dict[str, ModuleFigures]:
     groups: dict[str, list[ModuleRow]] = {}
     for row in rows:
         groups.setdefault(row.name, []).append(row)
-    names = [each.name for each in fields(ModuleFigures)]
+    totals = [added(ModuleKey(name, ""), group) for name, group in groups.items()]
     return {
-        module: ModuleFigures(*(_tidy(sum_of_known(getattr(row, name) for row in group)) for name in names))
-        for module, group in groups.items()
+        row.name: ModuleFigures(
+            _tidy(row.model_flops), _tidy(row.bytes_moved), row.forward_seconds, row.backward_seconds
+        )
+        for row in totals
     }
 
 

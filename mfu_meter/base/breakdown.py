@@ -1,8 +1,8 @@
 """The frozen records that say where a step's work and time go: by module, and from a profile."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ROOT_NAME = "(model)"
 OUTSIDE_NAME = "(outside)"
@@ -68,6 +68,16 @@ class Profile:
     steps: int = 0  # that it covers; 0 if that is not known
 
 
-def sum_of_known(amounts: Iterable[float | None]) -> float | None:
+# The fields of a row that add up.
+AMOUNTS = ("model_flops", "bytes_moved", "floor_seconds", "forward_seconds", "backward_seconds")
+
+
+def added(key: ModuleKey, rows: Sequence[ModuleRow]) -> ModuleRow:
+    """One row for all of `rows`. An amount is unknown only if none of them knows it."""
+    sums: dict[str, Any] = {name: _sum_of_known(getattr(row, name) for row in rows) for name in AMOUNTS}
+    return ModuleRow(*key, **sums, is_compiled=any(row.is_compiled for row in rows))
+
+
+def _sum_of_known(amounts: Iterable[float | None]) -> float | None:
     known = [amount for amount in amounts if amount is not None]
     return sum(known) if known else None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mfu_meter.base.quantities import format_money, format_percent, format_seconds, format_si, parse_fraction
 from mfu_meter.cli.arguments import BadInput, read_job, typed
 from mfu_meter.cli.tables import print_table
-from mfu_meter.report.compare import Incomparable, change_between
+from mfu_meter.report.compare import Incomparable, ModuleChange, change_between, changed_modules
 from mfu_meter.report.job import Job
 from mfu_meter.timing.sums import ratio
 
@@ -25,6 +25,8 @@ _FIGURES = {
     "MFU": _Figure(lambda job: job.sums.mfu, format_percent),
     "compute MFU": _Figure(lambda job: job.sums.compute_mfu, format_percent),
     "HFU": _Figure(lambda job: job.sums.hfu, format_percent),
+    "ceiling MFU": _Figure(lambda job: job.sums.ceiling_mfu, format_percent),
+    "MBU": _Figure(lambda job: job.sums.mbu, format_percent),
     "goodput": _Figure(lambda job: job.totals.goodput, format_percent),
     "effective MFU": _Figure(lambda job: job.effective_mfu, format_percent),
     "tokens/s": _Figure(lambda job: job.tokens_per_second, format_si),
@@ -64,7 +66,7 @@ def main(arguments: argparse.Namespace) -> int:
         old, new = figures = read(before), read(after)
         if old or new:
             cells = ("unknown" if figure is None else show(figure) for figure in figures)
-            rows.append([name, *cells, f"{new / old - 1:+.1%}" if old and new else ""])
+            rows.append([name, *cells, _relative(old, new)])
     losses = [{part.label: part.share for part in job.waterfall[:-1]} for job in jobs]
     for label in {**losses[0], **losses[1]}:
         old, new = (shares.get(label, 0) for shares in losses)
@@ -78,6 +80,9 @@ def main(arguments: argparse.Namespace) -> int:
                 ]
             )
     print_table(rows)
+    if changes := changed_modules(before, after):
+        print()
+        print_table([["modules that changed", "A", "B", "time", "FLOPs"], *map(_module_row, changes)])
     limit = arguments.max_mfu_drop
     verdict = "REGRESSION" if change.is_regression(limit) else "No regression"
     print(f"\n{verdict}: {change.measure} changed by {change.relative:+.1%}", end=" ")
@@ -85,3 +90,15 @@ def main(arguments: argparse.Namespace) -> int:
     if not (before.flops_exact and after.flops_exact):
         print("A run's FLOP count is inexact, and so is this comparison.")
     return int(change.is_regression(limit))
+
+
+def _module_row(change: ModuleChange) -> list[str]:
+    rows = [line.row if line else None for line in (change.before, change.after)]
+    times = [row.seconds if row else None for row in rows]
+    flops = [row.model_flops if row else None for row in rows]
+    cells = ("-" if seconds is None else format_seconds(seconds) for seconds in times)
+    return [change.label, *cells, _relative(*times), _relative(*flops)]
+
+
+def _relative(old: float | None, new: float | None) -> str:
+    return f"{new / old - 1:+.1%}" if old and new else ""

@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import fields
 from statistics import median_low
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from mfu_meter.base.breakdown import OUTSIDE, UPDATE, ModuleKey, ModuleRow, sum_of_known
+from mfu_meter.base.breakdown import OUTSIDE, UPDATE, ModuleKey, ModuleRow, added
 from mfu_meter.base.work import Traffic
 from mfu_meter.explain.module_timer import Lap
 from mfu_meter.flops.estimating.traffic_samples import TrafficSample
@@ -66,7 +65,7 @@ def module_table(counts: Sequence[TrafficSample], samples: Sequence[TimeSample])
     rows.sort(
         key=lambda row: (-(row.seconds or 0), -(row.floor_seconds or 0), -(row.model_flops or 0), row.key)
     )
-    return rows if len(rows) <= _MOST_ROWS else [*rows[:_MOST_ROWS], _merged(rows[_MOST_ROWS:])]
+    return rows if len(rows) <= _MOST_ROWS else [*rows[:_MOST_ROWS], added(_OTHERS, rows[_MOST_ROWS:])]
 
 
 def update_row(update: Traffic | None, sums: Sums, *, is_timed: bool) -> ModuleRow | None:
@@ -83,9 +82,3 @@ def update_row(update: Traffic | None, sums: Sums, *, is_timed: bool) -> ModuleR
         forward_seconds=seconds,
         backward_seconds=None if seconds is None else 0,
     )
-
-
-def _merged(rows: Sequence[ModuleRow]) -> ModuleRow:
-    amounts = [each.name for each in fields(ModuleRow) if each.default is None]
-    sums: dict[str, Any] = {name: sum_of_known(getattr(row, name) for row in rows) for name in amounts}
-    return ModuleRow(*_OTHERS, **sums)

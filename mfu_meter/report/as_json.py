@@ -4,8 +4,10 @@ from dataclasses import asdict
 from typing import Any
 
 from mfu_meter.report.findings import findings_of
-from mfu_meter.report.job import Job
-from mfu_meter.snapshot import snapshot_of
+from mfu_meter.report.job import Job, Part
+from mfu_meter.report.rest_of_step import parts_of_rest
+from mfu_meter.report.verdict import verdict
+from mfu_meter.snapshot import figures_by_name, snapshot_of
 
 
 def report_data(job: Job) -> dict[str, Any]:
@@ -34,6 +36,13 @@ def report_data(job: Job) -> dict[str, Any]:
         "compute_mfu": sums.compute_mfu,
         "bf16_mfu": sums.bf16_mfu,
         "hfu": sums.hfu,
+        "bytes_moved": sums.bytes_moved,
+        "ceiling_mfu": sums.ceiling_mfu,
+        "mbu": sums.mbu,
+        "memory_bandwidth": first.memory_bandwidth,
+        "modules": {name: asdict(each) for name, each in figures_by_name(job.module_rows).items()},
+        "verdict": verdict(job),
+        "meter_seconds": job.meter_seconds,
         "goodput": totals.goodput,
         "effective_mfu": job.effective_mfu,
         "wall_seconds": job.wall_seconds,
@@ -43,17 +52,28 @@ def report_data(job: Job) -> dict[str, Any]:
         "cost": totals.total.cost if job.is_priced else None,
         "cost_per_million_tokens": job.cost_per_million_tokens,
         "cost_per_exaflop": job.cost_per_exaflop,
-        "waterfall": [
-            {
-                "cause": part.cause,
-                "share": part.share,
-                "seconds": part.spend.seconds,
-                "device_hours": part.spend.device_seconds / 3600,
-                "cost": part.spend.cost if job.is_priced else None,
-            }
-            for part in job.waterfall
-        ],
+        "waterfall": [_row(job, part) for part in job.waterfall],
         "findings": [asdict(finding) for finding in findings_of(job)],
-        "ranks": [{"hostname": rank.hostname, **asdict(snapshot_of(rank))} for rank in ranks],
+        "ranks": [
+            {
+                "hostname": rank.hostname,
+                **asdict(snapshot_of(rank)),
+                "profile": rank.profile and asdict(rank.profile),
+            }
+            for rank in ranks
+        ],
         "left_out": [asdict(file) for file in job.left_out],
     }
+
+
+def _row(job: Job, part: Part) -> dict[str, Any]:
+    row: dict[str, Any] = {
+        "cause": part.cause,
+        "share": part.share,
+        "seconds": part.spend.seconds,
+        "device_hours": part.spend.device_seconds / 3600,
+        "cost": part.spend.cost if job.is_priced else None,
+    }
+    if part.cause == "rest_of_step":
+        row["parts"] = [_row(job, each) for each in parts_of_rest(job)]
+    return row

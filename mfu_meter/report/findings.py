@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from statistics import median
 
 from mfu_meter.base.quantities import format_percent as percent
 from mfu_meter.base.quantities import format_seconds, format_si
+from mfu_meter.report.finding import FEWEST_STEPS, LARGE_SHARE, Finding
+from mfu_meter.report.inside_steps import findings_inside_steps
 from mfu_meter.report.job import Job
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import phases
@@ -17,7 +18,6 @@ from mfu_meter.timing.sums import ratio
 _MOST_FINDINGS = 3  # the summary ends every run, so it stays short
 
 # The thresholds are judgements of what is worth a user's time, not measurements. docs/commands.md lists them.
-_FEWEST_STEPS = 3  # timed ones; a mean of fewer says little
 # Of train time, or of the model's FLOPs: the fix could then make steps about a tenth faster.
 _DATA_WAIT_SHARE = _STRAGGLER_SHARE = _RECOMPUTED_SHARE = 0.1
 # Higher, since the fix wins back only a part: every loop has work between steps, and some ops must stay fp32.
@@ -36,19 +36,11 @@ _FEWEST_CHECKPOINTS = 2  # one alone may be the final save, which has no interva
 _FEWEST_RECOMPILES = 3  # one or two are normal, as torch.compile finds out which sizes vary
 _HIGHEST_GEFORCE_MFU = 1.2  # these cards boost past the clock that their datasheets assume
 _MOST_OPS_NAMED = 5
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    title: str
-    evidence: str
-    gain: float  # an upper bound, as a share of wall time
-    action: str
+_LONG_STARTUP_SECONDS = 300  # in less, a run is simply short
 
 
 def findings_of(job: Job) -> list[Finding]:
-    found = (finding for check in _CHECKS if (finding := check(job)))
+    found = [finding for check in _CHECKS if (finding := check(job))] + findings_inside_steps(job)
     return sorted(found, key=lambda finding: -finding.gain)[:_MOST_FINDINGS]
 
 
@@ -71,7 +63,7 @@ def _data_wait(job: Job) -> Finding | None:
 
 
 def _idle_between_steps(job: Job) -> Finding | None:
-    if job.sums.timed_steps < _FEWEST_STEPS:
+    if job.sums.timed_steps < FEWEST_STEPS:
         return None
     idle = min(_between_seconds(rank) for rank in job.ranks)
     share = idle / _train_seconds(job)
@@ -82,7 +74,9 @@ def _idle_between_steps(job: Job) -> Finding | None:
         "The device idles between steps",
         f"{format_seconds(idle)} pass between steps, {percent(share)} of train time, outside any fetch.",
         job.share(phases.OTHER),
-        "Look at logging, callbacks and hand-written batching. meter.batches and meter.phase can tell them apart.",
+        "The update runs outside meter.step, so its time is here. Move it inside, to see how much it takes."
+        if job.sums.optimizer_steps and job.sums.split_steps and not job.optimizer_share
+        else "Look at logging, callbacks and hand-written batching. meter.batches and meter.phase can tell them apart.",
     )
 
 
@@ -201,6 +195,82 @@ def _recompiles(job: Job) -> Finding | None:
     )
 
 
+def _compiling(job: Job) -> Finding | None:
+    share = job.share(phases.COMPILE)
+    if share < LARGE_SHARE or _recompiles(job) is not None:
+        return None
+    seconds = format_seconds(job.totals.by_phase[phases.COMPILE].seconds)
+    is_repeated = job.totals.restarts > 0
+    return Finding(
+        "compile",
+        "Compiling takes much of the run",
+        f"It took {seconds}, {percent(share)} of wall time"
+        + (", over all restarts." if is_repeated else "."),
+        share,
+        "Keep TORCHINDUCTOR_CACHE_DIR on storage that outlives a restart."
+        if is_repeated
+        else "A longer run pays this once. For short ones, keep TORCHINDUCTOR_CACHE_DIR between runs, compile only "
+        "the repeated block, or do not compile.",
+    )
+
+
+def _evaluation(job: Job) -> Finding | None:
+    share = job.share(phases.EVAL)
+    if job.steady_share(share) < LARGE_SHARE or job.sums.timed_steps < FEWEST_STEPS:
+        return None
+    evaluating, training = (job.totals.by_phase[phase].seconds for phase in (phases.EVAL, phases.STEP))
+    return Finding(
+        "evaluation",
+        "Evaluation takes much of the run",
+        f"It took {format_seconds(evaluating)}, against {format_seconds(training)} of steps.",
+        share,
+        "Evaluate less often or on fewer batches, or evaluate saved checkpoints in a job of their own.",
+    )
+
+
+def _own_phase(job: Job) -> Finding | None:
+    phase = max(job.totals.by_phase.keys() - {*phases.OF_A_RUN}, key=job.share, default=None)
+    if (
+        phase is None
+        or job.steady_share(job.share(phase)) < LARGE_SHARE
+        or job.sums.timed_steps < FEWEST_STEPS
+    ):
+        return None
+    return Finding(
+        "phase",
+        f"The phase {phase!r} takes much of the run",
+        f"No step ran for its {format_seconds(job.totals.by_phase[phase].seconds)}.",
+        job.share(phase),
+        "Run it less often, or in another thread or process while steps go on.",
+    )
+
+
+def _startup(job: Job) -> Finding | None:
+    seconds, starts = job.totals.by_phase[phases.STARTUP].seconds, job.totals.restarts + 1
+    if job.share(phases.STARTUP) < LARGE_SHARE or seconds < _LONG_STARTUP_SECONDS:
+        return None
+    return Finding(
+        "startup",
+        "Starting up takes much of the run",
+        f"Each start took {format_seconds(seconds / starts)} to get through its first step.",
+        job.share(phases.STARTUP),
+        "Prepare the data in a job without GPUs, and keep the weights and the data on fast storage near the host.",
+    )
+
+
+def _downtime(job: Job) -> Finding | None:
+    if job.share(phases.DOWNTIME) < LARGE_SHARE:
+        return None
+    seconds = job.totals.by_phase[phases.DOWNTIME].seconds / max(job.totals.restarts, 1)
+    return Finding(
+        "downtime",
+        "The run waits long to restart",
+        f"It was down for {format_seconds(seconds)} before each restart.",
+        job.share(phases.DOWNTIME),
+        "Restart it automatically, with torchrun's --max-restarts or the scheduler's requeueing.",
+    )
+
+
 def _stalls(job: Job) -> Finding | None:
     if job.share(phases.STALL) < _STALL_SHARE:
         return None
@@ -245,7 +315,7 @@ def _untrusted(job: Job) -> Finding | None:
 
 
 def _timed_ranks(job: Job) -> list[Details]:
-    return [rank for rank in job.ranks if rank.reading.sums.timed_steps >= _FEWEST_STEPS]
+    return [rank for rank in job.ranks if rank.reading.sums.timed_steps >= FEWEST_STEPS]
 
 
 def _train_seconds(job: Job) -> float:
@@ -282,6 +352,11 @@ _CHECKS: tuple[Callable[[Job], Finding | None], ...] = (
     _padding,
     _checkpoints,
     _recompiles,
+    _compiling,
+    _evaluation,
+    _own_phase,
+    _startup,
+    _downtime,
     _stalls,
     _untrusted,
 )

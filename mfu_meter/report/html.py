@@ -10,6 +10,10 @@ from mfu_meter.base.quantities import format_percent, format_seconds, format_si
 from mfu_meter.report import sentences
 from mfu_meter.report.findings import findings_of
 from mfu_meter.report.job import Job, Part
+from mfu_meter.report.modules import lines_of
+from mfu_meter.report.rest_of_step import parts_of_rest
+from mfu_meter.report.roofline_plot import Tick, roofline_plot
+from mfu_meter.report.verdict import verdict
 
 # The chart's size and margins, in pixels. The width is that of the page's body.
 _WIDTH, _HEIGHT = 860, 220
@@ -26,14 +30,9 @@ class _Bar(NamedTuple):
     width: float
 
 
-class _Tick(NamedTuple):
-    pixel: float
-    label: str
-
-
 class _Chart(NamedTuple):
-    x_ticks: list[_Tick]
-    y_ticks: list[_Tick]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
     line: str  # the `d` of an SVG path
     width: int = _WIDTH
     height: int = _HEIGHT
@@ -43,14 +42,20 @@ def report_html(job: Job) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
-    environment.filters.update(percent=format_percent, seconds=format_seconds)
+    environment.filters.update(
+        percent=format_percent, seconds=format_seconds, si=format_si, share=sentences.share
+    )
     page = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     has_peak = job.sums.peak_flops is not None
     return page.render(
         job=job,
         sentences=sentences,
         findings=findings_of(job),
+        verdict=verdict(job),
         bars=_bars(job),
+        rest=parts_of_rest(job),
+        untimed=[line for line in lines_of(job.module_rows) if line.row.seconds is None and line.is_module],
+        roofline=roofline_plot(job),
         has_peak=has_peak,
         chart=_chart(job, has_peak),
     )
@@ -83,8 +88,8 @@ def _chart(job: Job, has_peak: bool) -> _Chart | None:
     x_ticks, y_ticks = [], []
     for index in range(_INTERVALS + 1):
         at, value = index * seconds / _INTERVALS, index * interval
-        x_ticks.append(_Tick(x(at), format_seconds(at)))
-        y_ticks.append(_Tick(y(value), f"{100 * value:g}%" if has_peak else format_si(value)))
+        x_ticks.append(Tick(x(at), format_seconds(at)))
+        y_ticks.append(Tick(y(value), f"{100 * value:g}%" if has_peak else format_si(value)))
     line, end = "", -math.inf
     for block, value in zip(blocks, values, strict=True):
         command = "L" if block.start - end < _SHORTEST_GAP_SECONDS else "M"  # a restart leaves a gap

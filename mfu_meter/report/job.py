@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
+from mfu_meter.base.breakdown import ModuleRow
 from mfu_meter.goodput.totals import Spend, Totals
+from mfu_meter.report.modules import ModuleLine, lines_of, mean_rows, with_regions_whole
 from mfu_meter.run_dir.rank_files import LeftOut, stopped_early
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import phases
@@ -115,13 +117,50 @@ class Job:
     def cost_per_exaflop(self) -> float | None:
         return ratio(self.totals.total.cost, self.totals.kept.flops / 1e18) if self.is_priced else None
 
+    @property
+    def meter_seconds(self) -> float | None:
+        """Of the rank that spent the most. Ranks count and sample the same steps, so their costs overlap."""
+        return max(
+            (rank.meter_seconds for rank in self.ranks if rank.meter_seconds is not None), default=None
+        )
+
+    @property
+    def step_seconds(self) -> float | None:
+        """Of the mean timed step, without the wait before it."""
+        return ratio(self.sums.timed_step_seconds, self.sums.timed_steps)
+
+    @property
+    def floor_share(self) -> float | None:
+        """The share of the steps' own time that their floor takes. Above 1, they beat it."""
+        ceiling, reached = self.sums.ceiling_mfu, self.sums.compute_mfu
+        return None if ceiling is None or reached is None else ratio(reached, ceiling)
+
+    @property
+    def memory_share(self) -> float | None:
+        """The share of the steps' own time by which memory traffic holds forward and backward above compute."""
+        floor = self.floor_share
+        return None if floor is None else min(floor, 1) * self.sums.memory_seconds / self.sums.floor_seconds
+
+    @cached_property
+    def module_rows(self) -> list[ModuleRow]:
+        return mean_rows([rank.modules for rank in self.ranks])
+
+    @cached_property
+    def module_lines(self) -> list[ModuleLine]:
+        """With each compiled region as one line."""
+        return lines_of(with_regions_whole(self.module_rows))
+
+    def steady_share(self, share: float) -> float:
+        """A share of wall time, as one of what is left without start-up and compiling, which a long run dilutes."""
+        return ratio(share, 1 - self.share(phases.STARTUP) - self.share(phases.COMPILE)) or 0
+
     def share(self, phase: str) -> float:
         return ratio(self.totals.by_phase[phase].seconds, self.wall_seconds) or 0
 
     def share_of_passes(self, flops: float) -> float:
         """The share of wall time that these FLOPs take, if all FLOPs of forward and backward are as fast."""
         computed = (self.sums.model_flops or 0) + self.sums.recomputed_flops
-        return self.share(phases.STEP) * (1 - self._optimizer_share) * (ratio(flops, computed) or 0)
+        return self.share(phases.STEP) * (1 - self.optimizer_share) * (ratio(flops, computed) or 0)
 
     @cached_property
     def waterfall(self) -> list[Part]:
@@ -136,7 +175,7 @@ class Job:
         steps, useful = self.share(phases.STEP), self.effective_mfu
         if useful is None:
             return [*parts, Part("goodput", "goodput", steps, by_phase[phases.STEP])]
-        optimizer = steps * self._optimizer_share
+        optimizer = steps * self.optimizer_share
         recomputation = self.share_of_passes(self.sums.recomputed_flops)
         inside = (
             ("optimizer", "optimizer", optimizer),
@@ -144,12 +183,14 @@ class Job:
             ("rest_of_step", "rest of the step", steps - optimizer - recomputation - useful),
             ("effective_mfu", "effective MFU", useful),
         )
-        whole = vars(by_phase[phases.STEP]).values()
-        return parts + [
-            Part(cause, label, share, Spend(*(amount * (ratio(share, steps) or 0) for amount in whole)))
-            for cause, label, share in inside
-        ]
+        return parts + [self.part_of_steps(*each) for each in inside]
+
+    def part_of_steps(self, cause: str, label: str, share: float) -> Part:
+        scale = ratio(share, self.share(phases.STEP)) or 0
+        whole = vars(self.totals.by_phase[phases.STEP]).values()
+        return Part(cause, label, share, Spend(*(amount * scale for amount in whole)))
 
     @property
-    def _optimizer_share(self) -> float:
+    def optimizer_share(self) -> float:
+        """Of the steps' own time."""
         return ratio(self.sums.part_seconds[phases.OPTIMIZER_PART], self.sums.split_seconds) or 0

@@ -4,13 +4,19 @@ from typing import NamedTuple
 
 from mfu_meter.base.quantities import format_money, format_percent, format_seconds, format_si
 from mfu_meter.goodput.totals import Spend
-from mfu_meter.report.findings import Finding
-from mfu_meter.report.job import Job
+from mfu_meter.report.finding import Finding
+from mfu_meter.report.job import Job, Part
 from mfu_meter.timing.phases import DOWNTIME
+from mfu_meter.timing.sums import ratio
 
 _STATUS = {"finished": "finished after", "failed": "failed after", "running": "running for"}
 _MOST_FILES_NAMED = 5  # a large job can leave out thousands
 _SMALLEST_PRECISION_SHARE = 0.01  # shares are shown in whole percents
+_BANDWIDTH_SOURCES = {
+    "datasheet": "from the datasheet",
+    "measured": "measured here",
+    "user": "as given",
+}
 _PEAK_SOURCES = {
     "datasheet": "from the datasheet (dense)",
     "measured": "measured here with matmuls",
@@ -43,13 +49,25 @@ def headline(job: Job) -> list[Fact]:
 
 
 def facts(job: Job) -> list[Fact]:
-    rows = [("Speed", _speed(job)), ("Count", _count(job)), ("Peak", _peak(job)), ("Cost", _cost(job))]
+    rows = [("Speed", _speed(job)), ("Count", _count(job)), ("Peak", _peak(job))]
+    rows += [("Ceiling", _ceiling(job)), ("Cost", _cost(job)), ("Meter", _meter(job))]
     if errors := sum(rank.errors for rank in job.ranks):
         rows.append(("Errors", f"{errors:,} inside the meter; its warnings say which"))
     named, rest = job.left_out[:_MOST_FILES_NAMED], job.left_out[_MOST_FILES_NAMED:]
     rows += [("Unused", str(file)) for file in named]
     rows.append(("Unused", f"{_several(len(rest), 'more file')}, which --json lists" if rest else ""))
     return [Fact(name, text) for name, text in rows if text]
+
+
+def note(job: Job, part: Part) -> str:
+    """What a row of the waterfall would otherwise be mistaken for."""
+    is_attention = part.cause == "recomputation" and all(rank.recomputes_only_attention for rank in job.ranks)
+    return "only fused attention's own, in backward; nothing is checkpointed" if is_attention else ""
+
+
+def share(fraction: float | None) -> str:
+    """For a table's cell."""
+    return "-" if fraction is None else f"{fraction:.1%}"
 
 
 def spent(job: Job, spend: Spend) -> str:
@@ -84,6 +102,7 @@ def _speed(job: Job) -> str:
         sums.compute_mfu and f"compute MFU {format_percent(sums.compute_mfu)}",
         sums.hfu and f"HFU {format_percent(sums.hfu)}",
         sums.bf16_mfu and f"bf16 MFU {format_percent(sums.bf16_mfu)}",
+        sums.mbu and f"MBU {format_percent(sums.mbu)}",
     ]
     return ", ".join(str(figure) for figure in figures if figure)
 
@@ -110,6 +129,30 @@ def _peak(job: Job) -> str:
     )
     mix = mix if "+" in mix else str(first.precision)
     return f"{format_si(peak, 'FLOP/s')} for {mix}, {_PEAK_SOURCES.get(first.peak_source or '', 'of unknown origin')}"
+
+
+def _ceiling(job: Job) -> str:
+    sums, first = job.sums, job.first
+    if not sums.bytes_moved:
+        return ""
+    moved = f"{format_si(sums.bytes_moved / sums.steps, 'B')} a step"
+    fused = ", with compiled regions taken as perfectly fused" if first.assumes_fusion else ""
+    if sums.ceiling_mfu is None or first.memory_bandwidth is None:
+        fix = "; pass memory_bandwidth" if sums.peak_flops and not first.memory_bandwidth else ""
+        return f"unknown, for {moved}{fused}{fix}"
+    source = _BANDWIDTH_SOURCES.get(first.bandwidth_source or "", "of unknown origin")
+    bandwidth = format_si(first.memory_bandwidth, "B/s")
+    return f"{format_percent(sums.ceiling_mfu)} MFU, for {moved} at {bandwidth} {source}{fused}"
+
+
+def _meter(job: Job) -> str:
+    if not job.meter_seconds:
+        return ""
+    # Against this process's own time, since `meter_seconds` starts again with each.
+    part = ratio(job.meter_seconds, sum(job.first.reading.seconds.values()))
+    return (
+        f"{format_seconds(job.meter_seconds)} of counting and explaining, {format_percent(part)} of wall time"
+    )
 
 
 def _cost(job: Job) -> str:

@@ -10,13 +10,17 @@ from mfu_meter.base.quantities import format_percent, format_seconds
 from mfu_meter.base.text import printable
 from mfu_meter.report import sentences
 from mfu_meter.report.findings import findings_of
-from mfu_meter.report.job import Job
+from mfu_meter.report.job import Job, Part
+from mfu_meter.report.rest_of_step import parts_of_rest
+from mfu_meter.report.verdict import verdict
 from mfu_meter.run_dir.rank_files import LeftOut
 from mfu_meter.snapshot import Details
 
 WIDTH = 80
 # With its sign, its three figures and the gaps, a row of the waterfall then fits in WIDTH.
 _LABEL_COLUMNS = _BAR_COLUMNS = 21
+_MOST_MODULES = 4  # so that the report stays about one screen; the HTML report has them all
+_MODULE_COLUMNS = 46
 _SMALLEST_SHARE = 0.00005  # a smaller loss would print as 0.00%
 
 
@@ -29,12 +33,14 @@ def job_text(job: Job) -> str:
     lines = [*wrapped("mfu_meter: ", job.first.run), *wrapped("", sentences.overview(job)), ""]
     lines += [
         "   ".join(f"{name} {figure}" for name, figure in sentences.headline(job)),
+        *(wrapped("", sentence) if (sentence := verdict(job)) else ()),
         "",
         *_waterfall(job),
         "",
+        *_modules(job),
     ]
     for name, text in sentences.facts(job):
-        lines += wrapped(f"{name:<7}", text)
+        lines += wrapped(f"{name:<8}", text)
     for number, finding in enumerate(findings_of(job), 1):
         lines += ["", *wrapped(f"{number}. ", finding.title)]
         lines += wrapped("   ", f"{finding.evidence} {sentences.gain(job, finding)}")
@@ -49,10 +55,10 @@ def print_report(report: str) -> None:
         report = report.replace("█", "#").encode(console.encoding, "replace").decode(console.encoding)
     text = Text(f"\n{report}")
     for pattern, style in (
-        (r"(?m)^(mfu_meter: |MFU |\d\. |Where ).*", "bold"),
+        (r"(?m)^(mfu_meter: |MFU (?!is)|\d\. |Where |Slowest |Largest ).*", "bold"),
         (r"█+|INEXACT", "yellow"),
         (r"(?m)^= .*", "bold green"),
-        (r"(?m)^(Speed|Count|Peak|Cost|Errors|Unused)  ?|   Next:", "cyan"),
+        (r"(?m)^(Speed|Count|Peak|Ceiling|Cost|Meter|Errors|Unused) |   Next:", "cyan"),
     ):
         text.highlight_regex(pattern, style)
     with console.capture() as captured:  # left to write by itself, rich exits the program on a broken pipe
@@ -74,14 +80,42 @@ def _waterfall(job: Job) -> list[str]:
     for part in (*(part for part in losses if abs(part.share) >= _SMALLEST_SHARE), result):
         left = 0 if part is result else left - part.share
         start, width = (round(min(max(share, 0), 1) * _BAR_COLUMNS) for share in (left, part.share))
-        label = printable(part.label)
-        label = (
-            set_cell_size(label, _LABEL_COLUMNS - 3) + "..."
-            if cell_len(label) > _LABEL_COLUMNS
-            else set_cell_size(label, _LABEL_COLUMNS)
+        lines.append(
+            set_cell_size(
+                f"{_row(job, '=' if part is result else '-', part)}  {' ' * start}{'█' * width}", WIDTH
+            )
         )
-        sign = "=" if part is result else "-"
-        figures = f"{format_percent(part.share):>8}{format_seconds(part.spend.seconds):>11}"
-        row = f"{sign} {label}{figures}{sentences.spent(job, part.spend):>14}  {' ' * start}{'█' * width}"
-        lines.append(set_cell_size(row, WIDTH))
+        if note := sentences.note(job, part):
+            lines.append(f"    ({note})")
+        if part.cause == "rest_of_step":
+            lines += [_row(job, "   ", each) for each in parts_of_rest(job) if each.share >= _SMALLEST_SHARE]
     return lines
+
+
+def _row(job: Job, lead: str, part: Part) -> str:
+    label, columns = printable(f"{lead} {part.label}"), _LABEL_COLUMNS + 2
+    label = (
+        set_cell_size(label, columns - 3) + "..."
+        if cell_len(label) > columns
+        else set_cell_size(label, columns)
+    )
+    figures = f"{format_percent(part.share):>8}{format_seconds(part.spend.seconds):>11}"
+    return f"{label}{figures}{sentences.spent(job, part.spend):>14}"
+
+
+def _modules(job: Job) -> list[str]:
+    shown = [line for line in job.module_lines if line.time_share or line.flops_share][:_MOST_MODULES]
+    if not shown:
+        return []
+    title = "Slowest modules" if shown[0].time_share else "Largest modules"
+    lines = [f"{title:<{_MODULE_COLUMNS}}{'of step':>8}{'time':>10}{'FLOPs':>8}{'bytes':>8}"]
+    for line in shown:
+        label, seconds = printable(line.label) + " [compiled]" * line.row.is_compiled, line.row.seconds
+        if cell_len(label) > _MODULE_COLUMNS - 2:  # a name's end says the most
+            label = "..." + set_cell_size(label[::-1], _MODULE_COLUMNS - 5)[::-1]
+        lines.append(
+            f"  {set_cell_size(label, _MODULE_COLUMNS - 2)}{sentences.share(line.time_share):>8}"
+            f"{'-' if seconds is None else format_seconds(seconds):>10}"
+            f"{sentences.share(line.flops_share):>8}{sentences.share(line.bytes_share):>8}"
+        )
+    return [*lines, ""]

@@ -1,0 +1,16 @@
+"""One thing that holds a job back."""
+
+from dataclasses import dataclass
+
+FEWEST_STEPS = 3  # timed ones; a mean of fewer says little
+# A loss of this share of wall time always gets a finding, whatever its cause.
+LARGE_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    title: str
+    evidence: str
+    gain: float  # an upper bound, as a share of wall time
+    action: str

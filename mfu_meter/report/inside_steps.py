@@ -1,0 +1,239 @@
+"""The findings about the inside of a step: from its parts, its floor, its modules and its profile."""
+
+from collections.abc import Callable
+
+from mfu_meter.base.breakdown import GRADIENT_SYNC, OUTSIDE
+from mfu_meter.base.quantities import format_percent as percent
+from mfu_meter.base.quantities import format_seconds, format_si
+from mfu_meter.explain.traces.verdict import LAUNCH_BOUND, next_action
+from mfu_meter.report.finding import FEWEST_STEPS, LARGE_SHARE, Finding
+from mfu_meter.report.job import Job
+from mfu_meter.report.modules import ModuleLine
+from mfu_meter.report.rest_of_step import profiled_shares, profiles_of
+from mfu_meter.timing import phases
+
+# The thresholds are judgements, not measurements. docs/commands.md lists them.
+_SHORTEST_LOSS_SECONDS = 0.001  # in each step; in a toy's step, the loop's own Python is a large share
+_FEWEST_SAMPLES = 2  # of steps by module, since one may have met a pause
+# Published speeds lie above a third of their ceilings, so a floor of that share accounts for a time.
+NEAR_FLOOR_SHARE = 1 / 3
+# Steps are bound by launches if they have this many ops, which take no longer on average than Python and the
+# dispatcher can take to issue one, and whose floor is a small part of that.
+_FEWEST_OPS, _LAUNCH_SECONDS, _LAUNCH_FLOOR_SHARE = 100, 40e-6, 0.2
+_TABLE_SHARE = 0.5  # of an optimizer's weights, above which embedding tables are what makes it slow
+
+
+def findings_inside_steps(job: Job) -> list[Finding]:
+    if job.sums.timed_steps < FEWEST_STEPS or not job.step_seconds:
+        return []
+    return [finding for check in _CHECKS if (finding := check(job))]
+
+
+def costliest_module(job: Job) -> ModuleLine | None:
+    """The one whose time is furthest above its share of the FLOPs, if those can be trusted."""
+    lines = [line for line in job.module_lines if line.is_module and line.excess_share > 0]
+    return max(lines, key=lambda line: line.excess_share, default=None) if not job.uncounted_ops else None
+
+
+def shares_of(line: ModuleLine) -> str:
+    """As in "31% of the step for none of its FLOPs"."""
+    flops = (
+        f"{line.flops_share:.0%}"
+        if (line.flops_share or 0) >= 0.005
+        else "almost none"
+        if line.flops_share
+        else "none"
+    )
+    return f"{line.time_share:.0%} of the step for {flops} of its FLOPs"
+
+
+def _optimizer(job: Job) -> Finding | None:
+    share = job.optimizer_share
+    if not _is_large(job, share):
+        return None
+    kind, action = (
+        job.first.optimizer,
+        "Take more samples for each update, with a larger batch or by accumulating.",
+    )
+    if kind and kind.table_share > _TABLE_SHARE:
+        action = (
+            f"{percent(kind.table_share)} of its weights are embedding tables, and it updates every row in every "
+            "step. Give the tables sparse=True, and an optimizer for sparse gradients such as SparseAdam."
+        )
+    elif kind and kind.can_fuse:
+        action = f"Pass fused=True to {kind.name}, or take more samples for each update."
+    evidence = f"From the end of backward to the end of the update takes {_of_each_step(job, share)}."
+    return Finding(
+        "optimizer", "The optimizer takes much of each step", evidence, _of_wall(job, share), action
+    )
+
+
+def _outside_the_model(job: Job) -> Finding | None:
+    line = next((line for line in job.module_lines if line.row.key == OUTSIDE), None)
+    if line is None or line.time_share is None or not _has_samples(job):
+        return None
+    share = line.time_share - (line.flops_share or 0)
+    # If no module was called, as in `model.forward(x)` on a model of one layer, this is the model's own time.
+    if not _is_large(job, share) or not any(other.is_module for other in job.module_lines):
+        return None
+    action = (
+        "Look at what the step does besides calling the model: fetching a batch, logging, .item() or a slow loss. "
+        "meter.phase can book a part of it under a name."
+    )
+    if _is_near_floor(line):
+        action = "Ops there, such as the loss, move much memory. Compile them together with the model."
+    evidence = f"Code that runs in no module takes {_of_each_step(job, line.time_share)}."
+    return Finding(
+        "outside_model", "Much of each step is outside the model", evidence, _of_wall(job, share), action
+    )
+
+
+def _slow_module(job: Job) -> Finding | None:
+    line = costliest_module(job)
+    if line is None or not _has_samples(job) or not _is_large(job, line.excess_share):
+        return None
+    if _launch_bound(job) or (_is_near_floor(line) and _memory_bound(job)):
+        return None  # those name the module, and know the cause
+    row = line.row
+    if row.kind.startswith("FSDP"):
+        action = "FSDP gathers its weights there. Prefetch them earlier, or set reshard_after_forward=False."
+    elif row.kind in ("Embedding", "EmbeddingBag") and (row.backward_seconds or 0) > (
+        row.forward_seconds or 0
+    ):
+        action = "Its gradient is as large as its whole table. Give it sparse=True."
+    elif _is_near_floor(line):
+        action = "Its ops are bound by memory. Fuse them with torch.compile, or keep its tensors in bf16."
+    else:
+        way = "forward" if (row.forward_seconds or 0) >= (row.backward_seconds or 0) else "backward"
+        action = (
+            f"Look in its {way} pass for Python loops, waits such as .item(), and slow ops. "
+            "`mfu-meter explain` lists the slowest in a profiler's trace."
+        )
+    evidence = (
+        f"It takes {shares_of(line)}: {format_seconds(row.forward_seconds or 0)} forward and "
+        f"{format_seconds(row.backward_seconds or 0)} backward."
+    )
+    return Finding(
+        "slow_module", f"`{line.label}` is slow", evidence, _of_wall(job, line.excess_share), action
+    )
+
+
+def _memory_bound(job: Job) -> Finding | None:
+    share, sums = job.memory_share, job.sums
+    if share is None or not _is_large(job, share) or job.uncounted_ops:
+        return None
+    evidence = (
+        f"A step moves {format_si((sums.bytes_moved or 0) / sums.steps, 'B')}, which holds MFU under "
+        f"{percent(sums.ceiling_mfu)} on this device.{_naming_a_module(job)}"
+    )
+    action = "Fuse elementwise ops with torch.compile"
+    if job.first.assumes_fusion or sums.streaming_seconds > sums.floor_seconds / 2:
+        action = "Its matmuls do too little with each weight that they read. Use a larger batch"
+    is_wide = job.first.precision in ("fp64", "fp32", "tf32")
+    action += ", or halve the bytes with bf16." if is_wide else "."
+    return Finding("memory_bound", "The model is bound by memory", evidence, _of_wall(job, share), action)
+
+
+def _launch_bound(job: Job) -> Finding | None:
+    profiles, profiled, ops = profiles_of(job), profiled_shares(job), job.first.ops_per_step or 0
+    passes = 1 - job.optimizer_share - _share_outside(job)
+    seconds, floor = passes * (job.step_seconds or 0), job.floor_share
+    # Time that ops this many could not have filled has another cause, such as a wait or one slow op.
+    if ops < _FEWEST_OPS or seconds > ops * _LAUNCH_SECONDS:
+        return None
+    if profiled is not None and profiles[0].has_device:
+        share = min(profiled.idle, passes)
+        evidence = f"The device idles for {_of_each_step(job, share)}, while the host launches {ops:,} ops."
+    elif floor is not None and floor < _LAUNCH_FLOOR_SHARE and not job.uncounted_ops:
+        share = passes * (1 - floor)
+        evidence = (
+            f"Forward and backward run {ops:,} ops, which take {1e6 * seconds / ops:.0f} us on average: about what "
+            "it costs to issue one."
+        )
+    else:
+        return None
+    if not _is_large(job, share):
+        return None
+    has_device = profiles[0].has_device if profiles else bool(job.first.gpu_uuid)
+    return Finding(
+        "launch_bound",
+        "Steps are bound by launching small ops",
+        evidence + _naming_a_module(job),
+        _of_wall(job, share),
+        next_action(LAUNCH_BOUND, has_device=has_device),
+    )
+
+
+def _communication(job: Job) -> Finding | None:
+    # Every rank but the slowest also waits for that one there, so only the least wait is communication's own.
+    if profiles := profiles_of(job):
+        waits = [each.exposed_communication_seconds / each.steps for each in profiles]
+        what = "Collectives that no compute hides take"
+    else:
+        rows = [row for rank in job.ranks for row in rank.modules if row.key == GRADIENT_SYNC]
+        waits = [row.seconds or 0 for row in rows] if job.first.world_size > 1 and _has_samples(job) else []
+        what = "Waiting for gradients to be reduced, at the end of backward, takes"
+    share = min(min(waits, default=0) / (job.step_seconds or 1), 1)
+    if not _is_large(job, share):
+        return None
+    action = "Use a larger batch per rank, accumulate gradients under no_sync(), or reduce them in bf16."
+    if len(waits) < job.first.world_size:
+        action += " It may also be a slower rank: with a run_dir, `mfu-meter report` compares them."
+    evidence = f"{what} {_of_each_step(job, share)}."
+    return Finding("communication", "Communication is not hidden", evidence, _of_wall(job, share), action)
+
+
+def _copies(job: Job) -> Finding | None:
+    profiled = profiled_shares(job)
+    if profiled is None or not _is_large(job, profiled.copies):
+        return None
+    return Finding(
+        "copies",
+        "Copies hold the device up",
+        f"Copies that no compute hides take {_of_each_step(job, profiled.copies)}.",
+        _of_wall(job, profiled.copies),
+        "Keep tensors on the device, and copy batches ahead with pin_memory=True and non_blocking=True.",
+    )
+
+
+def _is_large(job: Job, share: float) -> bool:
+    """For a share of the steps' own time."""
+    is_long = share * (job.step_seconds or 0) >= _SHORTEST_LOSS_SECONDS
+    return is_long and job.steady_share(_of_wall(job, share)) >= LARGE_SHARE
+
+
+def _of_wall(job: Job, share: float) -> float:
+    return share * job.share(phases.STEP)
+
+
+def _of_each_step(job: Job, share: float) -> str:
+    return f"{format_seconds(share * (job.step_seconds or 0))}, {percent(share)} of each step"
+
+
+def _has_samples(job: Job) -> bool:
+    return max(rank.sampled_steps for rank in job.ranks) >= _FEWEST_SAMPLES
+
+
+def _is_near_floor(line: ModuleLine) -> bool:
+    return (line.row.floor_seconds or 0) >= NEAR_FLOOR_SHARE * (line.row.seconds or 0)
+
+
+def _share_outside(job: Job) -> float:
+    """Of a step, which is in neither a module nor the optimizer."""
+    return sum(line.time_share or 0 for line in job.module_lines if line.row.key in (OUTSIDE, GRADIENT_SYNC))
+
+
+def _naming_a_module(job: Job) -> str:
+    line = costliest_module(job)
+    return f" `{line.label}` takes {shares_of(line)}." if line and line.excess_share >= LARGE_SHARE else ""
+
+
+_CHECKS: tuple[Callable[[Job], Finding | None], ...] = (
+    _optimizer,
+    _outside_the_model,
+    _slow_module,
+    _memory_bound,
+    _launch_bound,
+    _communication,
+    _copies,
+)
