@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from mfu_meter.hardware.table import parse_precision
+from mfu_meter.hardware.table import Card, parse_precision
 
 # The kinds of op that differ in whether they use TF32. The first three are torch's names for their settings.
 Kernel = Literal["matmul", "conv", "rnn", "attention"]
@@ -32,6 +32,17 @@ def precision_of(dtype: torch.dtype, device: torch.device, kernel: Kernel) -> st
         return str(dtype).removeprefix("torch.")
 
 
+def precision_on_card(card: Card | None, dtype: torch.dtype, kernel: Kernel, *, allow_tf32: bool) -> str:
+    """On a card of the table, by torch's settings here. `allow_tf32` also lets matmuls use it if they do not."""
+    precision = precision_of(dtype, torch.device("meta"), kernel)
+    if precision != "fp32" or kernel == "attention":
+        return precision
+    has_tf32 = card is not None and "tf32" in card.peaks
+    # By default convolutions and RNNs use TF32, but that setting is cuDNN's.
+    follows_setting = has_tf32 and (kernel == "matmul" or (card and "NVIDIA" in card.reported_names[0]))
+    return "tf32" if allow_tf32 or (follows_setting and _is_set_to_tf32(kernel)) else "fp32"
+
+
 def _uses_tf32(device: torch.device, kernel: Kernel) -> bool:
     # Only `fp32_precision` is safe to read: the older getters raise once a program has set it.
     if kernel == "attention":  # fused kernels keep full accuracy, whatever the settings
@@ -45,5 +56,9 @@ def _uses_tf32(device: torch.device, kernel: Kernel) -> bool:
         capable = kernel == "matmul" and properties.gcnArchName.startswith("gfx942")
     else:  # TF32 came with Ampere, whose capability is 8
         capable = properties.major >= 8 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    return bool(capable and _is_set_to_tf32(kernel))
+
+
+def _is_set_to_tf32(kernel: Kernel) -> bool:
     setting = torch.backends.cuda.matmul if kernel == "matmul" else getattr(torch.backends.cudnn, kernel)
-    return bool(capable and setting.fp32_precision == "tf32")
+    return bool(setting.fp32_precision == "tf32")

@@ -79,6 +79,11 @@ WRAPPER_NAMES = (*WRAPPER_ATTRIBUTES, "_fsdp_wrapped_module", "_checkpoint_wrapp
 convolution: Callable[..., Any] = _find_or_empty("torch:ops.aten._convolution")
 int8_matmul: Callable[..., Any] = _find_or_empty("torch:ops.aten._int_mm")
 fp8_matmul: Callable[..., Any] = _find_or_empty("torch:ops.aten._scaled_mm")
+# For a ceiling ahead of a run: the attention kernels of a card, which can be called on meta tensors.
+flash_attention: Callable[..., Any] = _find_or_empty("torch:ops.aten._scaled_dot_product_flash_attention")
+efficient_attention: Callable[..., Any] = _find_or_empty(
+    "torch:ops.aten._scaled_dot_product_efficient_attention"
+)
 
 # What the meter wraps. Both `backward()` and `autograd.grad()` go through the first.
 BACKWARD = Target(torch.autograd, "_engine_run_backward")
@@ -441,7 +446,12 @@ def traced_value(tensor: torch.Tensor) -> Any:
 
 def call_traced(node: Any, arguments: list[Any]) -> Any:
     """Call the op of a node in a `torch.jit` graph, which lists keyword-only arguments with the rest."""
-    schema = torch._C.parse_schema(node.schema())
+    return call_by_schema(node.schema(), arguments)
+
+
+def call_by_schema(text: str, arguments: list[Any]) -> Any:
+    """The same, from the text of that node's schema."""
+    schema = torch._C.parse_schema(text)
     namespace, name = schema.name.split("::")
     op = getattr(getattr(getattr(torch.ops, namespace), name), schema.overload_name or "default")
     named = list(zip(schema.arguments, arguments, strict=True))

@@ -383,6 +383,16 @@ def test_the_ops_that_measure_peaks():
     assert private.int8_matmul(ones, ones).unique().tolist() == [32]
 
 
+def test_a_cards_attention_runs_on_the_meta_device():
+    x = torch.empty(1, 2, 8, 4, device="meta", requires_grad=True)
+    for result in (
+        private.flash_attention(x, x, x, 0.0, True),
+        private.efficient_attention(x, x, x, None, True),
+    ):
+        assert torch.autograd.grad(result[0].sum(), x)[0].shape == x.shape
+    assert private.call_by_schema(str(aten.add.Tensor._schema), [torch.ones(()), torch.ones(()), 3]) == 4
+
+
 def test_fake_tensors(caplog):
     logger = logging.getLogger(private.FakeTensor.__module__)
     logger.addHandler(caplog.handler)

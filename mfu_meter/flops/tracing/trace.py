@@ -1,16 +1,16 @@
 """`trace_flops`: FLOPs ahead of a run and module by module, from fvcore's tracer."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from mfu_meter.base.cleanup import Cleanup
@@ -18,7 +18,10 @@ from mfu_meter.base.problems import describe, log
 from mfu_meter.flops.batches import tensors_in
 from mfu_meter.flops.formulas import blind_spots, custom
 from mfu_meter.flops.formulas.dense import FlopCountAnalysis
+from mfu_meter.flops.tracing.ceiling import Ceiling, ceiling_of
+from mfu_meter.flops.tracing.convolutions import TracedConvolutions
 from mfu_meter.flops.tracing.handles import BACKWARD, FORWARD, Handles
+from mfu_meter.flops.tracing.program import Program, record_program
 from mfu_meter.flops.tracing.restore import restoring_state
 from mfu_meter.torch_glue import private
 from mfu_meter.torch_glue.patches import patch
@@ -43,6 +46,34 @@ class Trace:
     training: int
     by_module: Mapping[str, ModuleFlops]  # each with its submodules; the model itself is ""
     uncounted_ops: tuple[str, ...]
+    # `trace_flops` sets it on the instance. As a field, it would be in `asdict` and in comparisons.
+    _program: ClassVar[Program | None] = None
+
+    def ceiling(
+        self,
+        device: str | None = None,
+        *,
+        precision: object = None,
+        optimizer: str | None = None,
+        peak_flops: float | str | Mapping[Any, float] | None = None,
+        memory_bandwidth: float | str | None = None,
+    ) -> Ceiling:
+        """The best that forward and backward could do on a card, with an update only if `optimizer` names one."""
+        if not self.training:
+            raise ValueError("the model has no FLOPs, so it has no ceiling on its MFU")
+        if self._program is None:
+            raise RuntimeError(
+                "this trace has no record of its ops; mfu_meter.Meter gives a real step's ceiling"
+            )
+        return ceiling_of(
+            self._program,
+            self.training,
+            device,
+            precision=precision,
+            optimizer=optimizer,
+            peak_flops=peak_flops,
+            memory_bandwidth=memory_bandwidth,
+        )
 
     def table(self, depth: int = 3) -> str:
         """The modules that multiply anything, down to `depth` levels."""
@@ -87,8 +118,9 @@ def trace_flops(model: nn.Module, /, *args: Any, **kwargs: Any) -> Trace:
         tracing.callback((patches := Cleanup()).run)
         patch(patches, CheckpointFunction, "apply", _without_checkpointing, static=True)
         call.prepare()
-        analysis = FlopCountAnalysis(call, (*{*inputs, *model.parameters(), *model.buffers()},))
-        analysis.clear_op_handles().set_op_handle(**handles.by_kind())
+        recorder = _ProgramRecorder((*{*inputs, *model.parameters(), *model.buffers()},))
+        analysis = FlopCountAnalysis(call, recorder.inputs)
+        analysis.clear_op_handles().set_op_handle(**handles.by_kind(), **{"aten::clone": recorder.handle})
         analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
         try:
             counts = analysis.by_module_and_operator()
@@ -105,7 +137,27 @@ def trace_flops(model: nn.Module, /, *args: Any, **kwargs: Any) -> Trace:
             "mfu_meter: the FLOPs inside %s are not in the trace. Give a formula with mfu_meter.register_op.",
             ", ".join(uncounted),
         )
-    return Trace(*by_module[""], by_module, uncounted)
+    trace = Trace(*by_module[""], by_module, uncounted)
+    object.__setattr__(trace, "_program", recorder.program)
+    return trace
+
+
+class _ProgramRecorder:
+    """fvcore shows its graph only to the handles of ops. This is one for `clone`, with which `_Call` ends."""
+
+    def __init__(self, inputs: tuple[Tensor, ...]) -> None:
+        self.inputs = inputs
+        self.program: Program | None = None
+        self._has_tried = False
+
+    def handle(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Counter[str]:
+        if not self._has_tried:
+            self._has_tried = True
+            try:
+                self.program = record_program(outputs[0].node().owningBlock(), self.inputs)
+            except Exception:  # the FLOPs do not depend on it
+                log.debug("mfu_meter: the traced ops could not be recorded", exc_info=True)
+        return Counter()
 
 
 class _FormulaFlops(NamedTuple):
@@ -133,7 +185,7 @@ class _Call(nn.Module):
                 module.register_forward_hook(partial(self._after, name), with_kwargs=True)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with _FixConvolutionTypes():
+        with TracedConvolutions():
             result = self._call()
         return (*(output.clone() for output in tensors_in(result)), *self._kept)
 
@@ -172,21 +224,6 @@ class _Call(nn.Module):
             backward = formula.backward and trains * float(formula.backward(args, kwargs, result))
             forward = float(formula.forward(args, kwargs, result))
             self._by_formula.setdefault(name, []).append(_FormulaFlops(forward, backward))
-
-
-class _FixConvolutionTypes(TorchFunctionMode):
-    """Updates a convolution's traced result, which the tracer notes before autograd sets `requires_grad`.
-
-    Under a function mode, `nn.TransformerEncoder` also stays off its fused path for inference.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if "conv" in getattr(func, "__name__", "") and (value := private.traced_value(result)):
-            value.inferTypeFrom(result)
-            if value.node().kind() == "aten::squeeze":  # it had no batch dimension
-                next(value.node().inputs()).inferTypeFrom(result[None])
-        return result
 
 
 def _without_checkpointing(apply: Callable[..., Any]) -> Callable[..., Any]:

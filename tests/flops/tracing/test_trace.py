@@ -10,21 +10,7 @@ from torch import nn
 from mfu_meter import register_op, trace_flops
 from tests.support import lin, zoo
 from tests.support.counting import differences, job_or_skip, state_of
-
-# The others' steps are more than one pass through the model.
-ONE_PASS = [name for name in zoo.JOBS if name not in ("gan", "gradient_penalty", "lbfgs")]
-ONE_PASS.remove("checkpoint_by_hand")  # which the tracer refuses
-
-
-class Calling(nn.Module):
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
+from tests.support.tracing import ONE_PASS, Calling, RawMatmul
 
 
 @pytest.mark.parametrize("name", ONE_PASS)
@@ -88,6 +74,22 @@ def test_the_callers_mode_does_not_matter(mode):
 def test_a_model_on_the_meta_device():
     with torch.device("meta"):
         assert trace_flops(zoo.GPT(), zoo.ids(8, 4096)).training == zoo.gpt_flops(8, 4096)
+
+
+@pytest.mark.parametrize("name", [name for name in zoo.JOBS if name.startswith(("conv", "cnn"))])
+def test_convolutions_on_the_meta_device(name):
+    with torch.device("meta"):
+        job = zoo.build(name)
+    trace = trace_flops(job.model, *job.batch)
+    assert (trace.training, trace.uncounted_ops) == (job.flops, ())
+
+
+@pytest.mark.parametrize(("padding", "length"), [("same", 10), ("valid", 7), (2, 11)])
+@pytest.mark.parametrize("shape", [(1, 2, 10), (2, 10)])
+def test_each_kind_of_padding_on_the_meta_device(shape, padding, length):
+    with torch.device("meta"):
+        trace = trace_flops(nn.Conv1d(2, 3, 4, padding=padding), torch.ones(shape))
+    assert trace.training == 2 * 2 * length * 2 * 3 * 4
 
 
 def test_any_inputs_and_outputs():
@@ -184,12 +186,6 @@ def opaque(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 opaque.register_autograd(lambda ctx, gradient: (None, None))
-
-
-class RawMatmul(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        return torch.empty_like(x)
 
 
 class RawLinear(nn.Module):
