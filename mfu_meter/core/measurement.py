@@ -8,6 +8,8 @@ from threading import get_ident
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
 from mfu_meter.base.text import as_text
+from mfu_meter.core.explainer import Explainer
+from mfu_meter.core.loop_state import LoopState
 from mfu_meter.core.padding import Padding
 from mfu_meter.core.recorder import Recorder
 from mfu_meter.core.torch_listener import TorchListener
@@ -35,8 +37,11 @@ class Measurement:
         self.log = MarkLog(time, started, problems)
         self._padding = Padding()
         self.estimators = Estimators(models, options, problems, time.monotonic, self._padding.sample)
-        self.recorder = Recorder(self.log, self.estimators, options.flops_per_step, problems)
-        self._loop = self.recorder.loop
+        loop = self._loop = LoopState(thread=get_ident())
+        self.explainer = Explainer(options.explain, models, self.estimators, self.log, loop, problems)
+        self.recorder = Recorder(
+            loop, self.log, self.estimators, self.explainer, options.flops_per_step, problems
+        )
         self._options = options
         self._problems = problems
         self._time = time
@@ -45,6 +50,7 @@ class Measurement:
 
     def start(self) -> None:
         TorchListener(self.recorder).listen(self._cleanup, self._problems)
+        self.explainer.start(self._cleanup)
 
     def stop(self) -> None:
         """For any thread, and as often as need be."""
@@ -52,6 +58,7 @@ class Measurement:
         self._cleanup.add(mode_stack.remove_stopped)
         self._cleanup.add(self.log.stop)
         self._cleanup.add(self._padding.release)
+        self._cleanup.add(self.explainer.stop)
         self._cleanup.add(self.recorder.estimator.abandon)
         self._cleanup.add(setattr, self._loop, "thread", None)
         try:
@@ -59,6 +66,7 @@ class Measurement:
                 self.recorder.abandon_step()
                 self._loop.thread = None
                 self.log.catch_up(ENDING_PATIENCE_SECONDS)
+                self.explainer.catch_up()
         finally:
             self._cleanup.run()
 
@@ -66,6 +74,7 @@ class Measurement:
         """In a forked child, which must touch neither the device nor a lock that a lost thread holds."""
         self._loop.thread = None
         self.log.reset_lock()
+        self.explainer.disown()
         if counter := self.recorder.estimator.counter:
             counter.paused = True
 
@@ -77,7 +86,7 @@ class Measurement:
         """For any thread."""
         self.catch_up()
         reading, rank_info = self.log.read(), run.rank_info
-        records, peaks = self.estimators.records, self.estimators.records.peaks
+        records, peaks, sums = self.estimators.records, self.estimators.records.peaks, reading.sums
         return Details(
             run=run.name,
             launch=rank_info.launch,
@@ -105,7 +114,14 @@ class Measurement:
             memory_bandwidth=records.bandwidth and records.bandwidth.bytes_per_second,
             bandwidth_source=records.bandwidth.source if records.bandwidth else None,
             assumes_fusion=records.assumes_fusion,
-            meter_seconds=self.estimators.counting_seconds,
+            recomputes_only_attention=bool(sums.recomputed_flops)
+            and not (sums.checkpointed_flops or records.repeats_forward),
+            ops_per_step=self.explainer.ops_per_step,
+            optimizer=self.explainer.optimizers.largest,
+            profile=self.explainer.profile,
+            modules=self.explainer.modules(sums),
+            sampled_steps=self.explainer.sampled_steps,
+            meter_seconds=self.estimators.counting_seconds + self.explainer.seconds,
         )
 
     def _on_wall(self, moment: float | None) -> float | None:

@@ -1,7 +1,7 @@
 """What the meter reads off the user's models. It keeps none of them alive."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
@@ -42,7 +42,7 @@ class Models:
 
     def refresh(self) -> None:
         """Walking every module is slow, so those that own parameters are remembered."""
-        self._owners = [weakref.ref(module) for module in self._modules() if private.own_parameters(module)]
+        self._owners = [weakref.ref(module) for module in self.modules() if private.own_parameters(module)]
 
     def trainable(self) -> int:
         """A number that changes when a layer is frozen or unfrozen."""
@@ -51,6 +51,13 @@ class Models:
     def names(self) -> ModuleNames:
         return ModuleNames(self._alive())
 
+    def owner_of_any(self, tensors: Iterable[object]) -> nn.Module | None:
+        """The first model that has one of these as a parameter."""
+        wanted = set(map(id, tensors))
+        return next(
+            (each for each in self._alive() if not wanted.isdisjoint(map(id, each.parameters()))), None
+        )
+
     def largest_parameter(self) -> torch.Tensor | None:
         return max(self._parameters(), key=lambda parameter: parameter.numel(), default=None)
 
@@ -58,12 +65,12 @@ class Models:
         """Where `nn.DataParallel` runs replicas, in threads that the counter cannot see."""
         return {
             torch.device(module.src_device_obj.type, index)
-            for module in self._modules()
+            for module in self.modules()
             if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
             for index in module.device_ids
         }
 
-    def _modules(self) -> Iterator[nn.Module]:
+    def modules(self) -> Iterator[nn.Module]:
         return (module for model in self._alive() for module in model.modules())
 
     def _alive(self) -> list[nn.Module]:

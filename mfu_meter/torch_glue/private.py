@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from operator import methodcaller
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -90,10 +91,20 @@ BACKWARD = Target(torch.autograd, "_engine_run_backward")
 FETCH = Target(_find_or_empty("torch.utils.data.dataloader:_BaseDataLoaderIter"), "__next__")
 COMPILE_START = Target(_compile_callbacks, "run_start_callbacks")
 COMPILE_END = Target(_compile_callbacks, "run_end_callbacks")
+GLOBAL_HOOK_CHECK = Target(torch.nn.modules.module, "_has_any_global_hook")
 MODE_ENTRY = Target(TorchDispatchMode, "__enter__")
 # An `autograd.Function`'s node is made just before its forward runs, and one of these runs its backward.
 FUNCTION_NODE = _find_or_empty("torch.autograd.function:BackwardCFunction")
 FUNCTION_BACKWARDS = ["apply", *(["apply_boxed"] if hasattr(FUNCTION_NODE, "apply_boxed") else [])]
+
+# Every profiler of torch's passes one of these as it begins. The first also begins a schedule's warm-up.
+_profiler = _find_or_empty("torch.autograd.profiler")
+PROFILER_PREPARE = Target(_profiler, "_prepare_profiler")
+PROFILER_STARTS = (
+    Target(_profiler, "_run_on_profiler_start"),
+    Target(_find_or_empty("torch.autograd.profiler_legacy"), "_enable_profiler_legacy"),
+)
+PROFILER_STOP = Target(_profiler, "_run_on_profiler_stop")
 
 # A step is counted only if all of these are there, since a failure inside an op could not be contained.
 NEEDED_TO_COUNT = (
@@ -119,6 +130,19 @@ NEEDED_TO_COUNT = (
     "torch.utils._python_dispatch:TorchDispatchMode.ignore_compile_internals",
     "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "torch.utils._pytree:tree_leaves",
+)
+
+# Modules are timed only if all of these are there.
+NEEDED_TO_TIME = (
+    "torch._C:_autograd._get_sequence_nr",
+    "torch._C:_current_graph_task_id",
+    "torch._dynamo.eval_frame:_maybe_set_eval_frame",
+    "torch.autograd:_engine_run_backward",
+    "torch.nn:Module._wrapped_call_impl",
+    "torch.nn.modules.module:_global_forward_hooks",
+    "torch.nn.modules.module:_global_forward_hooks_always_called",
+    "torch.nn.modules.module:_global_forward_pre_hooks",
+    "torch.nn.modules.module:_has_any_global_hook",
 )
 
 # The Python frames that tell why an op is running.
@@ -183,6 +207,11 @@ def never_compiled(function: Function, *, nor_callees: bool = True) -> Function:
 
 def in_backward() -> bool:
     return backward_number() != -1
+
+
+def creates_graph(args: Sequence[Any]) -> bool:
+    """Given the arguments of `BACKWARD`: the outputs, their gradients, `retain_graph` and `create_graph`."""
+    return bool(args[3])
 
 
 def autograd_is_compiled() -> bool:
@@ -464,6 +493,74 @@ def traced_inside(node: Any) -> Any:
     return node.g("Subgraph")
 
 
+class ProfilerCalls(NamedTuple):
+    """The built-in calls that work torch's profiler, for `call_atomically`. They pass no `PROFILER_*` wrapper."""
+
+    prepare: Callable[[], object]
+    enable: Callable[[], object]
+    disable: Callable[[], Any]  # what it returns has `save(path)`
+
+
+def profiler_calls(device_type: str | None) -> ProfilerCalls:
+    """For the host's ops, and for the kernels of this type of device."""
+    settings, bindings = _profiler.profile(use_device=device_type, use_kineto=True), torch._C._autograd
+    arguments = settings.config(), settings.kineto_activities
+    return ProfilerCalls(
+        partial(bindings._prepare_profiler, *arguments),
+        partial(bindings._enable_profiler, *arguments),
+        bindings._disable_profiler,
+    )
+
+
+def profiler_flag_switch(on: bool) -> Callable[[], object]:
+    """The built-in call that sets the flag under which compiled code labels its graphs and kernels."""
+    return partial(setattr, _profiler, "_is_profiler_enabled", on)
+
+
+def is_profiling() -> bool:
+    """Whether some profiler is recording. It is False during a schedule's warm-up."""
+    return bool(_profiler._is_profiler_enabled or torch._C._autograd._profiler_enabled())
+
+
+def may_have_open_profiler() -> bool:
+    """True from when a `torch.profiler.profile` is made until the `with` block of one ends."""
+    return "ProfilerStep" in _profiler.KinetoStepTracker._step_dict
+
+
+def clear_op_observers() -> None:
+    """Remove every callback that a profiler has put on this thread's ops, or on all threads'."""
+    torch._C._autograd._clear_callbacks()  # type: ignore[attr-defined]
+
+
+def without_op_observers(action: Callable[[], Result]) -> Result:
+    """Run `action` unseen by any profiler. They see this thread again afterwards, even after a Ctrl-C."""
+    switch = torch._C._autograd._enable_record_function
+    try:
+        switch(False)
+        result = action()
+        switch(True)
+    except BaseException:
+        switch(True)
+        raise
+    return result
+
+
+def collective_launches() -> list[Target]:
+    """The methods that `torch.distributed`'s functions call. Each release adds some, so they go by signature."""
+    group = _find("torch.distributed:ProcessGroup", object)
+    return [
+        Target(group, name)
+        for name in vars(group)
+        if re.search(r"\) -> \S*\bWork$", getattr(group, name).__doc__ or "", re.MULTILINE)
+    ]
+
+
+def end_range(label: torch.profiler.record_function) -> None:
+    """End an open `record_function` now. Its own exit then does nothing."""
+    if label.record is not None:
+        torch.ops.profiler._record_function_exit._RecordFunction(label.record)
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
@@ -482,6 +579,23 @@ def own_parameters(module: torch.nn.Module) -> Collection[torch.Tensor | None]:
 def compiled_call_edge() -> Target:
     """The function that a compiled call runs as it begins, and again after it has put the dispatch keys back."""
     return Target(_find_or_empty("torch._dynamo.eval_frame"), "_maybe_set_eval_frame")
+
+
+def is_compiled_call(frame: FrameType) -> bool:
+    return frame.f_code.co_name == DYNAMO_FRAME.function and is_in_dynamo_file(frame)
+
+
+def is_in_dynamo_file(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.replace("\\", "/").endswith(DYNAMO_FILE)
+
+
+def remove_global_hooks(hooks: Collection[object]) -> None:
+    """By the hooks themselves, since a Ctrl-C can lose their handles."""
+    module = torch.nn.modules.module
+    for table in (module._global_forward_pre_hooks, module._global_forward_hooks):
+        for key in [key for key, hook in tuple(table.items()) if hook in hooks]:
+            module._global_forward_hooks_always_called.pop(key, None)
+            table.pop(key, None)
 
 
 class KeyGuard(NamedTuple):
