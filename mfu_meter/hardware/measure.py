@@ -85,7 +85,11 @@ def best_memory_rate(device: torch.device, seconds: float) -> float | None:
     try:
         buffer = torch.ones(size // 4, dtype=torch.float32, device=device)
         first, second = buffer.chunk(2)
-        kernels = [(buffer.neg_, 2 * size), (partial(first.copy_, second), size), (buffer.sum, size)]
+        kernels: list[tuple[Callable[[], object], int]] = [  # each with the bytes that it moves
+            (buffer.neg_, 2 * size),
+            (partial(first.copy_, second), size),
+            (buffer.sum, size),
+        ]
         deadline = time.perf_counter() + seconds
         best = 0.0
         while not best or time.perf_counter() < deadline:

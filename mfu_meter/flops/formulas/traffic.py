@@ -24,6 +24,7 @@ _FLEX_OPERANDS = {"higher_order::flex_attention": 3, "higher_order::flex_attenti
 _IN_PLACE_IN_BACKWARD = frozenset(
     {"aten::index_put", "aten::index_add", "aten::scatter_add", "aten::scatter"}
 )
+_CPU = torch.device("cpu")
 _SPARSE = frozenset(
     {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
 )
@@ -50,9 +51,19 @@ class _Plan(NamedTuple):
     results: int | None  # how many of the first count; None is all
 
 
-class _Access(NamedTuple):
-    tensor: Tensor
-    most_elements: float = math.inf
+class _Region(NamedTuple):
+    """Where a tensor's elements lie, and how many bytes of that count."""
+
+    memory: object  # the same for tensors that share their storage; an address would be 0 for all on meta
+    device: torch.device
+    start: int
+    end: int
+    bytes: int
+    width: int  # of one element
+
+    def at_most(self, elements: float) -> "_Region":
+        most = elements * self.width
+        return self if self.bytes <= most else self._replace(bytes=int(most))
 
 
 def bytes_moved(
@@ -67,8 +78,8 @@ def bytes_moved(
         if not writes:
             return None
         # Of a copy between the host and a device, only the device's side counts. Nor does a CPU scalar.
-        tensors = [access.tensor for access in (*writes, *reads)]
-        device = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0]).device
+        devices = [region.device for region in writes + reads]
+        device = next((each for each in devices if each != _CPU), _CPU)
         size = _bytes_of(reads, device) + _bytes_of(writes, device)
     except (
         Exception
@@ -99,91 +110,84 @@ def _plan_of(op: Any, name: str, as_in_place: bool) -> _Plan | None:
 
 def _accesses(
     plan: _Plan, name: str, named: Mapping[str, Any], result: Any
-) -> tuple[list[_Access], list[_Access]]:
+) -> tuple[list[_Region], list[_Region]]:
     """What the op reads, and what it writes."""
-    reads: list[_Access] = []
-    writes: list[_Access] = []
-    given: list[Tensor] = []
+    reads: list[_Region] = []
+    writes: list[_Region] = []
+    given, has_sparse = set(), False
     for argument, value in named.items():
         if (tensors := _tensors_in(value)) and (operand := plan.operands.get(argument)):
-            given += tensors
-            most = operand.limit(named, result) if operand.limit else math.inf
-            accesses = [_Access(tensor, most) for tensor in tensors]
-            reads += accesses if operand.is_read else ()
-            writes += accesses if operand.is_written else ()
+            for tensor in tensors:
+                region = _region_of(tensor)
+                given.add(region.memory)
+                has_sparse = has_sparse or tensor.layout in _SPARSE
+                if operand.limit:
+                    region = region.at_most(operand.limit(named, result))
+                if operand.is_read:
+                    reads.append(region)
+                if operand.is_written:
+                    writes.append(region)
     # A result that lies in an operand's memory is a view of it, or was booked as that operand.
-    taken = set(map(_memory_of, given))
-    made = [_Access(each) for each in _results(plan, named, result) if _memory_of(each) not in taken]
-    if any(tensor.layout in _SPARSE for tensor in given):  # its values say what is touched of the others
+    results = map(_region_of, _results(plan, named, result))
+    made = [region for region in results if region.bytes and region.memory not in given]
+    if has_sparse:  # its values say what is touched of the other operands
         return [], made
     if not (name.startswith("aten::") or name in FORMULAS or name in custom.OPS):
         # Another library's op may only look rows up in a table or a cache, so no operand counts for more than
         # the largest result, or without one the largest input.
-        changed = {id(access.tensor) for access in writes}
-        inputs = [access for access in reads if id(access.tensor) not in changed]
-        most = max((_elements(access.tensor) for access in made or inputs), default=0)
-        reads, writes = ([_Access(access.tensor, most) for access in each] for each in (inputs, writes))
+        inputs = [region for region in reads if region not in writes]
+        most = max((region.bytes // region.width for region in made or inputs), default=0)
+        reads, writes = ([region.at_most(most) for region in each] for each in (inputs, writes))
     return reads, writes + made
 
 
 def _results(plan: _Plan, named: Mapping[str, Any], result: Any) -> list[Tensor]:
-    results = result if isinstance(result, tuple) else (result,)
+    if not isinstance(result, tuple):
+        return [] if plan.results == 0 else _tensors_in(result)
     # Some kernels return a gradient that was not asked for, and leave it unfilled.
     wanted = named.get("output_mask") or named.get("grad_input_mask")
-    if wanted and len(wanted) == len(results):
-        results = tuple(each for each, is_wanted in zip(results, wanted, strict=True) if is_wanted)
-    return [tensor for tensor in _tensors_in(results[: plan.results]) if _elements(tensor)]
+    if wanted and len(wanted) == len(result):
+        result = [each for each, is_wanted in zip(result, wanted, strict=True) if is_wanted]
+    return _tensors_in(result[: plan.results])
 
 
 def _tensors_in(value: object) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, list | tuple) and value and not isinstance(value[0], int):
+    if isinstance(value, (list, tuple)) and value and not isinstance(value[0], int):
         return [tensor for item in value for tensor in _tensors_in(item)]
     return []
 
 
-def _has_strides(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested and not _is_wrapper(tensor)
-
-
-def _is_wrapper(tensor: Tensor) -> bool:
-    """Its shape need not be what this device holds, as with DTensor."""
-    return type(tensor) is not Tensor and private.dispatches_itself(type(tensor))
-
-
-def _memory_of(tensor: Tensor) -> object:
-    """The same for tensors that share their memory. An address would be 0 for all meta tensors."""
-    return tensor.untyped_storage() if _has_strides(tensor) else id(tensor)
-
-
-def _elements(tensor: Tensor) -> int:
-    """0 where only an op could tell."""
-    if tensor.layout in _SPARSE or _is_wrapper(tensor):
-        return 0
+def _region_of(tensor: Tensor) -> _Region:
+    kind, layout, width = type(tensor), tensor.layout, tensor.element_size()
+    # Only an op could tell what a sparse tensor stores, or what part of a DTensor is on this device.
+    if layout in _SPARSE or (kind is not Tensor and private.dispatches_itself(kind)):
+        return _Region(id(tensor), tensor.device, 0, 0, 0, width)
     if not isinstance(elements := tensor.numel(), int):
         raise TypeError("a size is symbolic")
-    return elements
+    if layout is not torch.strided or tensor.is_nested:
+        return _Region(id(tensor), tensor.device, 0, elements * width, elements * width, width)
+    distinct, span = (elements, elements) if tensor.is_contiguous() else _footprint(tensor)
+    start = int(tensor.storage_offset()) * width
+    return _Region(
+        tensor.untyped_storage(), tensor.device, start, start + span * width, distinct * width, width
+    )
 
 
-def _bytes_of(accesses: Iterable[_Access], device: torch.device) -> int:
+def _bytes_of(regions: Iterable[_Region], device: torch.device) -> int:
     """Memory counts once, however many of the operands cover it."""
-    total = 0
-    by_storage: dict[object, dict[tuple[int, int], int]] = {}  # bytes, by where a view begins and ends
-    for tensor, most_elements in accesses:
-        if tensor.device != device or not (elements := _elements(tensor)):
-            continue
-        width = tensor.element_size()
-        if not _has_strides(tensor):
-            total += int(min(elements, most_elements)) * width
-            continue
-        distinct, span = (elements, elements) if tensor.is_contiguous() else _footprint(tensor)
-        start = int(tensor.storage_offset()) * width
-        views, place = by_storage.setdefault(tensor.untyped_storage(), {}), (start, start + span * width)
-        views[place] = max(views.get(place, 0), int(min(distinct, most_elements)) * width)
-    for views in by_storage.values():
-        total += min(sum(views.values()), max(end for _, end in views) - min(views)[0])
-    return total
+    by_memory: dict[object, list[_Region]] = {}
+    for region in regions:
+        if region.bytes and region.device == device:
+            by_memory.setdefault(region.memory, []).append(region)
+    return sum(each[0].bytes if len(each) == 1 else _shared_bytes(each) for each in by_memory.values())
+
+
+def _shared_bytes(regions: Sequence[_Region]) -> int:
+    """Of views of one storage. Those that begin and end together are taken to be the same elements."""
+    distinct = {(region.start, region.end): region.bytes for region in regions}
+    return min(sum(distinct.values()), max(end for _, end in distinct) - min(distinct)[0])
 
 
 def _footprint(tensor: Tensor) -> tuple[int, int]:
