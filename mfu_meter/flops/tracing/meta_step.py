@@ -133,6 +133,8 @@ class _Interpreter:
                 arguments = private.tree_map(lambda value: self._cast(value, dtype), arguments)
         if op.name == "aten::scaled_dot_product_attention" and arguments[0].dim() == 4:
             return _fused_attention(*arguments[:4], is_causal=arguments[5])
+        if op.name.startswith("aten::index_put") and any(map(_is_mask, arguments[1])):
+            raise ValueError("its backward needs the mask's values")
         if op.name == "aten::dropout" and arguments[2] and 0 < arguments[1] < 1:
             return torch.native_dropout(*arguments)[0]
         return private.call_by_schema(op.schema, arguments)
@@ -152,12 +154,13 @@ class _Interpreter:
         known = (each for each in private.tree_leaves(op.arguments) if isinstance(each, Variable))
         operands = tensors_of([self.values.get(each.number) for each in known])
         results = {each.number: each.type for each in op.results if each.type}
-        if op.name.endswith("_") and operands:  # in place, and perhaps on a few elements only
+        is_in_place = op.name.endswith("_") and bool(operands)  # and perhaps on a few elements only
+        if is_in_place and not (torch.is_grad_enabled() and any(each.requires_grad for each in operands[1:])):
             self.values.update(dict.fromkeys(results, operands[0]))
             return
         made = _Opaque.apply(self, list(results.values()), *operands)
         self.values.update(zip(results, made, strict=True))
-        if "(a" not in op.schema.rpartition("->")[2]:  # `-> Tensor(a)` is a view
+        if "(a" not in op.schema.rpartition("->")[2]:  # `-> Tensor(a)` is a view, or the operand itself
             largest = max(tensor.nbytes for tensor in made)
             read = sum(min(tensor.nbytes, largest) for tensor in set(operands))
             self.opaque_bytes += read + sum(tensor.nbytes for tensor in made)
@@ -201,6 +204,10 @@ def _fused_attention(
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     bias = None if bias is None else bias.expand(*query.shape[:-1], key.size(-2))
     return private.efficient_attention(query, key, value, bias, True, 0.0, is_causal)[0]
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype == torch.bool
 
 
 def _last_of(outputs: Sequence[object]) -> list[Tensor]:

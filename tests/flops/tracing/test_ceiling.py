@@ -141,6 +141,18 @@ def test_an_op_that_needs_values_keeps_its_traced_shape_and_its_gradient():
     assert trace_flops(model, x).ceiling(**GIVEN).bytes_moved == forward + backward
 
 
+def test_a_gradient_passes_through_an_assignment_by_mask():
+    def forward(self, x):
+        text = torch.zeros(8, 1000)
+        text[torch.arange(8) < 2] = self.layer(x)
+        return text
+
+    trace = trace_flops(Calling(forward, layer=nn.Linear(1000, 1000)), torch.ones(2, 1000))
+    assert trace.ceiling(**GIVEN).bytes_moved == approx(
+        2 * 4 * 1000**2, rel=0.03
+    )  # the weight and its gradient
+
+
 def test_a_kernel_of_the_users_own_takes_the_time_of_its_formula():
     register_op(RawMatmul, lambda args, kwargs, result: 1e9, backward=2)
     model = Calling(lambda self, x: RawMatmul.apply(x, self.weight), weight=nn.Parameter(torch.ones(4, 4)))
