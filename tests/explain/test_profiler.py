@@ -43,7 +43,7 @@ logged.wait()
 """
 
 
-def test_an_unedited_script_on_two_ranks_shows_which_one_waits():
+def test_an_unedited_script_gets_a_profile_on_each_of_two_ranks():
     Path("train.py").write_text(DDP_SCRIPT)
     flags = ("--explain", "profile", "--run-dir", "run", "--peak-flops", "1e12")
     result = torchrun("-m", "mfu_meter", "run", *flags, "train.py", env=UNMAPPING)
