@@ -8,6 +8,7 @@ import atexit
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -53,7 +54,6 @@ class Capture:
         self._lock = threading.RLock()  # keeps other threads' profilers out while this one begins or ends
         self._installed = Cleanup()
         self._recording: set[bool] = set()  # empty or not, so that a built-in can switch it
-        self._ended = threading.Event()
         self._ranges: WeakSet[torch.profiler.record_function] = WeakSet()
         self._is_ending = False
         self._deliver: Callable[[Any], None] | None = None
@@ -185,7 +185,6 @@ class Capture:
         self._installed.run()
         if _under_way.get("capture") is self:
             _under_way.clear()
-        self._ended.set()
 
     def _wait_for_device(self) -> None:
         if self._device.type != "cpu":
@@ -196,7 +195,10 @@ class Capture:
         with self._problems.guard("making way for another profiler"):
             self._make_way(TORCH_PROFILER)
             if not (self.is_on_this_thread or private.in_backward() or self._is_cancelled):
-                self._ended.wait(_HANDOVER_SECONDS)
+                # Not an Event, whose `set` can deadlock if a signal's handler closes the meter inside it.
+                deadline = time.monotonic() + _HANDOVER_SECONDS
+                while _under_way.get("capture") is self and time.monotonic() < deadline:
+                    time.sleep(0.005)
 
     @never_compiled
     def _before_other_prepares(self, call: Call) -> None:

@@ -17,7 +17,7 @@ from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems, describe
 from mfu_meter.explain.capture import Capture, can_switch_profiler
 from mfu_meter.explain.traces import profile_of
-from mfu_meter.torch_glue.private import never_compiled
+from mfu_meter.torch_glue.private import NEEDED_TO_PROFILE, moved, never_compiled
 
 # Above the JSON of `capture.MOST_NODES` nodes. This catches steps that run many ops without a gradient.
 _MOST_TRACE_BYTES = 256 * 2**20
@@ -93,6 +93,8 @@ class LiveProfiler:
         traced = {activity.name.lower() for activity in torch.profiler.supported_activities()}
         if device.type not in traced or not torch.profiler.kineto_available():
             self._give_up(f"this torch's profiler cannot trace a device of the type {device.type!r}.")
+        elif name := moved(NEEDED_TO_PROFILE):
+            self._give_up(f"this version of torch has no {name}.")
         elif can_switch_profiler(device):
             self._has_device = device.type != "cpu"
             self._capture = Capture(device, self._problems, self._give_up)

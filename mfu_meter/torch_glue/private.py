@@ -105,6 +105,13 @@ PROFILER_STARTS = (
     Target(_find_or_empty("torch.autograd.profiler_legacy"), "_enable_profiler_legacy"),
 )
 PROFILER_STOP = Target(_profiler, "_run_on_profiler_stop")
+_profiler_bindings = _find_or_empty("torch._C:_autograd")
+# What a capture first uses once it is under way, when a failure would be the user's or leave it recording.
+NEEDED_TO_PROFILE = (
+    "torch._C:_autograd._clear_callbacks",
+    "torch._C:_autograd._enable_record_function",
+    "torch:ops.profiler._record_function_exit._RecordFunction",
+)
 
 # A step is counted only if all of these are there, since a failure inside an op could not be contained.
 NEEDED_TO_COUNT = (
@@ -503,12 +510,12 @@ class ProfilerCalls(NamedTuple):
 
 def profiler_calls(device_type: str | None) -> ProfilerCalls:
     """For the host's ops, and for the kernels of this type of device."""
-    settings, bindings = _profiler.profile(use_device=device_type, use_kineto=True), torch._C._autograd
+    settings = _profiler.profile(use_device=device_type, use_kineto=True)
     arguments = settings.config(), settings.kineto_activities
     return ProfilerCalls(
-        partial(bindings._prepare_profiler, *arguments),
-        partial(bindings._enable_profiler, *arguments),
-        bindings._disable_profiler,
+        partial(_profiler_bindings._prepare_profiler, *arguments),
+        partial(_profiler_bindings._enable_profiler, *arguments),
+        _profiler_bindings._disable_profiler,
     )
 
 
@@ -519,7 +526,7 @@ def profiler_flag_switch(on: bool) -> Callable[[], object]:
 
 def is_profiling() -> bool:
     """Whether some profiler is recording. It is False during a schedule's warm-up."""
-    return bool(_profiler._is_profiler_enabled or torch._C._autograd._profiler_enabled())
+    return bool(_profiler._is_profiler_enabled or _profiler_bindings._profiler_enabled())
 
 
 def may_have_open_profiler() -> bool:
@@ -529,12 +536,12 @@ def may_have_open_profiler() -> bool:
 
 def clear_op_observers() -> None:
     """Remove every callback that a profiler has put on this thread's ops, or on all threads'."""
-    torch._C._autograd._clear_callbacks()  # type: ignore[attr-defined]
+    _profiler_bindings._clear_callbacks()
 
 
 def without_op_observers(action: Callable[[], Result]) -> Result:
     """Run `action` unseen by any profiler. They see this thread again afterwards, even after a Ctrl-C."""
-    switch = torch._C._autograd._enable_record_function
+    switch = _profiler_bindings._enable_record_function
     try:
         switch(False)
         result = action()

@@ -518,6 +518,12 @@ def the_size_of_the_trace_is_bounded():
 
 
 @case
+def a_torch_that_has_moved_a_name_gets_no_profile():
+    del torch._C._autograd._enable_record_function
+    Run().has_given_up("has no torch._C._autograd._enable_record_function")
+
+
+@case
 def a_device_that_is_not_traced_gets_no_profile():
     run = Run()
     assert not run.live.start(torch.device("meta"))

@@ -545,7 +545,7 @@ def test_what_is_read_off_a_traced_graph():
 
 def test_the_profiler_by_its_built_ins():
     calls, label = private.profiler_calls(None), torch.profiler.record_function("label")
-    assert not private.is_profiling()
+    assert private.moved(private.NEEDED_TO_PROFILE) is None and not private.is_profiling()
     private.call_atomically(calls.prepare, calls.enable)
     with label:
         is_seen = private.is_profiling()
