@@ -20,6 +20,18 @@ from tests.support.installed import differences_from, dispatcher, hooks_on, inst
 from tests.support.lin import FORWARD, LIN, layer, rows
 
 PACKAGE = str(Path(mfu_meter.__file__).parent)
+SAMPLING_FILES = {
+    f"{name}.py"
+    for name in [
+        "explainer",
+        "module_sampler",
+        "module_timer",
+        "module_calls",
+        "node_rows",
+        "laps",
+        "recorder",
+    ]
+}
 
 
 def is_entering_a_guard(frame):
@@ -115,6 +127,28 @@ def test_in_a_counted_step(way, some):
         assert figures.model_flops - earlier.model_flops == 2 * (LIN + FORWARD) or not figures.flops_exact, (
             target
         )
+        loop.meter.close()
+        assert differences_from(before) == [], target
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("way", ["Meter", "attach"])
+def test_in_a_step_that_is_timed_by_module(way, some):
+    def warm_loop():
+        (loop := Loop(way)).steps()
+        return loop
+
+    with (first := warm_loop()).meter:
+        targets = [each for each in targets_in(first.steps) if each[0][0] in SAMPLING_FILES]
+    assert len(targets) > 200
+    before = installed()
+    for target in some(targets):
+        loop = warm_loop()
+        Interrupt(target).during(loop.steps)
+        earlier = loop.meter.snapshot()
+        loop.steps(4)
+        assert loop.meter.snapshot().steps - earlier.steps >= 4, target
+        assert installed()["module hooks"] == [0, 0, 0], target
         loop.meter.close()
         assert differences_from(before) == [], target
 

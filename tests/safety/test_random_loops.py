@@ -24,7 +24,7 @@ def run(way, plan, enabled):
 def test_random_loops(way, request, monkeypatch):
     monkeypatch.setenv("MFU_METER_PEAK_FLOPS", "1e12")
     loops = int(request.config.getoption("--loops") * (TRAINERS_SHARE if "Callback" in way else 1))
-    exact = 0
+    exact = sampled = 0
     for seed in range(loops):
         plan = Plan.of(seed)
         _, unmetered, _ = run(way, plan, False)
@@ -36,5 +36,7 @@ def test_random_loops(way, request, monkeypatch):
         assert (figures.steps, figures.samples) == (plan.epochs * len(plan.sizes), plan.rows), about
         assert figures.model_flops == pytest.approx(plan.flops, rel=1e-9) or not figures.flops_exact, about
         exact += figures.flops_exact
+        sampled += any(row.backward_seconds for row in figures.modules.values())
     print(f"{way}: {exact} of {loops} loops were counted exactly")
     assert exact >= 0.9 * loops  # calling everything inexact is no way to pass
+    assert sampled >= 0.7 * loops  # the shortest loops end before a step is timed by module

@@ -24,11 +24,16 @@ def installed():
         *(private.PROFILER_PREPARE, *private.PROFILER_STARTS, private.PROFILER_STOP),
         (torch.profiler.record_function, "__enter__"),
         (torch.distributed.ProcessGroup, "allreduce"),
+        private.GLOBAL_HOOK_CHECK,
     ]
     return {
         **{f"{owner!r}.{name}": vars(owner).get(name) for owner, name in places},
         **dispatcher(),
         "profiling": private.is_profiling(),
+        "module hooks": [
+            len(getattr(torch.nn.modules.module, f"_global_forward_{name}"))
+            for name in ("pre_hooks", "hooks", "hooks_always_called")
+        ],
         "optimizer hooks": len(
             optimizer._global_optimizer_pre_hooks | optimizer._global_optimizer_post_hooks
         ),

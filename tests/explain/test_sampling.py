@@ -1,0 +1,153 @@
+"""Which steps are sampled, what that costs, and that a sampled step runs as it would have."""
+
+import copy
+import pickle
+import sys
+import threading
+
+import pytest
+import torch
+from pytest import approx
+from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from mfu_meter import Meter
+from mfu_meter.explain.module_timer import ModuleTimer
+from tests.support.compiling import Backend
+from tests.support.counting import bits_of
+from tests.support.installed import differences_from, installed
+from tests.support.lin import layer, rows
+from tests.support.towers import STEP, Tower, batch, times_of, train
+
+
+def sampled_in(steps, clock, hook_seconds=0.0, **options):
+    """The numbers of the steps of 10 ms that had hooks. Each hook of a module takes `hook_seconds`."""
+    model, sampled = nn.Identity(), []
+    with Meter(model, peak_flops=1e9, flops_per_step=1e6, **options) as meter:
+        for number in range(1, steps + 1):
+            with meter.step():
+                if _global_forward_hooks:
+                    sampled.append(number)
+                    meter._core._measurement.explainer._sampler.timer.hook_seconds += hook_seconds
+                    clock.sleep(hook_seconds)
+                clock.sleep(0.01)
+            assert not _global_forward_hooks and not _global_forward_pre_hooks
+    return sampled, meter.snapshot()
+
+
+def test_a_short_run_is_sampled_once_for_each_doubling(clock):
+    sampled, _ = sampled_in(1023, clock)
+    assert [number.bit_length() for number in sampled] == list(range(2, 11))
+
+
+def test_in_a_long_run_costly_samples_take_under_a_thousandth_and_leave_the_speed_alone(clock):
+    sampled, figures = sampled_in(100_000, clock, hook_seconds=0.02)
+    late = [number for number in sampled if number > 30_000]
+    assert late and len(late) * 0.02 < 0.001 * 70_000 * 0.01
+    assert figures.mfu == approx(0.1) and figures.meter_seconds >= 0.02 * len(sampled)
+
+
+def test_off_samples_nothing(clock):
+    assert sampled_in(40, clock, explain="off")[0] == []
+
+
+def test_an_encoder_layer_keeps_its_fused_path():
+    def outputs(enabled):
+        torch.manual_seed(0)
+        model = nn.ModuleList([nn.TransformerEncoderLayer(64, 4, batch_first=True).eval(), layer()])
+        with Meter(model, peak_flops=1e9, enabled=enabled) as meter:
+            for _ in range(6):
+                with meter.step(x := torch.randn(2, 8, 64)):
+                    with torch.no_grad():
+                        features = model[0](x)
+                    model[1](features).sum().backward()
+                yield bits_of(features)
+
+    assert list(outputs(True)) == list(outputs(False))
+
+
+def test_copies_and_pickles_that_are_made_in_a_sampled_step_are_clean():
+    model, made = nn.Sequential(nn.LSTM(16, 16)), set()
+
+    def keep(meter):
+        model.zero_grad()
+        made.add(pickle.dumps([sorted(vars(each)) for each in copy.deepcopy(model).modules()]))
+        assert b"mfu_meter" not in pickle.dumps(model)
+
+    train(model, run=lambda x: model(x)[0], between=keep)
+    assert len(made) == 1
+
+
+@pytest.mark.parametrize("way", ["Meter", "attach"])
+def test_a_model_with_hooks_of_its_own_compiles_no_more_often(way):
+    def graphs(**options):
+        torch.compiler.reset()
+        model, backend = Tower(), Backend()
+        model.head.register_forward_hook(lambda module, args, output: output * 2)
+        model.blocks[0] = torch.compile(model.blocks[0], backend=backend)
+        compiled, sizes = torch.compile(model, backend=backend), iter([8, 8, 6, 6, 5, 8, 8, 8, 8, 8, 8, 8])
+        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+            train(compiled, way=way, run=lambda x: compiled(x[: next(sizes)]), **options)
+        return backend.graphs
+
+    assert graphs() == graphs(explain="off")
+
+
+def test_compiled_code_in_another_thread_meets_no_hook():
+    seen = []
+
+    @torch.compile(backend="eager")
+    def helper(x):
+        return torch.compiler.disable(lambda: seen.append(len(_global_forward_hooks)))(), x + 1
+
+    def in_a_thread(meter):
+        (thread := threading.Thread(target=helper, args=(torch.ones(1),))).start()
+        thread.join()
+
+    train(Tower(), between=in_a_thread)
+    assert seen == [0] * 12
+
+
+def test_compiled_autograd_compiles_no_more_often():
+    def graphs(**options):
+        torch.compiler.reset()
+        backend = Backend("eager")
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend)):
+            train(Tower(), steps=6, **options)
+        return backend.graphs
+
+    assert graphs() == graphs(explain="off")
+
+
+def test_a_step_that_raises_leaves_no_hook(clock):
+    model, before = Tower(clock.sleep, norm=(1, 2)), installed()
+    with Meter(model, peak_flops=1e9) as meter:
+        for number in range(1, 13):
+            try:
+                with meter.step(x := batch()):
+                    model(x[:, : 16 - (number == 3)]).sum().backward()
+            except RuntimeError:
+                assert not _global_forward_hooks
+    assert times_of(meter) == {"blocks.*.norm": (3, 6)} and differences_from(before) == []
+
+
+def test_a_graph_that_outlives_its_step_keeps_no_hook():
+    model, calls = layer(), []
+    with Meter(model, peak_flops=1e9) as meter:
+        for _ in range(3):
+            with meter.step(x := rows()):
+                (loss := model(x).sum()).backward(retain_graph=True)
+        sys.setprofile(lambda frame, event, argument: calls.append(frame.f_code.co_filename))
+        loss.backward()
+        sys.setprofile(None)
+    assert calls and not any("module_timer" in name for name in calls)
+
+
+@pytest.mark.parametrize("method", ["start", "_before_module", "_hook_nodes", "finish"])
+def test_a_failure_of_the_timer_is_one_warning_and_training_goes_on(monkeypatch, warnings, method):
+    monkeypatch.setattr(ModuleTimer, method, lambda *args, **kwargs: 1 / 0)
+    before = installed()
+    figures = train(Tower(), strict=False).snapshot()
+    assert (figures.steps, figures.model_flops, figures.flops_exact) == (12, 12 * STEP, True)
+    assert len(warnings()) == 1 and "timing modules" in warnings()[0]
+    assert figures.modules["head"].forward_seconds is None and differences_from(before) == []
