@@ -26,9 +26,6 @@ from mfu_meter.torch_glue import private
 # A sampled step whose hooks took more than this share of it is not timed. Torch's own handling of hooks about
 # doubles that, so one that is timed reads at most about 2% slow.
 _HARMLESS_SHARE = 0.01
-_PROFILED_SECONDS = (
-    1e-9  # what the profiler adds to a step is not known; any amount keeps it from being timed
-)
 _READING_SECONDS = (
     20  # the most that closing waits for a trace; the largest that is allowed takes about this long
 )
@@ -60,13 +57,14 @@ class Explainer:
         self._loop = loop
         self._problems = problems
         self._can_time = self._is_on and not private.moved(private.NEEDED_TO_TIME)
-        self._began = 0.0  # the sampled step, on the host's clock
+        self._began = 0.0  # the sampled or profiled step, on the host's clock
+        self._is_profiling = False  # the open step began during a capture, or while its trace was being read
         self._table: tuple[object, object, list[ModuleRow]] = ((), (), [])  # with what it was made from
         self._seconds = 0.0
 
     @property
     def next_step(self) -> float:
-        if self._profiled and not self._profiled.is_done:
+        if self._profiled and (not self._profiled.is_done or self._profiled.profiler.is_reading):
             return 0
         return self._sampler.next_step if self._can_time else math.inf
 
@@ -87,6 +85,9 @@ class Explainer:
             self._log.mark(ASIDE, None)
             profiled.begin_step(number, self._device, is_counted=is_counted)
             self._log.mark(self._loop.phase, None)
+        if profiled:
+            self._is_profiling = profiled.profiler.is_running or profiled.profiler.is_reading
+            self._began = self._log.now()
         self._aside(lambda: sampler.collect(number), is_brief=True)
         if (
             self._can_time
@@ -102,7 +103,9 @@ class Explainer:
         timer = self._sampler.timer
         if self._profiled and self._is_profiling:
             self._profiled.end_step()
-            return replace(finish(), counting_seconds=_PROFILED_SECONDS)
+            self._is_profiling = False
+            # How much of the step was the profiler's is not known. Any amount keeps it from being timed.
+            return replace(finish(), counting_seconds=max(self._log.now() - self._began, 1e-9))
         if timer is None:
             return finish()
         is_good = False
@@ -185,10 +188,6 @@ class Explainer:
             self._table = counts, samples, rows
         update = update_row(traffic.update, sums, is_timed=bool(samples))
         return (*rows, update) if update else tuple(rows)
-
-    @property
-    def _is_profiling(self) -> bool:
-        return self._profiled is not None and self._profiled.profiler.is_running
 
     @property
     def _device(self) -> torch.device | None:

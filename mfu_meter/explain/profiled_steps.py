@@ -40,7 +40,9 @@ class ProfiledSteps:
             if is_due and not is_counted and not self.is_done and device is not None:
                 self._steps, self._captures = 0, self._captures + 1
                 self.profiler.start(device)
-        elif self._steps >= (_FEWEST_STEPS if follows_update else _MOST_STEPS):
+        elif self._steps >= _MOST_STEPS or (
+            follows_update and (self._steps >= _FEWEST_STEPS or not self.profiler.has_room)
+        ):
             self._stop()
         elif is_counted:
             self.profiler.abandon()

@@ -1,14 +1,18 @@
 """`explain="profile"`: the real profiler on a few steps, which on a GPU is CUPTI."""
 
+import threading
 import time
 
 import pytest
 import torch
 from pytest import approx
 
+from mfu_meter import Meter
+from mfu_meter.explain import profiler
 from tests.gpu.comparison import assert_counted, compiled, open_meter, sgd_step
 from tests.gpu.models import MLP, mlp, rows
 from tests.support.counting import step_of
+from tests.support.lin import LIN, Loop
 
 STEPS = 12
 each_way = pytest.mark.parametrize("way", ["meter", "attach"])
@@ -80,3 +84,14 @@ def test_how_much_slower_launches_are_after_a_capture(record_property):
     record_property("step before", f"{before * 1e6:.0f} us")
     record_property("step after", f"{after * 1e6:.0f} us")
     assert meter._core.details().profile.has_device
+
+
+def test_steps_are_not_timed_while_the_trace_is_read(clock, monkeypatch):
+    may_finish, read = threading.Event(), profiler.profile_of
+    monkeypatch.setattr(profiler, "profile_of", lambda path: may_finish.wait() and read(path))
+    loop = Loop(clock)
+    with Meter(loop.model, explain="profile", peak_flops=LIN / 0.4 * 10) as meter:
+        loop.steps(meter, 4, seconds=0.1)
+        loop.steps(meter, 3 + 4, seconds=0.2)  # three are captured, and four share the GIL with the reader
+        may_finish.set()
+    assert meter.snapshot().mfu == approx(0.4)
