@@ -26,9 +26,8 @@ from mfu_meter.torch_glue import private
 # A sampled step whose hooks took more than this share of it is not timed. Torch's own handling of hooks about
 # doubles that, so one that is timed reads at most about 2% slow.
 _HARMLESS_SHARE = 0.01
-_READING_SECONDS = (
-    20  # the most that closing waits for a trace; the largest that is allowed takes about this long
-)
+# The most that closing waits for a trace to be read. The largest that is allowed takes about this long.
+_READING_SECONDS = 20
 
 
 class Explainer:
@@ -81,6 +80,8 @@ class Explainer:
     def begin_step(self, kind: str, *, is_counted: bool) -> None:
         number, sampler, profiled = self._loop.steps_begun, self._sampler, self._profiled
         sampler.abandon()  # an interrupt may have come as the last one ended
+        if profiled and self._records.has_functional_collectives and self._device == torch.device("cpu"):
+            profiled.avoid_gloo_crash()
         if profiled and not profiled.is_done:
             self._log.mark(ASIDE, None)
             profiled.begin_step(number, self._device, is_counted=is_counted)

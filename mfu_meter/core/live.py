@@ -61,7 +61,7 @@ class LiveCore:
         self._last_exit: tuple[int, Ending] | None = None  # after how many steps, and how
         self._final: Details | None = None  # once it is closed
         recorder = self._recorder = self._measurement.recorder
-        recorder.before_first_step = self._resolve_resume
+        recorder.before_first_step = self._before_first_step
         recorder.checkpoints.when_saved = self._storage.checkpoint_saved
         self.loop = recorder.loop
         # These run in every step, so they are the recorder's own methods, with no call in between.
@@ -158,6 +158,10 @@ class LiveCore:
         with self.problems.guard("loading the meter's state"):
             if self._storage.load_state_dict(data):
                 self._resolve_resume()
+
+    def _before_first_step(self) -> None:
+        self._resolve_resume()
+        self._measurement.before_first_step()
 
     def _resolve_resume(self) -> None:
         with self.problems.guard("working out what the run continues"):

@@ -14,6 +14,7 @@ from mfu_meter.core.padding import Padding
 from mfu_meter.core.recorder import Recorder
 from mfu_meter.core.torch_listener import TorchListener
 from mfu_meter.flops.estimating.estimators import Estimators
+from mfu_meter.flops.meta_attention import fused_on_meta
 from mfu_meter.flops.models import Models
 from mfu_meter.goodput.run import Run
 from mfu_meter.hardware.peak import main_precision
@@ -42,6 +43,7 @@ class Measurement:
         self.recorder = Recorder(
             loop, self.log, self.estimators, self.explainer, options.flops_per_step, problems
         )
+        self._models = models
         self._options = options
         self._problems = problems
         self._time = time
@@ -51,6 +53,12 @@ class Measurement:
     def start(self) -> None:
         TorchListener(self.recorder).listen(self._cleanup, self._problems)
         self.explainer.start(self._cleanup)
+
+    def before_first_step(self) -> None:
+        """Not at `start`, since a model may be built on the meta device and then moved."""
+        with self._problems.guard("fusing attention on the meta device"):
+            if self._models.are_on_meta:
+                fused_on_meta.use(self._cleanup, self)
 
     def stop(self) -> None:
         """For any thread, and as often as need be."""

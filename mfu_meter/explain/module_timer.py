@@ -63,7 +63,11 @@ class ModuleTimer:
         """If this raises, `stop` still undoes the part that was done."""
         until = self._cleanup
         until.add(self._unhook_modules.run)
-        events.backward.listen(until, self._hook(self._before_backward), self._hook(self._after_backward))
+        try:
+            events.backward.listen(until, self._hook(self._before_backward), self._hook(self._after_backward))
+        except AttributeError:  # torch's internals have moved, and the meter has warned of that
+            self.is_void = True
+            return
         events.updates.use(until, self._hook(self.note_update))
         graphs.runs.use(until, self._hook(self._before_graph))
         module_calls.compiled_calls.use(until, self._at_compiled_call)

@@ -47,6 +47,13 @@ class ProfiledSteps:
         elif is_counted:
             self.profiler.abandon()
 
+    def avoid_gloo_crash(self) -> None:
+        """Gloo notes a collective's end in the recording that saw it begin, even if that has been freed."""
+        if not self._captures:
+            self.profiler.give_up(
+                "the steps use functional collectives, which can crash a profiler on a CPU."
+            )
+
     def end_step(self) -> None:
         self._steps += 1
 
@@ -62,7 +69,7 @@ class ProfiledSteps:
         self.profiler.wait(seconds)
         if not self._has_trace and not self.profiler.has_given_up:
             cause = (
-                "compiling, evaluation or the like fell inside each capture"
+                "each capture was cut short, as by compiling, evaluation or the run's end"
                 if self._captures
                 else f"the run ended before step {_FIRST_STEP}, or before its first update"
             )

@@ -87,17 +87,17 @@ class LiveProfiler:
             return
         self._reader.join(seconds)
         if self._reader.is_alive():
-            self._give_up(f"its trace had not been read {seconds:g} s after the run ended.")
+            self.give_up(f"its trace had not been read {seconds:g} s after the run ended.")
 
     def _begin(self, device: torch.device) -> None:
         traced = {activity.name.lower() for activity in torch.profiler.supported_activities()}
         if device.type not in traced or not torch.profiler.kineto_available():
-            self._give_up(f"this torch's profiler cannot trace a device of the type {device.type!r}.")
+            self.give_up(f"this torch's profiler cannot trace a device of the type {device.type!r}.")
         elif name := moved(NEEDED_TO_PROFILE):
-            self._give_up(f"this version of torch has no {name}.")
+            self.give_up(f"this version of torch has no {name}.")
         elif can_switch_profiler(device):
             self._has_device = device.type != "cpu"
-            self._capture = Capture(device, self._problems, self._give_up)
+            self._capture = Capture(device, self._problems, self.give_up)
             if not self._is_closed:  # `_close` either sees the capture, or has been seen here
                 self._capture.begin()
 
@@ -114,7 +114,7 @@ class LiveProfiler:
             self._problems.failed(doing, error)
         self._switching_seconds += time.perf_counter() - began
 
-    def _give_up(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
         self.has_given_up = True
         self._problems.warn(f"{_NO_PROFILE} {reason}", key=_NO_PROFILE)
 
@@ -136,7 +136,7 @@ class LiveProfiler:
             )
         else:
             if self._has_device and not profile.has_device:
-                self._give_up(
+                self.give_up(
                     "the profiler saw no kernel on the device. With KINETO_LOG_LEVEL=2, torch says why."
                 )
             else:

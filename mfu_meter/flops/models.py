@@ -37,6 +37,10 @@ class Models:
     def are_alive(self) -> bool:
         return bool(self._alive())
 
+    @property
+    def are_on_meta(self) -> bool:
+        return {each.device.type for model in self._alive() for each in model.parameters()} == {"meta"}
+
     def include_any_of(self, models: list[nn.Module]) -> bool:
         return any(model is own for own in self._alive() for model in models)
 

@@ -135,33 +135,35 @@ def _memory_bound(job: Job) -> Finding | None:
 
 
 def _launch_bound(job: Job) -> Finding | None:
-    profiles, profiled, ops = profiles_of(job), profiled_shares(job), job.first.ops_per_step or 0
+    """Without a profile, the sign of it is many ops that are each about as quick as their launch."""
+    ops, floor = job.first.ops_per_step or 0, job.floor_share
     passes = 1 - job.optimizer_share - _share_outside(job)
-    seconds, floor = passes * (job.step_seconds or 0), job.floor_share
-    # Time that ops this many could not have filled has another cause, such as a wait or one slow op.
-    if ops < _FEWEST_OPS or seconds > ops * _LAUNCH_SECONDS:
+    seconds = passes * (job.step_seconds or 0)
+    if ops < _FEWEST_OPS or seconds > ops * _LAUNCH_SECONDS or job.uncounted_ops:
         return None
-    if profiled is not None and profiles[0].has_device:
-        share = min(profiled.idle, passes)
+    if (share := _idle_share(job)) is not None:
         evidence = f"The device idles for {_of_each_step(job, share)}, while the host launches {ops:,} ops."
-    elif floor is not None and floor < _LAUNCH_FLOOR_SHARE and not job.uncounted_ops:
+    elif floor is not None and floor < _LAUNCH_FLOOR_SHARE:
         share = passes * (1 - floor)
         evidence = (
             f"Forward and backward run {ops:,} ops, which take {1e6 * seconds / ops:.0f} us on average: about what "
             "it costs to issue one."
         )
-    else:
+    if share is None or not _is_large(job, share):
         return None
-    if not _is_large(job, share):
+    action = next_action(LAUNCH_BOUND, has_device=not str(job.first.device).startswith("CPU"))
+    title = "Steps are bound by launching small ops"
+    return Finding("launch_bound", title, evidence + _naming_a_module(job), _of_wall(job, share), action)
+
+
+def _idle_device(job: Job) -> Finding | None:
+    """What a profile shows where no other finding accounts for it, as between the kernels of a compiled model."""
+    share = _idle_share(job)
+    if share is None or not _is_large(job, share) or _launch_bound(job) or _slow_module(job):
         return None
-    has_device = profiles[0].has_device if profiles else bool(job.first.gpu_uuid)
-    return Finding(
-        "launch_bound",
-        "Steps are bound by launching small ops",
-        evidence + _naming_a_module(job),
-        _of_wall(job, share),
-        next_action(LAUNCH_BOUND, has_device=has_device),
-    )
+    evidence = f"Inside the model, it idles for {_of_each_step(job, share)}."
+    title, action = "The device waits for the host", next_action(LAUNCH_BOUND)
+    return Finding("launch_bound", title, evidence, _of_wall(job, share), action)
 
 
 def _communication(job: Job) -> Finding | None:
@@ -223,6 +225,14 @@ def _share_outside(job: Job) -> float:
     return sum(line.time_share or 0 for line in job.module_lines if line.row.key in (OUTSIDE, GRADIENT_SYNC))
 
 
+def _idle_share(job: Job) -> float | None:
+    """Of a step, in which a profile shows an accelerator idle. Time outside the model has its own finding."""
+    profiled = profiled_shares(job)
+    if profiled is None or not profiles_of(job)[0].has_device:
+        return None
+    return max(profiled.idle * (1 - job.optimizer_share) - _share_outside(job), 0)
+
+
 def _naming_a_module(job: Job) -> str:
     line = costliest_module(job)
     return f" `{line.label}` takes {shares_of(line)}." if line and line.excess_share >= LARGE_SHARE else ""
@@ -234,6 +244,7 @@ _CHECKS: tuple[Callable[[Job], Finding | None], ...] = (
     _slow_module,
     _memory_bound,
     _launch_bound,
+    _idle_device,
     _communication,
     _copies,
 )

@@ -40,18 +40,18 @@ class RooflinePlot(NamedTuple):
 
 def roofline_plot(job: Job) -> RooflinePlot | None:
     """Both axes are logarithmic, so a module without FLOPs has no point. None if there is nothing to draw."""
-    sums, bandwidth, seconds = job.sums, job.first.memory_bandwidth, job.step_seconds
-    if not (
-        bandwidth
-        and sums.peak_flops
-        and sums.bytes_moved
-        and sums.model_flops
-        and sums.known_flops
-        and seconds
-    ):
+    sums = job.sums
+    figures = (
+        sums.peak_flops,
+        job.first.memory_bandwidth,
+        sums.model_flops,
+        sums.bytes_moved,
+        job.step_seconds,
+    )
+    peak, bandwidth, flops, moved, seconds = (figure or 0 for figure in figures)
+    if min(peak, bandwidth, flops, moved, seconds, sums.known_flops) <= 0:
         return None
-    peak, ridge = sums.peak_flops, sums.peak_flops / bandwidth
-    step = sums.model_flops / sums.bytes_moved, sums.known_flops / sums.timed_steps / seconds
+    ridge, step = peak / bandwidth, (flops / moved, sums.known_flops / sums.timed_steps / seconds)
     places = [
         (line, row.model_flops / row.bytes_moved, row.model_flops / row.seconds)
         for line in job.module_lines

@@ -18,7 +18,7 @@ _CAUSES = {
     "outside_model": "much of each step is outside the model",
     "slow_module": "",  # the module's own clause says it
     "memory_bound": "this model is bound by memory",
-    "launch_bound": "steps are bound by launching small ops",
+    "launch_bound": "steps are bound by the host, which launches their ops",
     "communication": "ranks wait for communication",
     "copies": "the device waits for copies",
 }

@@ -92,6 +92,7 @@ class SumsRecord:
     timed_step_seconds: float = 0
     unknown_steps: int = 0
     bytes_moved: float | None = None
+    total_floor_seconds: float = 0
     bounded_seconds: float = 0
     bounded_ideal_seconds: float = 0
     floor_seconds: float = 0

@@ -30,6 +30,7 @@ class Sums:
     peakless_flops: float = 0  # whose peak is not known
     unknown_steps: int = 0  # whose FLOPs are not known
     bytes_moved: float | None = None
+    total_floor_seconds: float = 0  # the least time that the ops could have taken
     # Timed steps.
     timed_steps: int = 0
     timed_seconds: float = 0  # train time: the steps, and the waits before them
@@ -80,6 +81,7 @@ class Sums:
         self.estimated_flops += 0 if step.exact else times * step.flops
         if step.traffic is not None:
             self.bytes_moved = (self.bytes_moved or 0) + times * step.traffic.bytes_moved
+            self.total_floor_seconds += times * step.traffic.floor_seconds
         self.known_flops += timed * step.flops
         self.known_seconds += train_seconds
         if step.peak_flops is None:
@@ -138,7 +140,10 @@ class Sums:
 
     @property
     def ceiling_mfu(self) -> float | None:
-        return ratio(self.bounded_ideal_seconds, self.floor_seconds)
+        """Of the same steps as `mfu`. It needs no clock, so until a step is timed it is of the others."""
+        if self.timed_steps:
+            return ratio(self.bounded_ideal_seconds, self.floor_seconds)
+        return ratio(self.ideal_seconds, self.total_floor_seconds)
 
     @property
     def mbu(self) -> float | None:

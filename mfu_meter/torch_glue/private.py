@@ -82,6 +82,7 @@ int8_matmul: Callable[..., Any] = _find_or_empty("torch:ops.aten._int_mm")
 fp8_matmul: Callable[..., Any] = _find_or_empty("torch:ops.aten._scaled_mm")
 # For a ceiling ahead of a run: the attention kernels of a card, which can be called on meta tensors.
 flash_attention: Callable[..., Any] = _find_or_empty("torch:ops.aten._scaled_dot_product_flash_attention")
+math_attention: Callable[..., Any] = _find_or_empty("torch:ops.aten._scaled_dot_product_attention_math")
 efficient_attention: Callable[..., Any] = _find_or_empty(
     "torch:ops.aten._scaled_dot_product_efficient_attention"
 )
@@ -247,6 +248,18 @@ def in_function_forward() -> bool:
 def op_name(op: Any) -> str:
     """`aten::mm` for every overload of it. A higher-order op has no schema."""
     return str(op._schema.name) if hasattr(op, "_schema") else f"higher_order::{op.name()}"
+
+
+def is_functional_collective(name: str) -> bool:
+    """Of the kind that DTensor uses, which is waited for only when its result is."""
+    return name.startswith("_c10d_functional")
+
+
+def override_on_meta(name: str, kernel: Callable[..., Any]) -> Callable[[], None]:
+    """Run `kernel` for this aten op on meta tensors, above autograd. It returns what undoes that."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(name, kernel, "AutogradMeta")
+    return library._destroy
 
 
 def argument_names(op: Any) -> list[str]:

@@ -113,3 +113,33 @@ def test_without_a_bandwidth_there_are_bytes_and_no_ceiling(clock, monkeypatch):
 def test_given_flops_have_no_bytes(clock):
     figures = run(clock, [64] * 3, flops_per_step=1e9)
     assert figures.mfu and (figures.bytes_moved, figures.ceiling_mfu, figures.mbu) == (None, None, None)
+
+
+def test_the_ceiling_is_known_from_the_first_step(clock):
+    figures = run(clock, [1024])
+    assert (figures.mfu, figures.ceiling_mfu) == (None, approx(1))
+
+
+@pytest.mark.parametrize("key_heads", [8, 2])
+def test_on_the_meta_device_attention_is_one_kernel_as_on_a_card(key_heads):
+    def saved_bytes():
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
+            attend()
+        return max(sizes)
+
+    def attend():
+        return scaled_dot_product_attention(query, key, key, is_causal=True, enable_gqa=True)
+
+    model = nn.ParameterList(
+        torch.empty(1, heads, 8192, 128, dtype=torch.bfloat16, device="meta") for heads in (8, key_heads)
+    )
+    query, key = model
+    with Meter(model, peak_flops=PEAK, memory_bandwidth=1e12) as meter:
+        for _ in range(3):
+            with meter.step():
+                attend().sum().backward()
+    figures = meter.snapshot()
+    assert figures.flops_by_precision == {"bf16": 3 * 6 * 2 * 8 * 8192**2 * 128} and figures.flops_exact
+    assert figures.ceiling_mfu == approx(12 / 7, rel=0.01)
+    assert saved_bytes() == 8 * 8192**2 * 4  # once the meter has closed, the scores are written out again

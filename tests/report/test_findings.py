@@ -11,6 +11,18 @@ from mfu_meter.report.job import Job
 from tests.support.device import pretend_card
 from tests.support.jobs import Attempt
 from tests.support.lin import LIN, Loop, layer, rows
+from tests.support.towers import Delay
+
+
+class Slow(torch.nn.Linear):
+    """LIN, which takes `seconds` forward and backward."""
+
+    def __init__(self, clock):
+        super().__init__(64, 64, bias=False)
+        self.clock, self.seconds = clock, (0, 1)
+
+    def forward(self, x):
+        return super().forward(Delay.apply(x, self.clock.sleep, self.seconds))
 
 
 def run(
@@ -27,7 +39,7 @@ def run(
     **options,
 ):
     """101 steps of 1 s. The first takes no time."""
-    model, mask = layer(), torch.ones(8, 10, dtype=torch.long)
+    model, mask = Slow(clock), torch.ones(8, 10, dtype=torch.long)
     mask[:, :padded] = 0
     with Meter(model, **{"peak_flops": 10 * LIN, **options}) as meter:
         for index in range(101):
@@ -36,11 +48,11 @@ def run(
                 clock.sleep(wait * scale)
             clock.sleep(idle * scale)
             with meter.step({"x": (batch := rows()), "attention_mask": mask}):
-                clock.sleep(forward * scale)
+                model.seconds = forward * scale, (1 - forward) * scale
                 with torch.autocast("cpu", torch.bfloat16, bf16):
                     output = checkpoint(model, batch, use_reentrant=True) if recompute else model(batch)
                 output.sum().backward()
-                clock.sleep((1 - forward) * scale + hang * (index == 50))
+                clock.sleep(hang * (index == 50))
             if save and index % 25 == 1:
                 Loop(clock).spend(meter, "checkpoint", save)
     return meter._core.details()
@@ -96,7 +108,7 @@ def test_the_best_interval_follows_from_the_failures_seen(clock):
     first.steps(40).crash(1000)
     second = Attempt(clock, state).steps(800)
     second.save(2)
-    assert found(second.steps(6).meter._core.details()) == {}  # 44 s of 1,900 is too little to mention
+    assert list(found(second.steps(6).meter._core.details())) == ["downtime"]  # 44 s of 1,900 is too little
     second.steps(100).crash()
     third = Attempt(clock, state).steps(800)
     finding = found(third.meter._core.details())["checkpoints"]
@@ -107,7 +119,7 @@ def test_stalls(clock):
     assert found(run(clock, hang=100))["stalls"].gain == approx(0.5)
 
 
-@pytest.mark.parametrize(("dynamic", "kinds"), [(False, ["recompiles"]), (True, [])])
+@pytest.mark.parametrize(("dynamic", "kinds"), [(False, ["recompiles"]), (True, ["compile"])])
 def test_repeated_recompiles(clock, dynamic, kinds):
     def backend(graph, inputs):
         clock.sleep(10)
@@ -115,14 +127,14 @@ def test_repeated_recompiles(clock, dynamic, kinds):
 
     torch.compiler.reset()
     model = torch.compile(torch.nn.Sequential(layer(), torch.nn.Tanh()), backend=backend, dynamic=dynamic)
-    with Meter(model, peak_flops=100 * LIN) as meter:
+    with Meter(peak_flops=100 * LIN) as meter:
         for size in [8, 16, 24, 32, 40] * 4:
             with meter.step(batch := rows(size)):
                 model(batch).sum().backward()
                 clock.sleep(1)
     findings = found(meter._core.details())
     assert list(findings) == kinds
-    assert [finding.gain for finding in findings.values()] == approx([40 / 70] * len(kinds))
+    assert [finding.gain for finding in findings.values()] == approx([10 / 30 if dynamic else 40 / 70])
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def test_run_phase_host_device_and_op_names_stay_text_in_the_page(clock):
         with Meter(run="<x-run>", peak_flops=10 * LIN) as meter:
             for _ in range(10):
                 loop.spend(meter, "data_wait", wait_seconds)
-                loop.steps(meter, 1, 3 - wait_seconds)
+                loop.steps(meter, 1)
             loop.spend(meter, "<x-phase>{{ 6 * 7 }}", 1)
         names = {"hostname": "<x-host>", "device": "<x-device>", "uncounted_ops": ("<x-op>",)}
         ranks.append(replace(meter._core.details(), rank=rank, world_size=2, **names))

@@ -26,8 +26,8 @@ class Loop:
         for _ in range(count):
             batch = rows()
             with meter.step(batch):
-                self.model(batch).sum().backward()
                 self.clock.sleep(seconds)
+                self.model(batch).sum().backward()
                 if update:
                     self.optimizer.step()
 

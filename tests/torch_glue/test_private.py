@@ -601,3 +601,124 @@ def test_the_flag_that_torchs_own_profiler_sets():
 
 def test_the_default_store(process_group):
     assert private.default_store().compare_set("key", "", "first") == b"first"
+
+
+def test_all_that_timing_modules_needs_is_there():
+    assert private.moved(private.NEEDED_TO_TIME) is None
+
+
+def test_wrappers_keep_their_module_under_a_known_name():
+    from lightning.fabric.plugins import Precision
+    from lightning.fabric.wrappers import _FabricModule
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+
+    wrappers = (
+        nn.DataParallel,
+        torch.compile,
+        checkpoint_wrapper,
+        lambda module: _FabricModule(module, Precision()),
+    )
+    names = {name for wrap in wrappers for name, _ in wrap(nn.Tanh()).named_children()}
+    assert names | {FSDP_WRAPPED_MODULE} == set(private.WRAPPER_NAMES)
+
+
+def test_the_frames_of_a_modules_call_a_backward_pass_and_a_compiled_call():
+    def callers(*_):
+        seen.append([each.frame for each in inspect.stack(0)])
+
+    seen, module = [], nn.Tanh()
+    module.register_forward_hook(callers)
+    (output := module(leaf())).register_hook(callers)
+    output.sum().backward()
+    torch.compile(lambda: torch.compiler.disable(callers)(), backend="eager")()
+    called, backward, compiled = seen
+    assert [frame.f_locals["self"] for frame in called if frame.f_code is private.MODULE_CALL_CODE] == [
+        module
+    ]
+    assert private.ENGINE_CODE in [frame.f_code for frame in backward]
+    assert [sum(map(private.is_compiled_call, frames)) for frames in (called, compiled)] == [0, 1]
+    assert not any(map(private.is_in_dynamo_file, called))
+
+
+def test_a_compiled_call_passes_its_edge_once_each_way():
+    compiled, callers = torch.compile(lambda x: x + 1, backend="eager"), []
+    compiled(leaf())
+
+    def wrap(original):
+        return private.never_compiled(lambda callback: callers.append(sys._getframe(1)) or original(callback))
+
+    patch(cleanup := Cleanup(), *private.compiled_call_edge(), wrap)
+    try:
+        compiled(leaf())
+    finally:
+        cleanup.run()
+    first, second = filter(private.is_compiled_call, callers)
+    assert first is second
+
+
+def test_global_hooks_can_be_removed_without_their_handles():
+    calls, is_hooked = [], getattr(*private.GLOBAL_HOOK_CHECK)
+    hooks = (lambda *_: calls.append("before"), lambda *_: calls.append("after"))
+    nn.modules.module.register_module_forward_pre_hook(hooks[0])
+    nn.modules.module.register_module_forward_hook(hooks[1], always_call=True)
+    nn.Tanh()(leaf())
+    assert is_hooked()
+    private.remove_global_hooks(hooks)
+    nn.Tanh()(leaf())
+    assert calls == ["before", "after"] and not is_hooked()
+
+
+def test_a_graphs_nodes_name_their_modules():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(2, 2)) for _ in range(2))
+
+        def forward(self, x):
+            return self.blocks[1:][0](x)
+
+    def backend(module, inputs):
+        stacks.extend(filter(None, map(private.traced_modules, module.graph.nodes)))
+        return module
+
+    stacks = []
+    torch.compile(Model(), backend=backend)(leaf())
+    source, kind = stacks[-1][-1]
+    names = private.names_in_source(source)
+    assert kind == "Linear" and names[-3] == "blocks" and all(name.isdecimal() for name in names[-2:])
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_it_is_known_whether_a_backward_pass_creates_a_graph(create_graph):
+    def wrap(original):
+        return lambda *args, **kwargs: seen.append(private.creates_graph(args)) or original(*args, **kwargs)
+
+    seen = []
+    patch(cleanup := Cleanup(), *private.BACKWARD, wrap)
+    try:
+        torch.autograd.grad((x := leaf()).sum(), x, retain_graph=True, create_graph=create_graph)
+    finally:
+        cleanup.run()
+    assert seen == [create_graph]
+
+
+def test_functional_collectives_are_known_by_name():
+    names = map(
+        private.op_name, (torch.ops._c10d_functional.all_reduce.default, torch.ops.c10d.allreduce_.default)
+    )
+    assert list(map(private.is_functional_collective, names)) == [True, False]
+
+
+def test_an_op_can_be_overridden_on_the_meta_device_alone():
+    def attend(device):
+        return nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 2, 4, device=device)).shape
+
+    undo = private.override_on_meta(
+        "scaled_dot_product_attention", lambda *args: private.math_attention(*args)[0][0]
+    )
+    try:
+        assert (attend("meta"), attend("cpu")) == ((2, 4), (1, 2, 4))
+    finally:
+        undo()
+    assert attend("meta") == (1, 2, 4)

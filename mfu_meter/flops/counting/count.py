@@ -18,6 +18,7 @@ class Count:
     works: dict[torch.device, Work] = field(default_factory=dict)
     ops: Counter[OpCost] = field(default_factory=Counter)  # also those without FLOPs
     assumes_fusion: bool = False  # some ops were in a compiled graph, and only its matmuls' bytes are kept
+    op_names: set[str] = field(default_factory=set)
     uncounted: set[str] = field(default_factory=set)  # the names of ops that may hide matmuls
     doubts: set[str] = field(default_factory=set)  # sentences on why the figure is an estimate
     depends_on_data: bool = False
@@ -35,6 +36,7 @@ class Count:
         for op, times in other.ops.items():
             self.ops[op._replace(model_flops=0) if as_recomputed else op] += times
         self.assumes_fusion |= other.assumes_fusion
+        self.op_names |= other.op_names
         self.uncounted |= other.uncounted
         self.doubts |= other.doubts
         self.guesses += [(guess, again or as_recomputed) for guess, again in other.guesses]

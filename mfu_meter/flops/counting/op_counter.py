@@ -222,6 +222,7 @@ class OpCounter(private.TorchDispatchMode):
         ):
             self.count.doubts.add(WATCHED_COMPILED)  # the backward of a graph that has no copy to replay
         self.overrides.note_result(result)
+        self.count.op_names.add(name)
         module, moved = self.owners.of_op(result), bytes_moved(op, name, args, kwargs, result)
         size = moved.bytes if moved else 0
         if name in custom.OPS:

@@ -18,6 +18,7 @@ from mfu_meter.hardware.peak import Peaks
 from mfu_meter.hardware.precision import precision_of
 from mfu_meter.options import Options
 from mfu_meter.timing.step import Step
+from mfu_meter.torch_glue import private
 
 _MOST_UNCOUNTED_OPS = 50  # their names go into every rank's file
 _SEVERAL_DEVICES = "the work is spread over several devices, and what runs in other threads is not seen."
@@ -42,6 +43,7 @@ class StepRecords:
         self.peaks = Peaks(options.peak_flops, options.precision, problems)
         self.bandwidth: Bandwidth | None = None
         self.assumes_fusion = self.repeats_forward = False
+        self.has_functional_collectives = False
         self.uncounted: tuple[str, ...] = ()
         self.doubts: tuple[str, ...] = ()
         # `nn.DataParallel` runs replicas in threads that the counter cannot see.
@@ -74,6 +76,7 @@ class StepRecords:
                 count.work if count.work.flops else Work({_likely_precision(weight, device): 1})
             )
         self.repeats_forward |= count.repeats_forward
+        self.has_functional_collectives |= any(map(private.is_functional_collective, count.op_names))
         if not flops_are_given:
             self.assumes_fusion |= count.assumes_fusion
             self._warn_uncounted(count)
@@ -85,7 +88,9 @@ class StepRecords:
         precisions = {op.precision for op, _ in ops if op.precision}
         peaks = self.peaks.of_each(precisions, count.work.flops_by_precision)
         if peaks and info is not None:
-            self.bandwidth = bandwidth_of(info, self._given_bandwidth)
+            self.bandwidth = bandwidth_of(
+                info, self._given_bandwidth, measure=self.peaks.source == "measured"
+            )
         return ops, peaks, self.bandwidth and self.bandwidth.bytes_per_second
 
     def doubt(self, sentence: str) -> None:

@@ -12,6 +12,7 @@ from mfu_meter.flops.counting.dataflow import tensors_of
 from mfu_meter.flops.counting.op_counter import COMPOSITES
 from mfu_meter.flops.formulas.registry import FORMULAS, Call
 from mfu_meter.flops.formulas.traffic import bytes_moved
+from mfu_meter.flops.meta_attention import fused_attention
 from mfu_meter.flops.roofline import OpCost
 from mfu_meter.flops.tracing.program import Program, Scalar, TensorType, TracedOp, Variable
 from mfu_meter.hardware.precision import Kernel
@@ -192,18 +193,12 @@ class _Opaque(torch.autograd.Function):
 def _fused_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, is_causal: bool
 ) -> Any:
-    """Left to itself, the meta device would write out every score."""
     bias = mask if mask is not None and mask.requires_grad else None
     # Under a tracer, transformers spells a causal mask out where a real run passes `is_causal`. Its values are not
     # at hand, so any square mask that differs from query to query is taken to let a kernel skip half.
     if mask is not None and bias is None and mask.dim() > 1 and mask.stride(-2):
         is_causal |= mask.size(-2) == mask.size(-1) > 1
-    if bias is None and query.size(-1) == value.size(-1):
-        return private.flash_attention(query, key, value, 0.0, is_causal)[0]
-    if (groups := query.size(1) // key.size(1)) > 1:  # this kernel wants as many heads of each
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    bias = None if bias is None else bias.expand(*query.shape[:-1], key.size(-2))
-    return private.efficient_attention(query, key, value, bias, True, 0.0, is_causal)[0]
+    return fused_attention(query, key, value, bias, is_causal=is_causal)
 
 
 def _is_mask(index: Tensor | None) -> bool:

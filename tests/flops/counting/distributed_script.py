@@ -15,7 +15,7 @@ from mfu_meter import Meter, attach
 from tests.support.compiling import Backend
 from tests.support.counting import bits_of, step_of
 
-STEPS, ROWS, WIDTH = 3, 8, 768
+STEPS, ROWS, WIDTH = 4, 8, 768
 
 
 class Layer(nn.Linear):
@@ -49,6 +49,14 @@ def fsdp_inside(model, compile):
     return compile(fsdp(model, lambda layer: layer))
 
 
+def eager_ddp(model, compile):
+    return ddp(model, lambda module: module)
+
+
+def eager_fsdp(model, compile):
+    return fsdp(model, lambda layer: layer)
+
+
 def tensor_parallel(model, compile):
     return compile(parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}))
 
@@ -72,13 +80,14 @@ def train(parallel, way):
         meter.close()
         figures = meter.snapshot()
         found |= {"flops": figures.model_flops, "exact": figures.flops_exact, "samples": figures.samples}
+        found["modules"] = {name: vars(row) for name, row in figures.modules.items()}
     return found
 
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (2,))
-    kinds = (ddp, ddp_outside, fsdp, fsdp_inside, tensor_parallel)
+    kinds = (ddp, ddp_outside, fsdp, fsdp_inside, tensor_parallel, eager_ddp, eager_fsdp)
     results = {
         kind.__name__: {way: train(kind, way) for way in ("none", "Meter", "attach")} for kind in kinds
     }

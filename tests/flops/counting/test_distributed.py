@@ -1,4 +1,4 @@
-"""Compiled models on two real processes."""
+"""Compiled and eager models on two real processes."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,10 @@ from tests.support.programs import torchrun
 
 STEP = 2 * 3 * 2 * 8 * 768 * 768  # two layers, each forward and two gradients
 QUIET = {"MFU_METER_PORT": "none", "MFU_METER_SUMMARY": "0", "MFU_METER_STRICT": "1", "OMP_NUM_THREADS": "1"}
+
+
+def flops_of(found):
+    return {name: row["model_flops"] for name, row in found["modules"].items() if row["model_flops"]}
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +28,20 @@ def test_each_rank_counts_its_own_share_and_runs_as_it_would_have(ranks, kind, w
     sharing = 2 if kind == "tensor_parallel" else 1
     for results in ranks:
         found = results[kind][way]
-        assert found["run"] == results[kind]["none"]["run"] and found["run"][2] >= 3
-        assert (found["flops"], found["samples"]) == (3 * STEP / sharing, 3 * 8 / sharing)
+        assert found["run"] == results[kind]["none"]["run"] and found["run"][2] >= 4
+        assert (found["flops"], found["samples"]) == (4 * STEP / sharing, 4 * 8 / sharing)
         assert found["exact"]
+        assert flops_of(found) == {"*": STEP / sharing}
+
+
+@pytest.mark.parametrize("way", ["Meter", "attach"])
+@pytest.mark.parametrize("kind", ["eager_ddp", "eager_fsdp"])
+def test_eager_modules_have_flops_and_times_under_their_own_names(ranks, kind, way):
+    for results in ranks:
+        found = results[kind][way]
+        assert found["run"] == results[kind]["none"]["run"] and flops_of(found) == {"*": STEP}
+        assert set(found["modules"]) == {"*", "(model)", "(outside)"}
+        assert min(found["modules"]["*"][f"{way}_seconds"] for way in ("forward", "backward")) > 0
 
 
 def test_ddp_did_split_the_graph(ranks):
