@@ -5,6 +5,7 @@ VENV ?= .venv
 TORCH ?= torch
 ARGS ?=
 ON_DEVICE_THREAD = tests/flops tests/adapters/hooks/test_attach.py tests/safety/test_blocks.py tests/safety/test_random_loops.py \
+	tests/explain/test_module_work.py tests/explain/test_module_times.py tests/explain/test_sampling.py \
 	--ignore tests/flops/tracing --ignore tests/flops/counting/test_distributed.py
 
 .PHONY: demo test test-device-thread lint benchmark gpu-check
@@ -15,7 +16,7 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-# The tests of counting and of `attach` again, with backward on a thread of its own, as on a GPU.
+# The tests of counting, of modules and of `attach` again, with backward on a thread of its own, as on a GPU.
 test-device-thread: $(VENV)/.dev
 	$(MAKE) test ARGS="--device-thread $(ON_DEVICE_THREAD) $(ARGS)"
 

@@ -11,8 +11,10 @@ from mfu_meter.report.modules import ModuleLine
 # In pixels. The width is that of the page's body.
 _WIDTH, _HEIGHT = 860, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 96, 30, 12, 44
-_SMALLEST_RADIUS, _LARGEST_RADIUS = 8, 22  # the first holds a number of two digits
+_SMALLEST_RADIUS, _GROWTH = 3, 16  # a point that takes the whole step has their sum
+_LABEL_PIXELS = 48  # about the width of three numbers
 _MOST_POINTS = 12
+_MOST_FINE_POWERS = 4
 _MARGIN = 1.5  # by this factor, every point is inside the axes
 
 
@@ -28,14 +30,22 @@ class Point(NamedTuple):
     line: ModuleLine
 
 
+class Label(NamedTuple):
+    x: float
+    y: float
+    numbers: list[int]
+
+
 class RooflinePlot(NamedTuple):
     x_ticks: list[Tick]
     y_ticks: list[Tick]
     roof: str  # the `d` of an SVG path
     points: list[Point]
+    labels: list[Label]
     step: tuple[float, float]  # where the whole step is
     width: int = _WIDTH
     height: int = _HEIGHT
+    edges: tuple[int, int, int, int] = (_LEFT, _WIDTH - _RIGHT, _TOP, _HEIGHT - _BOTTOM)
 
 
 def roofline_plot(job: Job) -> RooflinePlot | None:
@@ -57,34 +67,58 @@ def roofline_plot(job: Job) -> RooflinePlot | None:
         for line in job.module_lines
         if (row := line.row).model_flops and row.bytes_moved and row.seconds
     ][:_MOST_POINTS]
-    x_powers = _powers([ridge, step[0], *(intensity for _, intensity, _ in places)])
-    lowest, highest = 10.0 ** x_powers[0], 10.0 ** x_powers[-1]
-    y_powers = _powers([peak, lowest * bandwidth * _MARGIN, step[1], *(speed for *_, speed in places)])
-    x, y = _scale(x_powers, _LEFT, _WIDTH - _RIGHT), _scale(y_powers, _HEIGHT - _BOTTOM, _TOP)
-    growth = _LARGEST_RADIUS - _SMALLEST_RADIUS
+    lowest, highest = _limits([ridge, step[0], *(intensity for _, intensity, _ in places)])
+    slowest, fastest = _limits(
+        [peak, lowest * bandwidth * _MARGIN, step[1], *(speed for *_, speed in places)]
+    )
+    x, y = _scale(lowest, highest, _LEFT, _WIDTH - _RIGHT), _scale(slowest, fastest, _HEIGHT - _BOTTOM, _TOP)
+    points = [
+        Point(
+            x(intensity),
+            y(speed),
+            round(_SMALLEST_RADIUS + _GROWTH * math.sqrt(line.time_share or 0), 1),
+            line,
+        )
+        for line, intensity, speed in places
+    ]
     return RooflinePlot(
-        x_ticks=[Tick(x(10.0**power), f"{10.0**power:,g}") for power in x_powers],
-        y_ticks=[Tick(y(10.0**power), format_si(10.0**power, "FLOP/s")) for power in y_powers],
+        x_ticks=[Tick(x(value), f"{value:,g}") for value in _round_values(lowest, highest)],
+        y_ticks=[Tick(y(value), format_si(value, "FLOP/s")) for value in _round_values(slowest, fastest)],
         roof=f"M{x(lowest)} {y(lowest * bandwidth)}L{x(ridge)} {y(peak)}H{x(highest)}",
-        points=[
-            Point(
-                x(intensity),
-                y(speed),
-                round(_SMALLEST_RADIUS + growth * math.sqrt(line.time_share or 0), 1),
-                line,
-            )
-            for line, intensity, speed in places
-        ],
+        points=points,
+        labels=_labels(points, job.module_lines),
         step=(x(step[0]), y(step[1])),
     )
 
 
-def _powers(values: Sequence[float]) -> range:
-    """The powers of ten that an axis needs."""
-    return range(
-        math.floor(math.log10(min(values) / _MARGIN)), math.ceil(math.log10(max(values) * _MARGIN)) + 1
-    )
+def _limits(values: Sequence[float]) -> tuple[float, float]:
+    return min(values) / _MARGIN, max(values) * _MARGIN
 
 
-def _scale(powers: range, start: float, end: float) -> Callable[[float], float]:
-    return lambda value: round(start + (end - start) * (math.log10(value) - powers[0]) / (len(powers) - 1), 1)
+def _round_values(lowest: float, highest: float) -> list[float]:
+    """For an axis's ticks: the powers of ten, and on a short axis two and five times each."""
+    powers = range(math.floor(math.log10(lowest)), math.ceil(math.log10(highest)) + 1)
+    factors = (1, 2, 5) if len(powers) <= _MOST_FINE_POWERS else (1,)
+    return [
+        value
+        for power in powers
+        for factor in factors
+        if lowest <= (value := factor * 10.0**power) <= highest
+    ]
+
+
+def _scale(lowest: float, highest: float, start: float, end: float) -> Callable[[float], float]:
+    return lambda value: round(start + (end - start) * math.log(value / lowest, highest / lowest), 1)
+
+
+def _labels(points: Sequence[Point], table: Sequence[ModuleLine]) -> list[Label]:
+    """Each point's number in the table, below it. Points whose labels would overlap share one."""
+    labels: list[Label] = []
+    for point in points:
+        label = Label(point.x, round(point.y + point.radius, 1), [table.index(point.line) + 1])
+        near = (each for each in labels if math.dist(each[:2], label[:2]) < _LABEL_PIXELS)
+        if shared := next(near, None):
+            shared.numbers.extend(label.numbers)
+        else:
+            labels.append(label)
+    return labels

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mfu_meter.base.breakdown import Profile
+from mfu_meter.base.quantities import parse_amount
 from mfu_meter.cli import main
 from mfu_meter.report.as_json import report_data
 from mfu_meter.report.html import report_html
@@ -141,15 +142,19 @@ def test_a_modules_name_stays_text_and_inside_80_columns(clock):
 def test_the_roofline_puts_each_module_at_its_intensity_and_speed(clock):
     job = job_of(tower_run(clock, 0.5))
     plot = roofline_plot(job)
-    (x0, low), (x1, _) = plot.x_ticks[:2]
-    (y0, _), (y1, _) = plot.y_ticks[:2]
+    (x0, low), (x1, high) = plot.x_ticks[:2]
+    (y0, slow), (y1, fast) = plot.y_ticks[:2]
     points = {point.line.label: point for point in plot.points}
     assert set(points) == {"blocks.*.up", "blocks.*.down", "head"}
     up, head = points["blocks.*.up"], points["head"]
     intensity = FLOPS["head"] / head.line.row.bytes_moved
-    assert float(low) * 10 ** ((head.x - x0) / (x1 - x0)) == approx(intensity, rel=0.01)
+    assert float(low) * (float(high) / float(low)) ** ((head.x - x0) / (x1 - x0)) == approx(
+        intensity, rel=0.01
+    )
     speeds = FLOPS["blocks.*.up"] / 0.48 / (FLOPS["head"] / 0.04)
-    assert (up.y - head.y) / (y1 - y0) == approx(math.log10(speeds), abs=0.01)
+    assert (up.y - head.y) / (y1 - y0) == approx(
+        math.log(speeds, parse_amount(fast) / parse_amount(slow)), abs=0.01
+    )
     assert report_html(job).count("<circle") == 3
 
 

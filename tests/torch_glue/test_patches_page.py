@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from mfu_meter import Meter, attach, register_op, trace_flops
 from mfu_meter.torch_glue import patches
 from tests.support import lin
+from tests.support.towers import Tower, train
 
 PAGE = Path(__file__).parents[2] / "docs" / "patches.md"
 
@@ -45,6 +46,10 @@ def patched(monkeypatch):
 def meter():
     with Meter(model := lin.layer(), peak_flops=1e12) as opened, opened.step():
         model(lin.rows()).sum().backward()
+
+
+def sampled():
+    train(Tower(), steps=3)
 
 
 def triton():
@@ -102,6 +107,7 @@ def no_formula_stays_registered(monkeypatch):
     ("use", "one_of_them"),
     [
         (meter, "TorchDispatchMode.__enter__"),  # which only a counted step patches
+        (sampled, "torch.nn.modules.module._has_any_global_hook"),
         (triton, "JITFunction.run"),
         (registered_class, "YourClass.forward"),
         (attached, "torch.save"),
