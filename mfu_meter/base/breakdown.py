@@ -61,9 +61,8 @@ class Profile:
     idle_seconds: float
     communication_seconds: float  # exposed or hidden
     verdict: str  # compute-bound, memory-bound, launch-bound or communication-bound
-    kernel_seconds: dict[str, float] = field(
-        default_factory=dict
-    )  # by matmul, attention, optimizer and other
+    # By matmul, attention, optimizer and other.
+    kernel_seconds: dict[str, float] = field(default_factory=dict)
     has_device: bool = True  # False for a CPU's trace, whose host ops stand for kernels
     steps: int = 0  # that it covers; 0 if that is not known
 

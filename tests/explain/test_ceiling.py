@@ -143,3 +143,8 @@ def test_on_the_meta_device_attention_is_one_kernel_as_on_a_card(key_heads):
     assert figures.flops_by_precision == {"bf16": 3 * 6 * 2 * 8 * 8192**2 * 128} and figures.flops_exact
     assert figures.ceiling_mfu == approx(12 / 7, rel=0.01)
     assert saved_bytes() == 8 * 8192**2 * 4  # once the meter has closed, the scores are written out again
+
+
+def test_bytes_stay_whole_through_audits_that_check_only_the_flops(clock):
+    figures = run(clock, [64] * 600, optimizer=torch.optim.SGD)
+    assert figures.counted_steps >= 5 and figures.bytes_moved == 600 * (2 * matmul(64)[1] + 3 * WEIGHT)

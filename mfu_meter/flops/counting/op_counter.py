@@ -85,6 +85,7 @@ class OpCounter(private.TorchDispatchMode):
         self.observing_seconds = 0.0
         # The FLOPs of eager forward ops that make no autograd node, which a fingerprint therefore misses.
         self.unrecorded_flops = 0.0
+        self.counts_bytes = True  # and finds each op's module; together they double the cost of a count
         self.paused = False  # ops then run without being counted
         self.was_interrupted = False  # by Ctrl-C, which a loop may catch and carry on from
         # A replay cannot read document lengths from fake tensors, so it sets its guesses aside. They are used
@@ -223,7 +224,9 @@ class OpCounter(private.TorchDispatchMode):
             self.count.doubts.add(WATCHED_COMPILED)  # the backward of a graph that has no copy to replay
         self.overrides.note_result(result)
         self.count.op_names.add(name)
-        module, moved = self.owners.of_op(result), bytes_moved(op, name, args, kwargs, result)
+        module = moved = None
+        if self.counts_bytes:
+            module, moved = self.owners.of_op(result), bytes_moved(op, name, args, kwargs, result)
         size = moved.bytes if moved else 0
         if name in custom.OPS:
             op_flops, override = self._custom_flops(custom.OPS[name], args, kwargs, result, module, size)

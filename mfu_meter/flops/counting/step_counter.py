@@ -31,11 +31,12 @@ _MISSED_OPS = (
     "meter.step(batch):` around the whole step, or pass flops_per_step."
 )
 _COMPILED_AUTOGRAD = "under compiled autograd, every output of a graph is taken to get a gradient."
-# What a bare pass-through mode adds to an op. Most of it is spent inside torch, where no clock of ours can be read.
-_DISPATCH_SECONDS = 23e-6
-# What watching one op is taken to cost in all. Erring high only makes counts rarer, since they are paid from a
-# share of wall time.
-_SECONDS_PER_OP = 100e-6
+# These were measured on a Llama of tiny ops. What passing an op through the counter adds, besides observing it:
+# most of that is spent inside torch, where no clock of ours can be read.
+_DISPATCH_SECONDS = 40e-6
+# What an op is taken to cost in all, without its bytes and with them. Erring high only makes counts rarer, since
+# they are paid from a share of wall time.
+_SECONDS_PER_OP = {False: 60e-6, True: 150e-6}
 
 
 @dataclass
@@ -59,10 +60,11 @@ class StepCounter(OpCounter):
     from another thread.
     """
 
-    def __init__(self, halve_causal: bool, models: Models) -> None:
+    def __init__(self, halve_causal: bool, models: Models, *, counts_bytes: bool) -> None:
         started = time.perf_counter()
         self._owners = StepOwners(models.names())
         super().__init__(halve_causal, owners=self._owners)
+        self.counts_bytes = counts_bytes
         self.observing_seconds = time.perf_counter() - started
         # Both are known after `total`. The first errs high, and is much the same on every rank.
         self.cost_seconds = self.measured_seconds = 0.0
@@ -131,7 +133,7 @@ class StepCounter(OpCounter):
             for guess, again in tuple(total.guesses):
                 total.add(guess, as_recomputed=again)
         adding_seconds = time.perf_counter() - started
-        self.cost_seconds = self.ops * _SECONDS_PER_OP + adding_seconds
+        self.cost_seconds = self.ops * _SECONDS_PER_OP[self.counts_bytes] + adding_seconds
         self.measured_seconds = self.ops * _DISPATCH_SECONDS + self.observing_seconds + adding_seconds
         return total
 

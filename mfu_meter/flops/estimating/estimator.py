@@ -126,7 +126,8 @@ class Estimator:
                 self._count_next_step()
                 return
             self.learner.planner.count_began(self._signature)
-            self.counter = StepCounter(self._halve_causal, self._models)
+            counts_bytes = self.learner.wants_bytes(self._number)
+            self.counter = StepCounter(self._halve_causal, self._models, counts_bytes=counts_bytes)
             self.counter.start()
         except Exception as error:
             self.abandon()

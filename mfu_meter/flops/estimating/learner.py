@@ -29,6 +29,7 @@ from mfu_meter.torch_glue import private
 _NOTABLE_SHARE = 0.01  # of a step's FLOPs; less than that cannot move MFU by a point
 _SECONDS_PER_SHAPE = 300e-6  # what it takes to work out a cached shape again, as each must be after a count
 _MOST_OCCURRENCES = 8  # of a fingerprint that no count has caught, after which its estimate is cached
+_AUDITS_PER_BYTES = 4  # so that bytes follow a change that leaves the FLOPs alone, if late
 _VARIES = "the work differs between steps of one batch shape, so the count is an average of sampled steps."
 
 
@@ -48,6 +49,7 @@ class Learner:
         self.unsure = UnsureSteps()
         self.traffic = TrafficSamples()
         self.counting_seconds = 0.0  # as measured, of all counts
+        self._audits = 0
         self._models = models
         self._records = records
         self._cache = cache
@@ -80,6 +82,14 @@ class Learner:
             self._batch_device = device_of(batch)
         return is_counted
 
+    def wants_bytes(self, number: int) -> bool:
+        """For a step that is about to be counted. Most audits check only its FLOPs, which is half the cost."""
+        awaits_update = self.planner.uncounted_updates and self.traffic.update is None
+        if not self.traffic.latest or awaits_update or number < self.planner.schedule.next_audit:
+            return True
+        self._audits += 1
+        return self._audits % _AUDITS_PER_BYTES == 1
+
     def find_device(self, batch: Any) -> None:
         """Without a count to show it. Given FLOPs need its peak, and steps are timed by its clock."""
         if self._records.peaks.device_info is None:
@@ -111,11 +121,16 @@ class Learner:
         self.planner.schedule.counted(step.number, step.fingerprint, cost_seconds, self.checkups.step_seconds)
         self._cache.shapes.clear()
         self.counting_seconds += counter.measured_seconds
-        traffic = self._add_traffic(step, count, updated=updated)
+        traffic = self._add_traffic(step, count, updated=updated) if counter.counts_bytes else None
         record = self.record(step, count.work, exact=True)
+        if traffic is None and updated:
+            record = self.with_update(record) or record
         # Never 0 seconds, which is how the timeline knows a step that was not counted.
         return replace(
-            record, traffic=traffic, updated=updated, counting_seconds=max(counter.cost_seconds, 1e-9)
+            record,
+            traffic=traffic or record.traffic,
+            updated=updated,
+            counting_seconds=max(counter.cost_seconds, 1e-9),
         )
 
     def with_update(self, record: Step) -> Step | None:

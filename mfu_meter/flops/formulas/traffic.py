@@ -81,9 +81,7 @@ def bytes_moved(
         devices = [region.device for region in writes + reads]
         device = next((each for each in devices if each != _CPU), _CPU)
         size = _bytes_of(reads, device) + _bytes_of(writes, device)
-    except (
-        Exception
-    ):  # a size that depends on data, or a tensor with no memory to ask about: 0 is still a bound
+    except Exception:  # a size that depends on data, or a tensor with no memory: 0 is still a bound
         return None
     return Moved(device, size) if size else None
 

@@ -41,9 +41,8 @@ class Scalar:
 class TracedOp(NamedTuple):
     name: str
     schema: str
-    arguments: list[
-        Any
-    ]  # of `Variable`s, `Scalar`s, `TensorType`s for other constant tensors, values and lists
+    # Of `Variable`s, `Scalar`s, `TensorType`s for other constant tensors, values and lists.
+    arguments: list[Any]
     results: list[Variable]
 
 
