@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from mfu_meter.base.breakdown import OUTSIDE_NAME, ModuleRow, Profile
+from mfu_meter.base.breakdown import ModuleRow, Profile
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
 from mfu_meter.core.loop_state import LoopState
 from mfu_meter.explain.module_sampler import ModuleSampler
-from mfu_meter.explain.module_table import alike, module_table, update_row
+from mfu_meter.explain.module_table import ModuleTable, alike
 from mfu_meter.explain.optimizers import Optimizers
 from mfu_meter.explain.profiled_steps import ProfiledSteps
 from mfu_meter.flops.estimating.estimators import Estimators
@@ -58,7 +58,7 @@ class Explainer:
         self._can_time = self._is_on and not private.moved(private.NEEDED_TO_TIME)
         self._began = 0.0  # the sampled or profiled step, on the host's clock
         self._is_profiling = False  # the open step began during a capture, or while its trace was being read
-        self._table: tuple[object, object, list[ModuleRow]] = ((), (), [])  # with what it was made from
+        self._table = ModuleTable(self._estimator.learner.traffic)
         self._seconds = 0.0
 
     @property
@@ -78,26 +78,15 @@ class Explainer:
                 self._profiled.watch(until)
 
     def begin_step(self, kind: str, *, is_counted: bool) -> None:
-        number, sampler, profiled = self._loop.steps_begun, self._sampler, self._profiled
+        number, sampler = self._loop.steps_begun, self._sampler
         sampler.abandon()  # an interrupt may have come as the last one ended
-        if profiled and self._records.has_functional_collectives and self._device == torch.device("cpu"):
-            profiled.avoid_gloo_crash()
-        if profiled and not profiled.is_done:
-            self._log.mark(ASIDE, None)
-            profiled.begin_step(number, self._device, is_counted=is_counted)
-            self._log.mark(self._loop.phase, None)
-        if profiled:
-            self._is_profiling = profiled.profiler.is_running or profiled.profiler.is_reading
-            self._began = self._log.now()
+        if self._profiled:
+            self._begin_profiled_step(self._profiled, is_counted)
         self._aside(lambda: sampler.collect(number), is_brief=True)
-        if (
-            self._can_time
-            and sampler.is_due(number)
-            and kind == TRAIN
-            and not (is_counted or self._is_profiling)
-        ):
+        is_free = kind == TRAIN and not is_counted and not self._is_profiling
+        if self._can_time and is_free and sampler.is_due(number):
             self._aside(self._begin_sample)
-            self._began = self._log.now()
+        self._began = self._log.now()
 
     def end_step(self, finish: Callable[[], Step], *, updated: bool) -> Step:
         """`finish` gives the step's record, which is no part of any module's time."""
@@ -178,22 +167,21 @@ class Explainer:
         return len(alike(self._sampler.samples))
 
     def modules(self, sums: Sums) -> tuple[ModuleRow, ...]:
-        traffic, samples = self._estimator.learner.traffic, self._sampler.samples
-        counts = traffic.latest
-        has_modules = bool(counts) and any(key.name != OUTSIDE_NAME for key in counts[-1].modules)
-        if not self._is_on or not (samples or has_modules):
-            return ()
-        old_counts, old_samples, rows = self._table
-        if old_counts is not counts or old_samples is not samples:
-            rows = module_table(counts, alike(samples))
-            self._table = counts, samples, rows
-        update = update_row(traffic.update, sums, is_timed=bool(samples))
-        return (*rows, update) if update else tuple(rows)
+        return self._table.rows(self._sampler.samples, sums) if self._is_on else ()
 
     @property
     def _device(self) -> torch.device | None:
         info = self._records.peaks.device_info
         return info.device if info else None
+
+    def _begin_profiled_step(self, profiled: ProfiledSteps, is_counted: bool) -> None:
+        if self._records.has_functional_collectives and self._device == torch.device("cpu"):
+            profiled.avoid_gloo_crash()
+        if not profiled.is_done:
+            self._log.mark(ASIDE, None)
+            profiled.begin_step(self._loop.steps_begun, self._device, is_counted=is_counted)
+            self._log.mark(self._loop.phase, None)
+        self._is_profiling = profiled.profiler.is_running or profiled.profiler.is_reading
 
     def _begin_sample(self) -> None:
         number, device, events = self._loop.steps_begun, self._device, self._log.new_events()

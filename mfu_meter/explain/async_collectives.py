@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from mfu_meter.base.cleanup import Cleanup
-from mfu_meter.torch_glue import private
+from mfu_meter.torch_glue import private, private_profiler
 from mfu_meter.torch_glue.patches import patch
 
 
 def hide_async_collectives(until: Cleanup) -> None:
-    for target in private.collective_launches():
+    for target in private_profiler.collective_launches():
         patch(until, *target, _unobserved_unless_blocking)
 
 
@@ -22,6 +22,6 @@ def _unobserved_unless_blocking(original: Callable[..., Any]) -> Callable[..., A
         # A send or a receive has no options, and may be waited for at any time.
         if any(getattr(each, "asyncOp", True) is False for each in (*args, *kwargs.values())):
             return original(*args, **kwargs)
-        return private.without_op_observers(lambda: original(*args, **kwargs))
+        return private_profiler.without_op_observers(lambda: original(*args, **kwargs))
 
     return private.never_compiled(launch)

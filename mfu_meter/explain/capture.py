@@ -20,7 +20,7 @@ from mfu_meter.base.cleanup import Cleanup, locked
 from mfu_meter.base.problems import Problems, describe
 from mfu_meter.explain.async_collectives import hide_async_collectives
 from mfu_meter.explain.other_profilers import TORCH_PROFILER, profiler_in_use
-from mfu_meter.torch_glue import events, mode_stack, private
+from mfu_meter.torch_glue import events, mode_stack, private, private_profiler
 from mfu_meter.torch_glue.patches import Call, Tap
 from mfu_meter.torch_glue.private import never_compiled
 
@@ -31,8 +31,8 @@ _HANDOVER_SECONDS = 5.0
 _KINETO_LOG_LEVEL = "KINETO_LOG_LEVEL"
 _ABOVE_EVERY_LEVEL = "6"
 
-_prepares, _stops = Tap(*private.PROFILER_PREPARE), Tap(*private.PROFILER_STOP)
-_starts = [Tap(*target) for target in private.PROFILER_STARTS]
+_prepares, _stops = Tap(*private_profiler.PROFILER_PREPARE), Tap(*private_profiler.PROFILER_STOP)
+_starts = [Tap(*target) for target in private_profiler.PROFILER_STARTS]
 _range_entries = Tap(torch.profiler.record_function, "__enter__")
 
 _under_way: dict[str, "Capture"] = {}  # has one entry at most, which `setdefault` claims atomically
@@ -48,7 +48,7 @@ class Capture:
     def __init__(self, device: torch.device, problems: Problems, give_up: Callable[[str], None]) -> None:
         self._device, self._problems, self._give_up = device, problems, give_up
         # No shapes: on a step of small ops they raised the profiler's cost from 10% to 70%, which reads as idling.
-        self._calls = private.profiler_calls(None if device.type == "cpu" else device.type)
+        self._calls = private_profiler.profiler_calls(None if device.type == "cpu" else device.type)
         self._thread = threading.get_ident()
         self._first_node = private.next_node_number()
         self._lock = threading.RLock()  # keeps other threads' profilers out while this one begins or ends
@@ -92,7 +92,7 @@ class Capture:
         """In a forked child, where Kineto's threads are gone and it must not be called."""
         self._recording.clear()
         self._lock = threading.RLock()
-        private.profiler_flag_switch(False)()
+        private_profiler.profiler_flag_switch(False)()
         self._uninstall()
 
     def _begin(self) -> None:
@@ -123,7 +123,7 @@ class Capture:
             self._calls.prepare,
             self._calls.enable,
             partial(self._recording.add, True),
-            private.profiler_flag_switch(True),
+            private_profiler.profiler_flag_switch(True),
         )
 
     def _make_way(self, other: str) -> None:
@@ -162,7 +162,7 @@ class Capture:
         try:
             # An open range points into this recording. If it ended under a later one, it would write to freed memory.
             for label in list(self._ranges):
-                private.end_range(label)
+                private_profiler.end_range(label)
             if self._deliver:
                 self._wait_for_device()
         except Exception as error:
@@ -173,12 +173,12 @@ class Capture:
         # Disabling a Kineto that is not prepared is a segmentation fault.
         revive = [self._calls.prepare] if self._is_cancelled else []
         *_, result = private.call_atomically(
-            self._recording.clear, private.profiler_flag_switch(False), *revive, self._calls.disable
+            self._recording.clear, private_profiler.profiler_flag_switch(False), *revive, self._calls.disable
         )
         if self._has_stray_observer:
             # Cancelled inside backward, torch took the observer off a copy of this thread's state, and forgot
             # it. Every later profiler would get each op twice.
-            private.clear_op_observers()
+            private_profiler.clear_op_observers()
         return result
 
     def _uninstall(self) -> None:

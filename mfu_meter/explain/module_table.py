@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from statistics import median_low
 from typing import NamedTuple
 
-from mfu_meter.base.breakdown import OUTSIDE, UPDATE, ModuleKey, ModuleRow, added
+from mfu_meter.base.breakdown import OUTSIDE, OUTSIDE_NAME, UPDATE, ModuleKey, ModuleRow, added
 from mfu_meter.base.work import Traffic
 from mfu_meter.explain.module_timer import Lap
-from mfu_meter.flops.estimating.traffic_samples import TrafficSample
+from mfu_meter.flops.estimating.traffic_samples import TrafficSample, TrafficSamples
 from mfu_meter.timing.phases import OPTIMIZER_PART
 from mfu_meter.timing.sums import Sums, ratio
 
@@ -23,6 +23,32 @@ class TimeSample(NamedTuple):
     compiled: Collection[ModuleKey]
 
 
+class ModuleTable:
+    """For any thread. It is read at each scrape, so it keeps its rows until a count or a sample is added."""
+
+    def __init__(self, traffic: TrafficSamples) -> None:
+        self._traffic = traffic
+        self._kept: tuple[object, object, list[ModuleRow]] = (
+            (),
+            (),
+            [],
+        )  # the rows, after what they are from
+
+    def rows(self, samples: Sequence[TimeSample], sums: Sums) -> tuple[ModuleRow, ...]:
+        """Empty if no module was seen."""
+        counts = self._traffic.latest
+        if not samples and not any(
+            key.name != OUTSIDE_NAME for count in counts[-1:] for key in count.modules
+        ):
+            return ()
+        old_counts, old_samples, rows = self._kept
+        if old_counts is not counts or old_samples is not samples:
+            rows = _rows_of_passes(counts, alike(samples))
+            self._kept = counts, samples, rows
+        update = _row_of_update(self._traffic.update, sums, is_timed=bool(samples))
+        return (*rows, update) if update else tuple(rows)
+
+
 def alike(samples: Sequence[TimeSample]) -> Sequence[TimeSample]:
     """Those with the commonest FLOPs, so that a short last batch or a GAN's other step does not mix in.
 
@@ -34,7 +60,7 @@ def alike(samples: Sequence[TimeSample]) -> Sequence[TimeSample]:
     return [each for each in samples if each.flops == flops] if times > 1 else samples
 
 
-def module_table(counts: Sequence[TrafficSample], samples: Sequence[TimeSample]) -> list[ModuleRow]:
+def _rows_of_passes(counts: Sequence[TrafficSample], samples: Sequence[TimeSample]) -> list[ModuleRow]:
     """For one step, without its update. A row's time is its median, so a pause in one sample blames no module."""
     typical = median_low([each.flops for each in samples if each.flops] or [0])
     count = min(reversed(counts), key=lambda each: abs(each.flops - typical) if typical else 0, default=None)
@@ -68,7 +94,7 @@ def module_table(counts: Sequence[TrafficSample], samples: Sequence[TimeSample])
     return rows if len(rows) <= _MOST_ROWS else [*rows[:_MOST_ROWS], added(_OTHERS, rows[_MOST_ROWS:])]
 
 
-def update_row(update: Traffic | None, sums: Sums, *, is_timed: bool) -> ModuleRow | None:
+def _row_of_update(update: Traffic | None, sums: Sums, *, is_timed: bool) -> ModuleRow | None:
     """The mean step's share of an update. Few sampled steps may have one, so its time is that of all split steps."""
     share = min(ratio(sums.optimizer_steps, sums.steps) or 0, 1)
     seconds = ratio(sums.part_seconds[OPTIMIZER_PART], sums.split_steps) if is_timed else None

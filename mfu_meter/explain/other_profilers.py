@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mfu_meter.torch_glue import private
+from mfu_meter.torch_glue import private_profiler
 
 TORCH_PROFILER = "another torch profiler"
 
@@ -32,11 +32,11 @@ def profiler_in_use() -> str | None:
         for each in _instances(torch.autograd.profiler.profile)
     )
     # One with a schedule may record again at any step. One that `gc.freeze` has frozen cannot be looked at.
-    may_resume = private.may_have_open_profiler() and (
+    may_resume = private_profiler.may_have_open_profiler() and (
         gc.get_freeze_count() > 0
         or any(getattr(each, "record_steps", False) for each in _instances(torch.profiler.profile))
     )
-    return TORCH_PROFILER if private.is_profiling() or is_prepared or may_resume else None
+    return TORCH_PROFILER if private_profiler.is_profiling() or is_prepared or may_resume else None
 
 
 def _instances(base: type) -> list[Any]:

@@ -17,7 +17,8 @@ from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems, describe
 from mfu_meter.explain.capture import Capture, can_switch_profiler
 from mfu_meter.explain.traces import profile_of
-from mfu_meter.torch_glue.private import NEEDED_TO_PROFILE, moved, never_compiled
+from mfu_meter.torch_glue.private import moved, never_compiled
+from mfu_meter.torch_glue.private_profiler import NEEDED_TO_PROFILE
 
 # Above the JSON of `capture.MOST_NODES` nodes. This catches steps that run many ops without a gradient.
 _MOST_TRACE_BYTES = 256 * 2**20

@@ -4,7 +4,6 @@ Importing this never fails for a name that has moved. Using the name does, insid
 """
 
 import logging
-import pkgutil
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -14,6 +13,8 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
+
+from mfu_meter.torch_glue.lookup import find, find_or_empty
 
 __all__ = ["FakeTensor", "TorchDispatchMode"]
 
@@ -35,38 +36,26 @@ class FrameName(NamedTuple):
     function: str
 
 
-def _find(path: str, otherwise: Any = None) -> Any:
-    try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError):
-        return otherwise
-
-
-def _find_or_empty(path: str) -> Any:
-    """An empty class stands for what has moved, so that the error on using it names the path."""
-    return _find(path, type(path, (), {}))
-
-
 if TYPE_CHECKING:
     from torch._subclasses.fake_tensor import FakeTensor
     from torch.utils._python_dispatch import TorchDispatchMode
 else:
-    FakeTensor = _find_or_empty("torch._subclasses.fake_tensor:FakeTensor")
-    TorchDispatchMode = _find_or_empty("torch.utils._python_dispatch:TorchDispatchMode")
+    FakeTensor = find_or_empty("torch._subclasses.fake_tensor:FakeTensor")
+    TorchDispatchMode = find_or_empty("torch.utils._python_dispatch:TorchDispatchMode")
 
-_python_dispatch = _find_or_empty("torch.utils._python_dispatch")
-_Key = _find_or_empty("torch._C:DispatchKey")
-_compile_callbacks = _find_or_empty("torch._dynamo.callback:callback_handler")
+_python_dispatch = find_or_empty("torch.utils._python_dispatch")
+_Key = find_or_empty("torch._C:DispatchKey")
+_compile_callbacks = find_or_empty("torch._dynamo.callback:callback_handler")
 
-tree_leaves: Callable[..., list[Any]] = _find_or_empty("torch.utils._pytree:tree_leaves")
-tree_map: Callable[..., Any] = _find_or_empty("torch.utils._pytree:tree_map")
+tree_leaves: Callable[..., list[Any]] = find_or_empty("torch.utils._pytree:tree_leaves")
+tree_map: Callable[..., Any] = find_or_empty("torch.utils._pytree:tree_map")
 # Public since torch 2.3. On an older one the meter must still import, so that it can warn and switch off.
-is_compiling: Callable[[], bool] = _find("torch.compiler:is_compiling", bool)
-is_dynamo_compiling: Callable[[], bool] = _find("torch.compiler:is_dynamo_compiling", bool)
+is_compiling: Callable[[], bool] = find("torch.compiler:is_compiling", bool)
+is_dynamo_compiling: Callable[[], bool] = find("torch.compiler:is_dynamo_compiling", bool)
 # Autograd numbers the nodes that each thread makes, in order. So a number alone identifies no node.
-next_node_number: Callable[[], int] = _find("torch._C:_autograd._get_sequence_nr", int)
+next_node_number: Callable[[], int] = find("torch._C:_autograd._get_sequence_nr", int)
 # Differs from one backward pass to the next, and is -1 outside them.
-backward_number: Callable[[], int] = _find("torch._C:_current_graph_task_id", lambda: -1)
+backward_number: Callable[[], int] = find("torch._C:_current_graph_task_id", lambda: -1)
 # The name of the one autograd node that runs a compiled graph's whole backward.
 COMPILED_BACKWARD = "CompiledFunctionBackward"
 # The `autograd.Function`s in which torch wraps a whole region: a compiled graph, and a reentrant checkpoint.
@@ -77,42 +66,26 @@ WRAPPER_ATTRIBUTES = ("module", "_orig_mod")
 WRAPPER_NAMES = (*WRAPPER_ATTRIBUTES, "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 
 # For measuring peaks: a convolution that takes `allow_tf32` in each call, and the int8 and fp8 matmuls.
-convolution: Callable[..., Any] = _find_or_empty("torch:ops.aten._convolution")
-int8_matmul: Callable[..., Any] = _find_or_empty("torch:ops.aten._int_mm")
-fp8_matmul: Callable[..., Any] = _find_or_empty("torch:ops.aten._scaled_mm")
+convolution: Callable[..., Any] = find_or_empty("torch:ops.aten._convolution")
+int8_matmul: Callable[..., Any] = find_or_empty("torch:ops.aten._int_mm")
+fp8_matmul: Callable[..., Any] = find_or_empty("torch:ops.aten._scaled_mm")
 # For a ceiling ahead of a run: the attention kernels of a card, which can be called on meta tensors.
-flash_attention: Callable[..., Any] = _find_or_empty("torch:ops.aten._scaled_dot_product_flash_attention")
-math_attention: Callable[..., Any] = _find_or_empty("torch:ops.aten._scaled_dot_product_attention_math")
-efficient_attention: Callable[..., Any] = _find_or_empty(
+flash_attention: Callable[..., Any] = find_or_empty("torch:ops.aten._scaled_dot_product_flash_attention")
+math_attention: Callable[..., Any] = find_or_empty("torch:ops.aten._scaled_dot_product_attention_math")
+efficient_attention: Callable[..., Any] = find_or_empty(
     "torch:ops.aten._scaled_dot_product_efficient_attention"
 )
 
 # What the meter wraps. Both `backward()` and `autograd.grad()` go through the first.
 BACKWARD = Target(torch.autograd, "_engine_run_backward")
-FETCH = Target(_find_or_empty("torch.utils.data.dataloader:_BaseDataLoaderIter"), "__next__")
+FETCH = Target(find_or_empty("torch.utils.data.dataloader:_BaseDataLoaderIter"), "__next__")
 COMPILE_START = Target(_compile_callbacks, "run_start_callbacks")
 COMPILE_END = Target(_compile_callbacks, "run_end_callbacks")
 GLOBAL_HOOK_CHECK = Target(torch.nn.modules.module, "_has_any_global_hook")
 MODE_ENTRY = Target(TorchDispatchMode, "__enter__")
 # An `autograd.Function`'s node is made just before its forward runs, and one of these runs its backward.
-FUNCTION_NODE = _find_or_empty("torch.autograd.function:BackwardCFunction")
+FUNCTION_NODE = find_or_empty("torch.autograd.function:BackwardCFunction")
 FUNCTION_BACKWARDS = ["apply", *(["apply_boxed"] if hasattr(FUNCTION_NODE, "apply_boxed") else [])]
-
-# Every profiler of torch's passes one of these as it begins. The first also begins a schedule's warm-up.
-_profiler = _find_or_empty("torch.autograd.profiler")
-PROFILER_PREPARE = Target(_profiler, "_prepare_profiler")
-PROFILER_STARTS = (
-    Target(_profiler, "_run_on_profiler_start"),
-    Target(_find_or_empty("torch.autograd.profiler_legacy"), "_enable_profiler_legacy"),
-)
-PROFILER_STOP = Target(_profiler, "_run_on_profiler_stop")
-_profiler_bindings = _find_or_empty("torch._C:_autograd")
-# What a capture first uses once it is under way, when a failure would be the user's or leave it recording.
-NEEDED_TO_PROFILE = (
-    "torch._C:_autograd._clear_callbacks",
-    "torch._C:_autograd._enable_record_function",
-    "torch:ops.profiler._record_function_exit._RecordFunction",
-)
 
 # A step is counted only if all of these are there, since a failure inside an op could not be contained.
 NEEDED_TO_COUNT = (
@@ -164,8 +137,8 @@ LAZY_GRAPH_FRAME = FrameName("torch/fx/_lazy_graph_module.py", "_lazy_forward")
 SHARDING_FRAME = FrameName("tensor/_sharding_prop.py", "_propagate_tensor_meta_non_cached")
 DYNAMO_FILE = DYNAMO_FRAME.file
 # Every `module(...)` runs the first, whose `self` is the module. A backward pass runs inside the second.
-MODULE_CALL_CODE = _find("torch.nn:Module._wrapped_call_impl.__code__")
-ENGINE_CODE = _find("torch.autograd.graph:_engine_run_backward.__code__")
+MODULE_CALL_CODE = find("torch.nn:Module._wrapped_call_impl.__code__")
+ENGINE_CODE = find("torch.autograd.graph:_engine_run_backward.__code__")
 # Compiled code runs from these: fx's generated source, AOTAutograd's wrappers, and Inductor's.
 GRAPH_FILES = ("<eval_with_key>", "_aot_autograd/runtime_wrappers.py", "_inductor/output_code.py")
 
@@ -180,7 +153,7 @@ GUARDS_SEE_MODES = not hasattr(_python_dispatch, "set_is_in_mode_without_ignore_
 
 def moved(paths: Sequence[str]) -> str | None:
     """The first of these names that this torch does not have."""
-    return next((path.replace(":", ".") for path in paths if _find(path) is None), None)
+    return next((path.replace(":", ".") for path in paths if find(path) is None), None)
 
 
 def name_before_graph_break(function: str) -> str:
@@ -223,7 +196,7 @@ def creates_graph(args: Sequence[Any]) -> bool:
 
 
 def autograd_is_compiled() -> bool:
-    return bool(_find("torch._dynamo.compiled_autograd:compiled_autograd_enabled"))
+    return bool(find("torch._dynamo.compiled_autograd:compiled_autograd_enabled"))
 
 
 def running_node() -> Any:
@@ -513,74 +486,6 @@ def traced_inside(node: Any) -> Any:
     return node.g("Subgraph")
 
 
-class ProfilerCalls(NamedTuple):
-    """The built-in calls that work torch's profiler, for `call_atomically`. They pass no `PROFILER_*` wrapper."""
-
-    prepare: Callable[[], object]
-    enable: Callable[[], object]
-    disable: Callable[[], Any]  # what it returns has `save(path)`
-
-
-def profiler_calls(device_type: str | None) -> ProfilerCalls:
-    """For the host's ops, and for the kernels of this type of device."""
-    settings = _profiler.profile(use_device=device_type, use_kineto=True)
-    arguments = settings.config(), settings.kineto_activities
-    return ProfilerCalls(
-        partial(_profiler_bindings._prepare_profiler, *arguments),
-        partial(_profiler_bindings._enable_profiler, *arguments),
-        _profiler_bindings._disable_profiler,
-    )
-
-
-def profiler_flag_switch(on: bool) -> Callable[[], object]:
-    """The built-in call that sets the flag under which compiled code labels its graphs and kernels."""
-    return partial(setattr, _profiler, "_is_profiler_enabled", on)
-
-
-def is_profiling() -> bool:
-    """Whether some profiler is recording. It is False during a schedule's warm-up."""
-    return bool(_profiler._is_profiler_enabled or _profiler_bindings._profiler_enabled())
-
-
-def may_have_open_profiler() -> bool:
-    """True from when a `torch.profiler.profile` is made until the `with` block of one ends."""
-    return "ProfilerStep" in _profiler.KinetoStepTracker._step_dict
-
-
-def clear_op_observers() -> None:
-    """Remove every callback that a profiler has put on this thread's ops, or on all threads'."""
-    _profiler_bindings._clear_callbacks()
-
-
-def without_op_observers(action: Callable[[], Result]) -> Result:
-    """Run `action` unseen by any profiler. They see this thread again afterwards, even after a Ctrl-C."""
-    switch = _profiler_bindings._enable_record_function
-    try:
-        switch(False)
-        result = action()
-        switch(True)
-    except BaseException:
-        switch(True)
-        raise
-    return result
-
-
-def collective_launches() -> list[Target]:
-    """The methods that `torch.distributed`'s functions call. Each release adds some, so they go by signature."""
-    group = _find("torch.distributed:ProcessGroup", object)
-    return [
-        Target(group, name)
-        for name in vars(group)
-        if re.search(r"\) -> \S*\bWork$", getattr(group, name).__doc__ or "", re.MULTILINE)
-    ]
-
-
-def end_range(label: torch.profiler.record_function) -> None:
-    """End an open `record_function` now. Its own exit then does nothing."""
-    if label.record is not None:
-        torch.ops.profiler._record_function_exit._RecordFunction(label.record)
-
-
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
@@ -598,7 +503,7 @@ def own_parameters(module: torch.nn.Module) -> Collection[torch.Tensor | None]:
 
 def compiled_call_edge() -> Target:
     """The function that a compiled call runs as it begins, and again after it has put the dispatch keys back."""
-    return Target(_find_or_empty("torch._dynamo.eval_frame"), "_maybe_set_eval_frame")
+    return Target(find_or_empty("torch._dynamo.eval_frame"), "_maybe_set_eval_frame")
 
 
 def is_compiled_call(frame: FrameType) -> bool:

@@ -30,7 +30,7 @@ from mfu_meter.base.problems import Problems
 from mfu_meter.explain import capture, profiler
 from mfu_meter.explain.profiler import LiveProfiler
 from mfu_meter.lightning import MFUCallback
-from mfu_meter.torch_glue import private
+from mfu_meter.torch_glue import private_profiler
 from tests.safety.test_interrupts import Interrupt, targets_in
 from tests.support import lit
 from tests.support.installed import differences_from, installed
@@ -436,7 +436,7 @@ def a_collective_that_may_outlive_the_capture_is_not_recorded():
 
 class Workers(torch.utils.data.Dataset):
     def __getitem__(self, index):
-        return private.is_profiling()
+        return private_profiler.is_profiling()
 
 
 def is_a_worker_profiled():

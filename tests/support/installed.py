@@ -6,7 +6,7 @@ import torch
 from torch.optim import optimizer
 from torch.utils import _python_dispatch
 
-from mfu_meter.torch_glue import private
+from mfu_meter.torch_glue import private, private_profiler
 
 
 def key_guard_places():
@@ -21,7 +21,11 @@ def installed():
         *((private.FUNCTION_NODE, name) for name in ("__init__", *private.FUNCTION_BACKWARDS)),
         *((torch, "save"), (sys, "exit"), (torch.nn.Module, "__getstate__")),
         (torch.utils.data.DataLoader, "__iter__"),
-        *(private.PROFILER_PREPARE, *private.PROFILER_STARTS, private.PROFILER_STOP),
+        *(
+            private_profiler.PROFILER_PREPARE,
+            *private_profiler.PROFILER_STARTS,
+            private_profiler.PROFILER_STOP,
+        ),
         (torch.profiler.record_function, "__enter__"),
         (torch.distributed.ProcessGroup, "allreduce"),
         private.GLOBAL_HOOK_CHECK,
@@ -29,7 +33,7 @@ def installed():
     return {
         **{f"{owner!r}.{name}": vars(owner).get(name) for owner, name in places},
         **dispatcher(),
-        "profiling": private.is_profiling(),
+        "profiling": private_profiler.is_profiling(),
         "module hooks": [
             len(getattr(torch.nn.modules.module, f"_global_forward_{name}"))
             for name in ("pre_hooks", "hooks", "hooks_always_called")

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.data import DataLoader
 
 from mfu_meter.base.cleanup import Cleanup
-from mfu_meter.torch_glue import private
+from mfu_meter.torch_glue import private, private_profiler
 from mfu_meter.torch_glue.patches import patch
 
 aten = torch.ops.aten
@@ -71,14 +71,12 @@ def graphs_of(function, *args):
     return found
 
 
-def test_every_name_in_private_is_tested_here():
-    source, tests = inspect.getsource(private), Path(__file__).read_text()
-    names = re.findall(r"^(?:def )?([A-Za-z]\w+)(?:\(| =|:)", source, re.MULTILINE)
-    assert [
-        name
-        for name in names
-        if f"private.{name}" not in tests and name not in ("Function", "Result", "else")
-    ] == []
+@pytest.mark.parametrize("module", [private, private_profiler])
+def test_every_private_name_is_tested_here(module):
+    source, tests = inspect.getsource(module), Path(__file__).read_text()
+    names = set(re.findall(r"^(?:def )?([A-Za-z]\w+)(?:\(| =|:)", source, re.MULTILINE))
+    prefix = module.__name__.rpartition(".")[2]
+    assert {name for name in names if f"{prefix}.{name}" not in tests} <= {"Function", "Result", "else"}
 
 
 def profile_once():
@@ -114,10 +112,10 @@ def compile_once():
             lambda: (private.FUNCTION_NODE, private.FUNCTION_BACKWARDS[0]),
             lambda: Double.apply(leaf()).sum().backward(),
         ),
-        (lambda: private.PROFILER_PREPARE, profile_once),
-        (lambda: private.PROFILER_STARTS[0], annotate_once),
-        (lambda: private.PROFILER_STARTS[1], legacy_profile_once),
-        (lambda: private.PROFILER_STOP, profile_once),
+        (lambda: private_profiler.PROFILER_PREPARE, profile_once),
+        (lambda: private_profiler.PROFILER_STARTS[0], annotate_once),
+        (lambda: private_profiler.PROFILER_STARTS[1], legacy_profile_once),
+        (lambda: private_profiler.PROFILER_STOP, profile_once),
         (private.compiler_entry, compile_once),
         (private.compiled_call_edge, compile_once),
         (private.scripting_entry, lambda: torch.jit.script(nn.Tanh())),
@@ -544,35 +542,35 @@ def test_what_is_read_off_a_traced_graph():
 
 
 def test_the_profiler_by_its_built_ins():
-    calls, label = private.profiler_calls(None), torch.profiler.record_function("label")
-    assert private.moved(private.NEEDED_TO_PROFILE) is None and not private.is_profiling()
+    calls, label = private_profiler.profiler_calls(None), torch.profiler.record_function("label")
+    assert private.moved(private_profiler.NEEDED_TO_PROFILE) is None and not private_profiler.is_profiling()
     private.call_atomically(calls.prepare, calls.enable)
     with label:
-        is_seen = private.is_profiling()
-        private.end_range(label)
+        is_seen = private_profiler.is_profiling()
+        private_profiler.end_range(label)
         torch.ones(2, 2).mm(torch.ones(2, 2))
     events = {event.name(): event for event in calls.disable().events()}
-    assert is_seen and not private.is_profiling()
+    assert is_seen and not private_profiler.is_profiling()
     assert events["label"].end_ns() <= events["aten::mm"].start_ns()
 
 
 def test_op_observers_can_be_cleared():
     with torch.profiler.profile() as profiler:
         torch.ones(1).sin()
-        private.clear_op_observers()
+        private_profiler.clear_op_observers()
         torch.ones(1).cos()
     assert {"aten::sin", "aten::cos"} & {event.name for event in profiler.events()} == {"aten::sin"}
 
 
 def test_ops_can_be_hidden_from_a_profiler():
     with torch.profiler.profile() as profiler:
-        private.without_op_observers(torch.ones(1).sin)
+        private_profiler.without_op_observers(torch.ones(1).sin)
         torch.ones(1).cos()
     assert {"aten::sin", "aten::cos"} & {event.name for event in profiler.events()} == {"aten::cos"}
 
 
 def test_the_launches_of_collectives(process_group):
-    launches, seen = private.collective_launches(), []
+    launches, seen = private_profiler.collective_launches(), []
     names = {launch.name for launch in launches}
     assert {"allreduce", "barrier", "send", "recv"} <= names and "rank" not in names
 
@@ -590,11 +588,11 @@ def test_the_launches_of_collectives(process_group):
 
 def test_the_flag_that_torchs_own_profiler_sets():
     with torch.profiler.profile():
-        assert torch.autograd.profiler._is_profiler_enabled and private.may_have_open_profiler()
-    assert not private.may_have_open_profiler()
+        assert torch.autograd.profiler._is_profiler_enabled and private_profiler.may_have_open_profiler()
+    assert not private_profiler.may_have_open_profiler()
     seen = private.call_atomically(
-        *(private.profiler_flag_switch(True), private.is_profiling),
-        *(private.profiler_flag_switch(False), private.is_profiling),
+        *(private_profiler.profiler_flag_switch(True), private_profiler.is_profiling),
+        *(private_profiler.profiler_flag_switch(False), private_profiler.is_profiling),
     )
     assert seen[1::2] == [True, False]
 
