@@ -11,14 +11,14 @@ from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
 from mfu_meter.core.loop_state import LoopState
 from mfu_meter.explain.module_sampler import ModuleSampler
-from mfu_meter.explain.module_table import ModuleTable, alike
+from mfu_meter.explain.module_table import ModuleTable
 from mfu_meter.explain.optimizers import Optimizers
 from mfu_meter.explain.profiled_steps import ProfiledSteps
 from mfu_meter.flops.estimating.estimators import Estimators
 from mfu_meter.flops.models import Models
 from mfu_meter.timing.laps import Laps
 from mfu_meter.timing.mark_log import MarkLog
-from mfu_meter.timing.phases import ASIDE, COMPILE, DATA_WAIT, IN_STEP, OTHER
+from mfu_meter.timing.phases import ASIDE, DATA_WAIT, IN_STEP, OTHER
 from mfu_meter.timing.step import TRAIN, Step
 from mfu_meter.timing.sums import Sums
 from mfu_meter.torch_glue import private
@@ -78,13 +78,18 @@ class Explainer:
                 self._profiled.watch(until)
 
     def begin_step(self, kind: str, *, is_counted: bool) -> None:
-        number, sampler = self._loop.steps_begun, self._sampler
+        loop, sampler = self._loop, self._sampler
+        number = loop.steps_begun
         sampler.abandon()  # an interrupt may have come as the last one ended
         if self._profiled:
             self._begin_profiled_step(self._profiled, is_counted)
         self._aside(lambda: sampler.collect(number), is_brief=True)
         is_free = kind == TRAIN and not is_counted and not self._is_profiling
-        if self._can_time and is_free and sampler.is_due(number):
+        if (
+            self._can_time
+            and is_free
+            and sampler.is_due(number, loop.last_update_step, loop.steps_per_update)
+        ):
             self._aside(self._begin_sample)
         self._began = self._log.now()
 
@@ -105,7 +110,7 @@ class Explainer:
         host_seconds, step = self._log.now() - self._began, finish()
         number, pace = self._loop.steps_begun, self._estimator.learner.checkups.step_seconds
         self._seconds += timer.hook_seconds
-        self._aside(lambda: self._sampler.end(number, step.flops, is_good=is_good, step_seconds=pace))
+        self._aside(lambda: self._sampler.end(number, step, is_good=is_good, step_seconds=pace))
         is_slowed = timer.hook_seconds > _HARMLESS_SHARE * host_seconds
         return replace(step, counting_seconds=timer.hook_seconds) if is_slowed else step
 
@@ -123,9 +128,6 @@ class Explainer:
         if self._profiled and phase not in (*IN_STEP, OTHER, DATA_WAIT):
             self._profiled.interrupt(in_step=self._loop.in_step)
         if timer is None or timer.is_void:
-            return
-        if phase == COMPILE:
-            timer.void()
             return
         with self._problems.guard("timing modules"):
             timer.set_paused(phase not in IN_STEP)
@@ -164,7 +166,7 @@ class Explainer:
 
     @property
     def sampled_steps(self) -> int:
-        return len(alike(self._sampler.samples))
+        return len(self._sampler.samples)
 
     def modules(self, sums: Sums) -> tuple[ModuleRow, ...]:
         return self._table.rows(self._sampler.samples, sums) if self._is_on else ()

@@ -23,6 +23,8 @@ class LoopState:
     steps_begun: int = 0
     last_step_at: float | None = None  # when one last ended, on the host's monotonic clock
     has_updated: bool = False  # since the latest step began
+    last_update_step: int = 0  # the step that the latest update was in, or followed
+    steps_per_update: int = 1  # going by the last two
     awaits_backward: bool = False  # the training thread is waiting for a backward pass
 
     def is_training_thread(self) -> bool:

@@ -65,6 +65,8 @@ class TorchListener:
         elif not loop.in_step and not loop.has_updated and loop.last_step_at is not None:
             self._recorder.log.mark(loop.phase, Note.UPDATED)
         loop.has_updated = True
+        if gap := loop.steps_begun - loop.last_update_step:
+            loop.last_update_step, loop.steps_per_update = loop.steps_begun, gap
 
     def _compiling(self, has_begun: bool) -> None:
         if has_begun:

@@ -10,11 +10,14 @@ from mfu_meter.explain.module_table import TimeSample
 from mfu_meter.explain.module_timer import Lap, ModuleTimer
 from mfu_meter.flops.models import Models
 from mfu_meter.timing.laps import Laps
+from mfu_meter.timing.step import Step
 
 _FIRST_STEP = 3  # the first is counted, and the second may still warm up, as DDP rebuilds its buckets
 _SHARE_OF_TIME = 0.0005  # with counting's 0.4%, under half a percent in all
 _SHORTEST_GAP = 1024  # steps, once a run is that long. Until then there is one sample for each doubling.
-_MOST_SAMPLES = 7  # the latest, so that the table follows a run that changes
+_MOST_SAMPLES = (
+    7  # the latest with an update, and as many without, so that the table follows a run that changes
+)
 _MOST_RETRIES = 2  # in a row, of a sample that a compile or the like made void
 _MOST_WAITING_STEPS = 1000  # for the device to finish a sampled step; it is seldom over a few dozen behind
 
@@ -23,6 +26,7 @@ class _Waiting(NamedTuple):
     timer: ModuleTimer
     flops: float | None
     number: int
+    updates: bool
 
 
 class ModuleSampler:
@@ -43,6 +47,7 @@ class ModuleSampler:
         self._is_training_thread = is_training_thread
         self._due = _FIRST_STEP
         self._retries = 0
+        self._expects_update = False  # in the open step, or just after it
         self._waiting: _Waiting | None = None
 
     @property
@@ -50,8 +55,16 @@ class ModuleSampler:
         """The next step that it must be told of. While a sample waits for the device, that is each one."""
         return 0 if self._waiting else self._due
 
-    def is_due(self, number: int) -> bool:
-        return number >= self._due and self._waiting is None
+    def is_due(self, number: int, last_update: int, steps_per_update: int) -> bool:
+        """Under accumulation, the step that updates also reduces the gradients. So every other sample is of one."""
+        if number < self._due or self._waiting is not None:
+            return False
+        to_update = (last_update - number) % steps_per_update
+        wants_update = bool(self.samples) and not self.samples[-1].updates
+        self._expects_update = steps_per_update > 1 and not to_update
+        if steps_per_update > 1 and wants_update != self._expects_update:
+            self._due = number + (to_update or 1)
+        return number >= self._due
 
     def begin(self, number: int, laps: Laps[Lap]) -> None:
         self._plan(number, 0)  # first, so that a sample that fails is not tried in every step
@@ -61,11 +74,13 @@ class ModuleSampler:
     def skip(self, number: int) -> None:
         self._plan(number, 0)
 
-    def end(self, number: int, flops: float | None, *, is_good: bool, step_seconds: float) -> None:
+    def end(self, number: int, step: Step, *, is_good: bool, step_seconds: float) -> None:
         """`is_good` is what the timer's `finish` returned."""
         timer = self.timer
         assert timer is not None
-        self._waiting = _Waiting(timer, flops, number) if is_good else None
+        self._waiting = (
+            _Waiting(timer, step.flops, number, step.updated or self._expects_update) if is_good else None
+        )
         self.abandon()
         self._retries = 0 if is_good else self._retries + 1
         if 0 < self._retries <= _MOST_RETRIES:
@@ -88,8 +103,12 @@ class ModuleSampler:
             return
         waiting.timer.laps.release()
         if seconds is not None:
-            sample = TimeSample(waiting.flops, seconds, waiting.timer.compiled)
-            self.samples = (*self.samples[1 - _MOST_SAMPLES :], sample)
+            dropped = [each for each in self.samples if each.updates == waiting.updates][: 1 - _MOST_SAMPLES]
+            kept = (each for each in self.samples if each not in dropped)
+            self.samples = (
+                *kept,
+                TimeSample(waiting.flops or 0, waiting.updates, seconds, waiting.timer.compiled),
+            )
 
     def abandon(self) -> None:
         if (timer := self.timer) is not None:

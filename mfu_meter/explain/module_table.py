@@ -1,110 +1,131 @@
-"""Joins a counted step's work and some sampled steps' times into one table of modules."""
+"""Joins counted steps' work and sampled steps' times into one table of modules, for the run's mean step.
 
-from collections import Counter
+Steps may differ, as by their lengths or under accumulation, and few are seen. So those that were seen are weighted
+to have the mean step's FLOPs and its share of an update. That is exact where there are two kinds of step.
+"""
+
+import math
 from collections.abc import Collection, Mapping, Sequence
-from statistics import median_low
-from typing import NamedTuple
+from dataclasses import dataclass
+from statistics import fmean, median_low
 
 from mfu_meter.base.breakdown import OUTSIDE, OUTSIDE_NAME, UPDATE, ModuleKey, ModuleRow, added
 from mfu_meter.base.work import Traffic
 from mfu_meter.explain.module_timer import Lap
-from mfu_meter.flops.estimating.traffic_samples import TrafficSample, TrafficSamples
+from mfu_meter.flops.estimating.traffic_samples import ModuleWork, TrafficSample, TrafficSamples
 from mfu_meter.timing.phases import OPTIMIZER_PART
 from mfu_meter.timing.sums import Sums, ratio
 
 # Each rank's file holds the table. Named children, such as a recommender's tables, can run to thousands.
 _MOST_ROWS = 200
 _OTHERS = ModuleKey("(others)", "")
+_STALE_GROWTH = 1.01  # the table is made again once the run is this much longer, since the means have moved
 
 
-class TimeSample(NamedTuple):
-    flops: float | None  # the step's
+@dataclass(frozen=True, eq=False)
+class TimeSample:
+    flops: float  # the step's, or 0 if they are unknown
+    updates: bool
     seconds: Mapping[Lap, float]
     compiled: Collection[ModuleKey]
 
 
 class ModuleTable:
-    """For any thread. It is read at each scrape, so it keeps its rows until a count or a sample is added."""
+    """For any thread. It is read at each scrape, so it keeps its rows for as long as they hold."""
 
     def __init__(self, traffic: TrafficSamples) -> None:
         self._traffic = traffic
-        self._kept: tuple[object, object, list[ModuleRow]] = (
+        self._kept: tuple[object, object, int, tuple[ModuleRow, ...]] = (
             (),
             (),
-            [],
-        )  # the rows, after what they are from
+            0,
+            (),
+        )  # after what they are from
 
     def rows(self, samples: Sequence[TimeSample], sums: Sums) -> tuple[ModuleRow, ...]:
         """Empty if no module was seen."""
         counts = self._traffic.latest
-        if not samples and not any(
-            key.name != OUTSIDE_NAME for count in counts[-1:] for key in count.modules
+        has_modules = samples or any(key.name != OUTSIDE_NAME for count in counts for key in count.modules)
+        old_counts, old_samples, steps, rows = self._kept
+        if has_modules and (
+            old_counts is not counts or old_samples is not samples or sums.steps > _STALE_GROWTH * steps
         ):
-            return ()
-        old_counts, old_samples, rows = self._kept
-        if old_counts is not counts or old_samples is not samples:
-            rows = _rows_of_passes(counts, alike(samples))
-            self._kept = counts, samples, rows
-        update = _row_of_update(self._traffic.update, sums, is_timed=bool(samples))
-        return (*rows, update) if update else tuple(rows)
+            rows = _rows(counts, self._traffic.update, samples, sums)
+            self._kept = counts, samples, sums.steps, rows
+        return rows
 
 
-def alike(samples: Sequence[TimeSample]) -> Sequence[TimeSample]:
-    """Those with the commonest FLOPs, so that a short last batch or a GAN's other step does not mix in.
-
-    Where shapes vary freely no two are alike, and all are taken.
-    """
-    flops, times = max(
-        Counter(each.flops for each in reversed(samples)).items(), key=lambda pair: pair[1], default=(0, 0)
+def _rows(
+    counts: Sequence[TrafficSample], update: Traffic | None, samples: Sequence[TimeSample], sums: Sums
+) -> tuple[ModuleRow, ...]:
+    flops = ratio(sums.model_flops or 0, sums.steps - sums.unknown_steps) or (
+        counts[-1].flops if counts else 0
     )
-    return [each for each in samples if each.flops == flops] if times > 1 else samples
-
-
-def _rows_of_passes(counts: Sequence[TrafficSample], samples: Sequence[TimeSample]) -> list[ModuleRow]:
-    """For one step, without its update. A row's time is its median, so a pause in one sample blames no module."""
-    typical = median_low([each.flops for each in samples if each.flops] or [0])
-    count = min(reversed(counts), key=lambda each: abs(each.flops - typical) if typical else 0, default=None)
-    scale = typical / count.flops if count and typical and typical != count.flops else 1
-    timed = dict.fromkeys(lap.row for each in samples for lap in each.seconds)
-    compiled = {key for each in samples for key in each.compiled}
-
-    def seconds(key: ModuleKey, is_backward: bool) -> float | None:
-        lap = Lap(key, is_backward)
-        return median_low([each.seconds.get(lap, 0) for each in samples]) if key in timed else None
-
-    rows = []
-    for key in {**(count.modules if count else {}), **timed, OUTSIDE: None}.keys() - {UPDATE}:
-        flops, traffic = count.modules.get(key, (0, Traffic())) if count else (0, Traffic())
-        rows.append(
-            ModuleRow(
-                *key,
-                model_flops=scale * flops if count else None,
-                bytes_moved=scale * traffic.bytes_moved if count else None,
-                floor_seconds=scale * traffic.floor_seconds
-                if count and count.traffic.floor_seconds
-                else None,
-                forward_seconds=seconds(key, False),
-                backward_seconds=seconds(key, True),
-                is_compiled=key in compiled and key != OUTSIDE,
-            )
+    updates = min(ratio(sums.optimizer_steps, sums.steps) or 0, 1)
+    work, seconds = _mean_work(counts, flops), _mean_seconds(samples, flops, updates)
+    if update is not None and update.bytes_moved:
+        work[UPDATE] = ModuleWork(0, Traffic().plus(update, updates))
+    if samples and Lap(UPDATE, False) not in seconds and sums.part_seconds[OPTIMIZER_PART]:
+        seconds[Lap(UPDATE, False)] = (
+            sums.part_seconds[OPTIMIZER_PART] / sums.split_steps
+        )  # none had an update
+    timed, compiled = {lap.row for lap in seconds}, {key for each in samples for key in each.compiled}
+    has_floor = any(traffic.floor_seconds for _, traffic in work.values())
+    rows = [
+        ModuleRow(
+            *key,
+            model_flops=own.model_flops if counts else None,
+            bytes_moved=own.traffic.bytes_moved if counts else None,
+            floor_seconds=own.traffic.floor_seconds if has_floor else None,
+            forward_seconds=seconds.get(Lap(key, False), 0) if key in timed else None,
+            backward_seconds=seconds.get(Lap(key, True), 0) if key in timed else None,
+            is_compiled=key in compiled and key.name != OUTSIDE_NAME,
         )
+        for key in {*work, *timed, OUTSIDE}
+        for own in [work.get(key, ModuleWork(0, Traffic()))]
+    ]
     rows.sort(
         key=lambda row: (-(row.seconds or 0), -(row.floor_seconds or 0), -(row.model_flops or 0), row.key)
     )
-    return rows if len(rows) <= _MOST_ROWS else [*rows[:_MOST_ROWS], added(_OTHERS, rows[_MOST_ROWS:])]
+    return tuple(rows) if len(rows) <= _MOST_ROWS else (*rows[:_MOST_ROWS], added(_OTHERS, rows[_MOST_ROWS:]))
 
 
-def _row_of_update(update: Traffic | None, sums: Sums, *, is_timed: bool) -> ModuleRow | None:
-    """The mean step's share of an update. Few sampled steps may have one, so its time is that of all split steps."""
-    share = min(ratio(sums.optimizer_steps, sums.steps) or 0, 1)
-    seconds = ratio(sums.part_seconds[OPTIMIZER_PART], sums.split_steps) if is_timed else None
-    if not seconds and not (update and update.bytes_moved):
-        return None
-    return ModuleRow(
-        *UPDATE,
-        model_flops=None if update is None else 0,
-        bytes_moved=None if update is None else share * update.bytes_moved,
-        floor_seconds=share * update.floor_seconds if update and update.floor_seconds else None,
-        forward_seconds=seconds,
-        backward_seconds=None if seconds is None else 0,
-    )
+def _mean_work(counts: Sequence[TrafficSample], flops: float) -> dict[ModuleKey, ModuleWork]:
+    """Between the counts on either side of `flops`, or in proportion to the nearest. The latest of equals is taken."""
+    nearest = sorted(counts, key=lambda count: (abs(count.flops - flops), -count.number))
+    if not nearest or math.isclose(nearest[0].flops, flops):
+        return dict(nearest[0].modules) if nearest else {}
+    near = nearest[0]
+    far = next((each for each in nearest if (each.flops > flops) != (near.flops > flops)), None)
+    share = (flops - near.flops) / (far.flops - near.flops) if far else 0
+    work: dict[ModuleKey, ModuleWork] = {}
+    for weight, count in [(1 - share, near), (share, far)] if far else [(flops / near.flops, near)]:
+        for key, own in count.modules.items():
+            before = work.get(key, ModuleWork(0, Traffic()))
+            work[key] = ModuleWork(
+                before.model_flops + weight * own.model_flops, before.traffic.plus(own.traffic, weight)
+            )
+    return work
+
+
+def _mean_seconds(samples: Sequence[TimeSample], flops: float, updates: float) -> dict[Lap, float]:
+    """Each lap's median in each group of like steps, so that a pause in one sample blames no module."""
+    updating, others = ([each for each in samples if each.updates == kind] for kind in (True, False))
+    kinds = [(updates, updating), (1 - updates, others)] if updating and others else [(1, samples)]
+    seconds: dict[Lap, float] = {}
+    for weight, alike in kinds:
+        for share, group in _on_either_side(alike, flops):
+            for lap in {lap for each in group for lap in each.seconds}:
+                usual = median_low([each.seconds.get(lap, 0) for each in group])
+                seconds[lap] = seconds.get(lap, 0) + weight * share * usual
+    return seconds
+
+
+def _on_either_side(samples: Sequence[TimeSample], flops: float) -> list[tuple[float, Sequence[TimeSample]]]:
+    """The smaller and the larger steps, with the weights that give these FLOPs."""
+    smaller, larger = ([each for each in samples if (each.flops > flops) == kind] for kind in (False, True))
+    if not smaller or not larger:
+        return [(1, samples)]
+    low, high = (fmean(each.flops for each in group) for group in (smaller, larger))
+    share = (flops - low) / (high - low)
+    return [(1 - share, smaller), (share, larger)]

@@ -15,6 +15,9 @@ from mfu_meter.timing.laps import Laps
 from mfu_meter.torch_glue import events, module_calls, private
 from mfu_meter.torch_glue.patches import Call
 
+# Under a hook each call of a module takes one more frame, which a model that recurses may not have to spare.
+_DEEPEST_CALLS = 32
+
 
 class Lap(NamedTuple):
     row: ModuleKey
@@ -29,7 +32,7 @@ class _Open(NamedTuple):
 
 
 class ModuleTimer:
-    """It serves one step: `start`, then `stop`. Only `stop` and `void` may come from another thread.
+    """It serves one step: `start`, then `stop`. Only `stop`, `void` and `give_up` may come from another thread.
 
     Its hooks act on the training thread, and on the thread that runs that one's backward passes. Whatever it
     cannot follow makes it void: it then does nothing more, and its laps must not be used.
@@ -56,6 +59,7 @@ class ModuleTimer:
         self._open: list[_Open] = []
         self._region: int | None = None  # the outermost compiled call that is under way
         self._is_paused = False
+        self._update_began = 0  # the lap in which `optimizer.step` was last called
         self._module_hooks = self._hook(self._before_module), self._hook(self._after_module)
         self._cleanup, self._unhook_modules = Cleanup(), Cleanup()
 
@@ -65,9 +69,11 @@ class ModuleTimer:
         until.add(self._unhook_modules.run)
         try:
             events.backward.listen(until, self._hook(self._before_backward), self._hook(self._after_backward))
+            module_calls.before_tracing(until, self.give_up)
         except AttributeError:  # torch's internals have moved, and the meter has warned of that
             self.is_void = True
             return
+        events.update_starts.use(until, self._hook(self._before_update))
         events.updates.use(until, self._hook(self.note_update))
         graphs.runs.use(until, self._hook(self._before_graph))
         module_calls.compiled_calls.use(until, self._at_compiled_call)
@@ -94,6 +100,11 @@ class ModuleTimer:
 
     def void(self) -> None:
         self.is_void = True
+
+    def give_up(self) -> None:
+        """Be void, and take the modules' hooks off at once. For any thread."""
+        self.is_void = True
+        self._unhook_modules.run()
 
     def set_paused(self, is_paused: bool) -> None:
         """While another phase is open inside the step, its time is no module's."""
@@ -148,6 +159,8 @@ class ModuleTimer:
     def _before_module(self, module: nn.Module, *_: object) -> None:
         if key := self._names.keys.get(id(module)):
             self._enter(id(module), key)
+            if len(self._open) > _DEEPEST_CALLS:
+                self.give_up()
 
     def _after_module(self, module: nn.Module, *_: object) -> None:
         self._leave(id(module))
@@ -159,7 +172,7 @@ class ModuleTimer:
         else:
             self._hook(self._cross_region)(frame)
         if self.is_void:  # whatever else has happened, compiled code must not meet the hooks
-            self._unhook_modules.run()
+            self.give_up()
 
     def _cross_region(self, frame: int) -> None:
         if self._region is None:
@@ -176,11 +189,16 @@ class ModuleTimer:
         self._region = frame
         self._enter(frame, self._names.innermost() or otherwise)
 
+    def _before_update(self, optimizer: object) -> None:
+        """What came before, such as a fetch or clipping, is not the optimizer's, unless it ran in a closure."""
+        self._update_began = len(self.laps.labels)
+        self._switch(self._lap)
+
     def _before_graph(self, graph: graphs.Graph, args: Sequence[Any]) -> None:
         """A compiled function that is in no module, and takes a model's weights, is that model's call."""
         is_unclaimed = self._region is not None and self._lap.row == OUTSIDE
         if is_unclaimed and (model := self._models.owner_of_any(args)) is not None:
-            self._switch(Lap(self._names.keys[id(model)], self._lap.is_backward))
+            self._switch(Lap(self._names.keys.get(id(model), OUTSIDE), self._lap.is_backward))
 
     def _before_backward(self, call: Call) -> None:
         if private.autograd_is_compiled():  # it would trace the nodes' hooks, and compile again
@@ -203,8 +221,14 @@ class ModuleTimer:
         hooks = {row: self._hook(partial(self._before_node, row)) for row in set(borders.entries.values())}
         for node, row in borders.entries.items():
             self._cleanup.add(node.register_prehook(hooks[row]).remove)
-        if is_outermost and borders.last is not None:
-            self._cleanup.add(borders.last.register_hook(self._hook(self._after_last_node)).remove)
+        if not is_outermost or borders.last is None:
+            return
+        after = self._hook(self._after_last_node)
+        if private.function_of(borders.last) is None:
+            self._cleanup.add(borders.last.register_hook(after).remove)
+        else:  # a hook after a compiled graph would keep its incoming gradients alive all through it
+            queue = self._hook(lambda gradients: private.at_end_of_backward(after))
+            self._cleanup.add(borders.last.register_prehook(queue).remove)
 
     def _before_node(self, row: ModuleKey, gradients: object) -> None:
         if self._lap.is_backward and row != self._lap.row:
@@ -221,7 +245,7 @@ class ModuleTimer:
     def _rename_gap(self, label: Lap | None) -> None:
         """The time outside any module since the last module or backward pass."""
         labels = self.laps.labels
-        for index in reversed(range(len(labels))):
+        for index in reversed(range(self._update_began, len(labels))):
             if labels[index] == Lap(OUTSIDE, False):
                 labels[index] = label
             elif labels[index] is not None:

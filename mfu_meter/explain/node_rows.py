@@ -36,11 +36,16 @@ class NodeRows:
         self._rows[thread].append(row)
 
     def borders(self, outputs: Iterable[Any]) -> Borders | None:
-        """For a pass from `outputs`, which are tensors or gradient edges. None if a node's thread cannot be told."""
+        """For a pass from `outputs`, which are tensors or gradient edges.
+
+        None if the graph is too large, or a node's thread cannot be told.
+        """
         roots = [each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs]
         stretches = {node: self._stretch_of(node) for node in roots if node is not None}
         pending, entries = list(stretches), set(stretches)
         while pending:
+            if len(stretches) > private.MOST_TOUCHED_NODES:
+                return None
             node = pending.pop()
             for source, _ in node.next_functions:
                 if source is None or hasattr(source, "variable"):  # a leaf's node goes with the one before it

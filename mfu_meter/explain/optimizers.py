@@ -1,5 +1,7 @@
 """Notes what kind of optimizer a run has, so that advice on a slow one can fit it."""
 
+from typing import Any
+
 from torch import nn
 from torch.optim import Optimizer
 
@@ -35,7 +37,7 @@ class Optimizers:
                 self._read(optimizer)
 
     def _read(self, optimizer: Optimizer) -> None:
-        groups = optimizer.param_groups
+        groups = getattr(optimizer, "param_groups", [])  # a wrapper may have none
         sizes = {id(each): each.numel() for group in groups for each in group["params"] if each.requires_grad}
         if (weights := sum(sizes.values())) <= self._weights:
             return
@@ -46,6 +48,14 @@ class Optimizers:
             (tables if is_dense_table else others).update(map(id, private.own_parameters(module)))
         # A table that a language model's head shares has a dense gradient whatever is done.
         in_tables = sum(sizes.get(table, 0) for table in tables - others)
-        can_fuse = any("fused" in group and not group["fused"] for group in groups)
+        can_fuse = all(map(_can_fuse, groups))
         self._weights = weights
         self.largest = OptimizerKind(type(optimizer).__name__, can_fuse, in_tables / weights)
+
+
+def _can_fuse(group: dict[str, Any]) -> bool:
+    """Whether `fused=True` is a change that torch would accept."""
+    if "fused" not in group or any(map(group.get, ("fused", "foreach", "differentiable"))):
+        return False
+    gradients = (each.grad for each in group["params"] if each.is_leaf)
+    return all(each is None or (each.is_floating_point() and not each.is_sparse) for each in gradients)

@@ -35,7 +35,9 @@ def _attention(
         # A card has no fused kernel for these either.
         return private.math_attention(*operands, attn_mask, dropout_p, is_causal, **others)[0]
     bias = attn_mask if attn_mask is not None and attn_mask.requires_grad else None
-    return fused_attention(*operands, bias, is_causal=is_causal)
+    result = fused_attention(*operands, bias, is_causal=is_causal)
+    # Without the meter the result is contiguous. There are no values to move, so its memory is only renamed.
+    return result.permute(sorted(range(4), key=result.stride, reverse=True)).view(result.shape)
 
 
 def _override(until: Cleanup) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
+from mfu_meter.base.problems import log
 from mfu_meter.flops.module_names import ModuleNames
 from mfu_meter.torch_glue import private
 
@@ -53,7 +54,12 @@ class Models:
         return hash(tuple([parameter.requires_grad for parameter in self._parameters()]))
 
     def names(self) -> ModuleNames:
-        return ModuleNames(self._alive())
+        """Of no module, if a model's tree cannot be walked: its FLOPs do not depend on that."""
+        try:
+            return ModuleNames(self._alive())
+        except Exception:
+            log.debug("mfu_meter: a model's modules could not be named", exc_info=True)
+            return ModuleNames([])
 
     def owner_of_any(self, tensors: Iterable[object]) -> nn.Module | None:
         """The first model that has one of these as a parameter."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 FEWEST_STEPS = 3  # timed ones; a mean of fewer says little
+FEWEST_SAMPLES = 2  # of steps by module; one may have met a pause
 # A loss of this share of wall time always gets a finding, whatever its cause.
 LARGE_SHARE = 0.25
 

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable
 from statistics import median
 
+from mfu_meter.base.breakdown import GRADIENT_SYNC, UPDATE
 from mfu_meter.base.quantities import format_percent as percent
 from mfu_meter.base.quantities import format_seconds, format_si
-from mfu_meter.report.finding import FEWEST_STEPS, LARGE_SHARE, Finding
+from mfu_meter.report.finding import FEWEST_SAMPLES, FEWEST_STEPS, LARGE_SHARE, Finding
 from mfu_meter.report.inside_steps import findings_inside_steps
 from mfu_meter.report.job import Job
 from mfu_meter.snapshot import Details
@@ -36,11 +37,17 @@ _FEWEST_CHECKPOINTS = 2  # one alone may be the final save, which has no interva
 _FEWEST_RECOMPILES = 3  # one or two are normal, as torch.compile finds out which sizes vary
 _HIGHEST_GEFORCE_MFU = 1.2  # these cards boost past the clock that their datasheets assume
 _MOST_OPS_NAMED = 5
+_FROM_MODULES = ("slow_module", "outside_model")
 _LONG_STARTUP_SECONDS = 300  # in less, a run is simply short
 
 
 def findings_of(job: Job) -> list[Finding]:
-    found = [finding for check in _CHECKS if (finding := check(job))] + findings_inside_steps(job)
+    found = [finding for check in _CHECKS if (finding := check(job))]
+    # The table of modules is the ranks' mean, in which one slow rank would look like a fault of the model.
+    has_straggler = any(finding.kind == "straggler" for finding in found)
+    found += [
+        each for each in findings_inside_steps(job) if not has_straggler or each.kind not in _FROM_MODULES
+    ]
     return sorted(found, key=lambda finding: -finding.gain)[:_MOST_FINDINGS]
 
 
@@ -81,20 +88,32 @@ def _idle_between_steps(job: Job) -> Finding | None:
 
 
 def _straggler(job: Job) -> Finding | None:
+    # The others wait for a straggler at the end of backward, so only the time before that tells them apart.
     ranks = _timed_ranks(job)
+    sampled = [rank for rank in ranks if rank.sampled_steps >= FEWEST_SAMPLES]
+    return _slowest_rank(job, ranks, _forward_seconds, "forward") or _slowest_rank(
+        job, sampled, _module_seconds, "forward and backward"
+    )
+
+
+def _slowest_rank(
+    job: Job, ranks: list[Details], working: Callable[[Details], float], what: str
+) -> Finding | None:
+    def seconds(rank: Details) -> float:
+        return _wait_seconds(rank) + _between_seconds(rank) + working(rank)
+
     if len(ranks) < 2:
         return None
-    # The other ranks wait for a straggler in backward, so only the time before that tells them apart.
-    *others, slowest = sorted(ranks, key=_seconds_to_backward)
-    usual, own = median(map(_seconds_to_backward, others)), _seconds_to_backward(slowest)
+    *others, slowest = sorted(ranks, key=seconds)
+    usual, own = median(map(seconds, others)), seconds(slowest)
     share = min((own - usual) / _train_seconds(job), 1)
     if share < _STRAGGLER_SHARE or own < _STRAGGLER_RATIO * usual or own - usual < _SHORTEST_WAIT_SECONDS:
         return None
-    is_input_bound = _forward_seconds(slowest) - median(map(_forward_seconds, others)) < (own - usual) / 2
+    is_input_bound = working(slowest) - median(map(working, others)) < (own - usual) / 2
     return Finding(
         "straggler",
         f"Rank {slowest.rank} on {slowest.hostname} holds the others up",
-        f"It takes {format_seconds(own)} a step to get through forward, and the others {format_seconds(usual)}.",
+        f"It takes {format_seconds(own)} a step to get through {what}, and the others {format_seconds(usual)}.",
         share * (job.share(phases.STEP) + job.share(phases.DATA_WAIT) + job.share(phases.OTHER)),
         "Check that host's storage, CPU load and num_workers."
         if is_input_bound
@@ -153,7 +172,8 @@ def _padding(job: Job) -> Finding | None:
 def _checkpoints(job: Job) -> Finding | None:
     totals, by_phase = job.totals, job.totals.by_phase
     saving, lost = job.share(phases.CHECKPOINT), job.share(phases.LOST)
-    if saving + lost < _CHECKPOINT_SHARE or (totals.checkpoints < _FEWEST_CHECKPOINTS and not lost):
+    is_final_save = totals.checkpoints < _FEWEST_CHECKPOINTS and not lost
+    if saving + lost < (LARGE_SHARE if is_final_save else _CHECKPOINT_SHARE):
         return None
     up_seconds = job.wall_seconds - by_phase[phases.DOWNTIME].seconds
     save_seconds = ratio(by_phase[phases.CHECKPOINT].seconds, totals.checkpoints)
@@ -339,8 +359,8 @@ def _forward_seconds(rank: Details) -> float:
     return ratio(sums.part_seconds[phases.FORWARD_PART], sums.split_steps) or 0
 
 
-def _seconds_to_backward(rank: Details) -> float:
-    return _wait_seconds(rank) + _between_seconds(rank) + _forward_seconds(rank)
+def _module_seconds(rank: Details) -> float:
+    return sum(row.seconds or 0 for row in rank.modules if row.key not in (GRADIENT_SYNC, UPDATE))
 
 
 _CHECKS: tuple[Callable[[Job], Finding | None], ...] = (

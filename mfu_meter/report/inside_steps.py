@@ -2,24 +2,31 @@
 
 from collections.abc import Callable
 
-from mfu_meter.base.breakdown import GRADIENT_SYNC, OUTSIDE
+from mfu_meter.base.breakdown import GRADIENT_SYNC, OUTSIDE, UPDATE
 from mfu_meter.base.quantities import format_percent as percent
 from mfu_meter.base.quantities import format_seconds, format_si
 from mfu_meter.explain.traces.verdict import LAUNCH_BOUND, next_action
 from mfu_meter.report.finding import FEWEST_STEPS, LARGE_SHARE, Finding
 from mfu_meter.report.job import Job
-from mfu_meter.report.modules import ModuleLine
 from mfu_meter.report.rest_of_step import profiled_shares, profiles_of
+from mfu_meter.report.slow_modules import (
+    costliest_module,
+    has_samples,
+    is_near_floor,
+    share_of,
+    share_of_rows,
+    shares_of,
+)
 from mfu_meter.timing import phases
+from mfu_meter.timing.sums import ratio
 
 # The thresholds are judgements, not measurements. docs/commands.md lists them.
 _SHORTEST_LOSS_SECONDS = 0.001  # in each step; in a toy's step, the loop's own Python is a large share
-_FEWEST_SAMPLES = 2  # of steps by module, since one may have met a pause
-# Published speeds lie above a third of their ceilings, so a floor of that share accounts for a time.
-NEAR_FLOOR_SHARE = 1 / 3
 # Steps are bound by launches if they have this many ops, which take no longer on average than Python and the
 # dispatcher can take to issue one, and whose floor is a small part of that.
 _FEWEST_OPS, _LAUNCH_SECONDS, _LAUNCH_FLOOR_SHARE = 100, 40e-6, 0.2
+# Higher than for the others, since on a busy host too the mean step is above the usual one.
+_UNEVEN_SHARE, _FEWEST_UNEVEN_STEPS = 0.4, 20
 _TABLE_SHARE = 0.5  # of an optimizer's weights, above which embedding tables are what makes it slow
 
 
@@ -29,26 +36,10 @@ def findings_inside_steps(job: Job) -> list[Finding]:
     return [finding for check in _CHECKS if (finding := check(job))]
 
 
-def costliest_module(job: Job) -> ModuleLine | None:
-    """The one whose time is furthest above its share of the FLOPs, if those can be trusted."""
-    lines = [line for line in job.module_lines if line.is_module and line.excess_share > 0]
-    return max(lines, key=lambda line: line.excess_share, default=None) if not job.uncounted_ops else None
-
-
-def shares_of(line: ModuleLine) -> str:
-    """As in "31% of the step for none of its FLOPs"."""
-    flops = (
-        f"{line.flops_share:.0%}"
-        if (line.flops_share or 0) >= 0.005
-        else "almost none"
-        if line.flops_share
-        else "none"
-    )
-    return f"{line.time_share:.0%} of the step for {flops} of its FLOPs"
-
-
 def _optimizer(job: Job) -> Finding | None:
-    share = job.optimizer_share
+    # The waterfall's row runs from the end of backward. A sampled update tells the optimizer from what came before.
+    has_other_cause = _outside_the_model(job) is not None
+    share = min(job.optimizer_share, share_of_rows(job, UPDATE)) if has_other_cause else job.optimizer_share
     if not _is_large(job, share):
         return None
     kind, action = (
@@ -62,7 +53,8 @@ def _optimizer(job: Job) -> Finding | None:
         )
     elif kind and kind.can_fuse:
         action = f"Pass fused=True to {kind.name}, or take more samples for each update."
-    evidence = f"From the end of backward to the end of the update takes {_of_each_step(job, share)}."
+    what = "The update" if has_other_cause else "The update, with all that comes between it and backward,"
+    evidence = f"{what} takes {_of_each_step(job, share)}."
     return Finding(
         "optimizer", "The optimizer takes much of each step", evidence, _of_wall(job, share), action
     )
@@ -70,57 +62,80 @@ def _optimizer(job: Job) -> Finding | None:
 
 def _outside_the_model(job: Job) -> Finding | None:
     line = next((line for line in job.module_lines if line.row.key == OUTSIDE), None)
-    if line is None or line.time_share is None or not _has_samples(job):
-        return None
-    share = line.time_share - (line.flops_share or 0)
     # If no module was called, as in `model.forward(x)` on a model of one layer, this is the model's own time.
-    if not _is_large(job, share) or not any(other.is_module for other in job.module_lines):
+    if line is None or not has_samples(job) or not any(other.is_module for other in job.module_lines):
+        return None
+    share = share_of(job, line) - (line.flops_share or 0)
+    if not _is_large(job, share):
         return None
     action = (
-        "Look at what the step does besides calling the model: fetching a batch, logging, .item() or a slow loss. "
-        "meter.phase can book a part of it under a name."
+        "Look at what the step does besides calling the model: fetching a batch, logging, .item(), clipping or a "
+        "slow loss. meter.phase can book a part of it under a name."
     )
-    if _is_near_floor(line):
+    if is_near_floor(line):
         action = "Ops there, such as the loss, move much memory. Compile them together with the model."
-    evidence = f"Code that runs in no module takes {_of_each_step(job, line.time_share)}."
+    evidence = f"Code that runs in no module takes {_of_each_step(job, share_of(job, line))}."
     return Finding(
         "outside_model", "Much of each step is outside the model", evidence, _of_wall(job, share), action
     )
 
 
 def _slow_module(job: Job) -> Finding | None:
-    line = costliest_module(job)
-    if line is None or not _has_samples(job) or not _is_large(job, line.excess_share):
+    worst = costliest_module(job)
+    if worst is None or not has_samples(job) or not _is_large(job, worst.share):
         return None
-    if _launch_bound(job) or (_is_near_floor(line) and _memory_bound(job)):
-        return None  # those name the module, and know the cause
-    row = line.row
-    if row.kind.startswith("FSDP"):
-        action = "FSDP gathers its weights there. Prefetch them earlier, or set reshard_after_forward=False."
-    elif row.kind in ("Embedding", "EmbeddingBag") and (row.backward_seconds or 0) > (
-        row.forward_seconds or 0
-    ):
+    line, row = worst.line, worst.line.row
+    forward, backward = row.forward_seconds or 0, row.backward_seconds or 0
+    if row.kind in ("Embedding", "EmbeddingBag") and backward > forward and is_near_floor(line):
         action = "Its gradient is as large as its whole table. Give it sparse=True."
-    elif _is_near_floor(line):
+    elif _launch_bound(job) or (is_near_floor(line) and _memory_bound(job)):
+        return None  # those name the module, and know the cause
+    elif row.kind.startswith("FSDP"):
+        action = (
+            "FSDP communicates there. Reduce gradients in bf16 with reduce_dtype, or accumulate them under "
+            "set_requires_gradient_sync(False)."
+            if backward > 2 * forward  # both gather the weights, and only backward reduces gradients
+            else "FSDP communicates there. Prefetch its weights earlier, or set reshard_after_forward=False."
+        )
+    elif is_near_floor(line):
         action = "Its ops are bound by memory. Fuse them with torch.compile, or keep its tensors in bf16."
     else:
-        way = "forward" if (row.forward_seconds or 0) >= (row.backward_seconds or 0) else "backward"
         action = (
-            f"Look in its {way} pass for Python loops, waits such as .item(), and slow ops. "
-            "`mfu-meter explain` lists the slowest in a profiler's trace."
+            f"Look in its {'forward' if forward >= backward else 'backward'} pass for Python loops, waits such as "
+            ".item(), and slow ops. `mfu-meter explain` lists the slowest in a profiler's trace."
         )
-    evidence = (
-        f"It takes {shares_of(line)}: {format_seconds(row.forward_seconds or 0)} forward and "
-        f"{format_seconds(row.backward_seconds or 0)} backward."
-    )
+    evidence = f"It takes {shares_of(line)}: {format_seconds(forward)} forward and {format_seconds(backward)} backward."
+    return Finding("slow_module", f"`{line.label}` is slow", evidence, _of_wall(job, worst.share), action)
+
+
+def _uneven_steps(job: Job) -> Finding | None:
+    """Work that comes only now and then, such as logging, is in the mean step and in few of the sampled ones."""
+    sampled = sum(row.seconds or 0 for row in job.module_rows)
+    if not has_samples(job) or job.sums.timed_steps < _FEWEST_UNEVEN_STEPS or not job.flops_exact:
+        return None
+    stalled = ratio(job.share(phases.STALL), job.share(phases.STALL) + job.share(phases.STEP)) or 0
+    share = 1 - sampled / (job.step_seconds or 1) - stalled
+    if share < _UNEVEN_SHARE or not _is_large(job, share):
+        return None
     return Finding(
-        "slow_module", f"`{line.label}` is slow", evidence, _of_wall(job, line.excess_share), action
+        "uneven_steps",
+        "Some steps are far slower than the rest",
+        f"The usual step takes {format_seconds(sampled)}, and the mean {format_seconds(job.step_seconds or 0)}.",
+        _of_wall(job, share),
+        "Look for what runs inside only some steps, such as logging, metrics or garbage collection.",
     )
 
 
 def _memory_bound(job: Job) -> Finding | None:
     share, sums = job.memory_share, job.sums
-    if share is None or not _is_large(job, share) or job.uncounted_ops:
+    if share is None or job.uncounted_ops:
+        return None
+    if (
+        sums.memory_seconds > sums.floor_seconds / 2
+    ):  # memory sets the ceiling, so take what such ops really took
+        lines = (line for line in job.module_lines if line.is_module and not line.has_flops)
+        share = max(share, sum(share_of(job, line) for line in lines if is_near_floor(line)))
+    if not _is_large(job, share):
         return None
     evidence = (
         f"A step moves {format_si((sums.bytes_moved or 0) / sums.steps, 'B')}, which holds MFU under "
@@ -137,7 +152,7 @@ def _memory_bound(job: Job) -> Finding | None:
 def _launch_bound(job: Job) -> Finding | None:
     """Without a profile, the sign of it is many ops that are each about as quick as their launch."""
     ops, floor = job.first.ops_per_step or 0, job.floor_share
-    passes = 1 - job.optimizer_share - _share_outside(job)
+    passes = _share_of_passes(job)
     seconds = passes * (job.step_seconds or 0)
     if ops < _FEWEST_OPS or seconds > ops * _LAUNCH_SECONDS or job.uncounted_ops:
         return None
@@ -167,14 +182,17 @@ def _idle_device(job: Job) -> Finding | None:
 
 
 def _communication(job: Job) -> Finding | None:
+    rows = [row for rank in job.ranks for row in rank.modules if row.key == GRADIENT_SYNC]
+    readings = {
+        "Collectives that no compute hides take": [
+            each.exposed_communication_seconds / each.steps for each in profiles_of(job)
+        ],
+        "Waiting for gradients to be reduced, at the end of backward, takes": [
+            row.seconds or 0 for row in rows if job.first.world_size > 1 and has_samples(job)
+        ],
+    }
     # Every rank but the slowest also waits for that one there, so only the least wait is communication's own.
-    if profiles := profiles_of(job):
-        waits = [each.exposed_communication_seconds / each.steps for each in profiles]
-        what = "Collectives that no compute hides take"
-    else:
-        rows = [row for rank in job.ranks for row in rank.modules if row.key == GRADIENT_SYNC]
-        waits = [row.seconds or 0 for row in rows] if job.first.world_size > 1 and _has_samples(job) else []
-        what = "Waiting for gradients to be reduced, at the end of backward, takes"
+    what, waits = max(readings.items(), key=lambda reading: min(reading[1], default=0))
     share = min(min(waits, default=0) / (job.step_seconds or 1), 1)
     if not _is_large(job, share):
         return None
@@ -212,17 +230,11 @@ def _of_each_step(job: Job, share: float) -> str:
     return f"{format_seconds(share * (job.step_seconds or 0))}, {percent(share)} of each step"
 
 
-def _has_samples(job: Job) -> bool:
-    return max(rank.sampled_steps for rank in job.ranks) >= _FEWEST_SAMPLES
-
-
-def _is_near_floor(line: ModuleLine) -> bool:
-    return (line.row.floor_seconds or 0) >= NEAR_FLOOR_SHARE * (line.row.seconds or 0)
-
-
-def _share_outside(job: Job) -> float:
-    """Of a step, which is in neither a module nor the optimizer."""
-    return sum(line.time_share or 0 for line in job.module_lines if line.row.key in (OUTSIDE, GRADIENT_SYNC))
+def _share_of_passes(job: Job) -> float:
+    """Of a step, which is inside the model."""
+    if has_samples(job):
+        return 1 - share_of_rows(job, OUTSIDE, GRADIENT_SYNC, UPDATE)
+    return 1 - job.optimizer_share
 
 
 def _idle_share(job: Job) -> float | None:
@@ -230,18 +242,23 @@ def _idle_share(job: Job) -> float | None:
     profiled = profiled_shares(job)
     if profiled is None or not profiles_of(job)[0].has_device:
         return None
-    return max(profiled.idle * (1 - job.optimizer_share) - _share_outside(job), 0)
+    return max(profiled.idle * (1 - job.optimizer_share) - share_of_rows(job, OUTSIDE, GRADIENT_SYNC), 0)
 
 
 def _naming_a_module(job: Job) -> str:
-    line = costliest_module(job)
-    return f" `{line.label}` takes {shares_of(line)}." if line and line.excess_share >= LARGE_SHARE else ""
+    worst = costliest_module(job)
+    return (
+        f" `{worst.line.label}` takes {shares_of(worst.line)}."
+        if worst and worst.share >= LARGE_SHARE
+        else ""
+    )
 
 
 _CHECKS: tuple[Callable[[Job], Finding | None], ...] = (
     _optimizer,
     _outside_the_model,
     _slow_module,
+    _uneven_steps,
     _memory_bound,
     _launch_bound,
     _idle_device,

@@ -18,6 +18,7 @@ from mfu_meter.base.breakdown import (
 )
 from mfu_meter.timing.sums import ratio
 
+_FEWEST_FLOPS_SHARE = 0.005  # less would be shown as 0%
 _LABELS = {UPDATE: "(optimizer)", GRADIENT_SYNC: "(end of backward)"}
 
 
@@ -36,11 +37,8 @@ class ModuleLine:
         return self.row.name != OUTSIDE_NAME
 
     @property
-    def excess_share(self) -> float:
-        """By how much its share of the time is above its share of the FLOPs."""
-        return (
-            0 if self.time_share is None or self.flops_share is None else self.time_share - self.flops_share
-        )
+    def has_flops(self) -> bool:
+        return (self.flops_share or 0) >= _FEWEST_FLOPS_SHARE
 
 
 def mean_rows(tables: Sequence[Sequence[ModuleRow]]) -> list[ModuleRow]:

@@ -2,10 +2,12 @@
 
 from mfu_meter.base.quantities import format_percent
 from mfu_meter.report.findings import findings_of
-from mfu_meter.report.inside_steps import NEAR_FLOOR_SHARE, costliest_module, shares_of
 from mfu_meter.report.job import Job
 from mfu_meter.report.rest_of_step import profiles_of
+from mfu_meter.report.slow_modules import costliest_module, shares_of
 
+_MOST_OF_THE_STEP = 0.5
+_ROUNDS_TO_ALL = 1.005
 _NOTABLE_EXCESS = 0.1  # of a step's time, above a module's share of the FLOPs
 # By the kind of finding. The others are losses of goodput, or are no cause of a step's speed.
 _CAUSES = {
@@ -17,6 +19,7 @@ _CAUSES = {
     "optimizer": "the optimizer takes much of each step",
     "outside_model": "much of each step is outside the model",
     "slow_module": "",  # the module's own clause says it
+    "uneven_steps": "some steps are far slower than the rest",
     "memory_bound": "this model is bound by memory",
     "launch_bound": "steps are bound by the host, which launches their ops",
     "communication": "ranks wait for communication",
@@ -29,10 +32,9 @@ def verdict(job: Job) -> str | None:
     mfu, ceiling = job.sums.mfu, job.sums.ceiling_mfu
     if mfu is None:
         return None
-    line = costliest_module(job)
-    module = (
-        f"`{line.label}` takes {shares_of(line)}" if line and line.excess_share >= _NOTABLE_EXCESS else ""
-    )
+    worst, module = costliest_module(job), ""
+    if worst and worst.share >= _NOTABLE_EXCESS:
+        module = f"`{worst.line.label}` takes {shares_of(worst.line)}"
     cause = next((_CAUSES[each.kind] for each in findings_of(job) if each.kind in _CAUSES), None)
     reasons = ", and ".join(filter(None, (_bound(job) if cause is None else cause, module)))
     opening = f"MFU is {_rounded(mfu)}"
@@ -41,9 +43,11 @@ def verdict(job: Job) -> str | None:
     elif not reasons:
         return None
     sentence = f"{opening}: {reasons}." if reasons else f"{opening}."
+    if (ceiling or 0) > _ROUNDS_TO_ALL:
+        sentence += " Over 100% is possible, since causal attention skips half of what MFU counts."
     if (job.floor_share or 0) > 1 and (job.sums.compute_mfu or 0) <= 1:
         sentence += " Steps beat that ceiling, since caches serve bytes that it takes from memory."
-    elif cause is None and (job.floor_share or 1) < NEAR_FLOOR_SHARE and not profiles_of(job):
+    elif cause is None and (job.floor_share or 1) < _MOST_OF_THE_STEP and not profiles_of(job):
         sentence += ' With explain="profile", the report splits the rest further.'
     return sentence
 
@@ -53,7 +57,7 @@ def _bound(job: Job) -> str:
     sums, floor = job.sums, job.floor_share
     if floor is None or job.uncounted_ops:
         return ""
-    if floor < NEAR_FLOOR_SHARE:
+    if floor < _MOST_OF_THE_STEP:
         return "neither arithmetic nor memory accounts for most of the step"
     return (
         f"this model is bound by {'memory' if sums.memory_seconds > sums.floor_seconds / 2 else 'arithmetic'}"

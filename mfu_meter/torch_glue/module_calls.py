@@ -12,7 +12,7 @@ from typing import Any
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from mfu_meter.base.cleanup import Cleanup
-from mfu_meter.torch_glue import private
+from mfu_meter.torch_glue import events, private
 from mfu_meter.torch_glue.patches import Shared, patch
 
 Hook = Callable[..., None]
@@ -24,6 +24,21 @@ def hook_all_modules(until: Cleanup, before: Hook, after: Hook) -> None:
     until.add(private.remove_global_hooks, (before, after))
     register_module_forward_pre_hook(before)
     register_module_forward_hook(after, always_call=True)  # a checkpoint ends its second forward by raising
+
+
+def before_tracing(until: Cleanup, listener: Callable[[], None]) -> None:
+    """Call `listener` whenever Dynamo is about to trace, which an export does without any compiled call."""
+
+    def announcing(original: Callable[..., Any]) -> Callable[..., Any]:
+        def announce(*args: Any, **kwargs: Any) -> Any:
+            listener()
+            return original(*args, **kwargs)
+
+        return announce
+
+    events.compiles.use(until, lambda has_begun: listener())
+    if entry := private.export_entry():
+        patch(until, *entry, announcing)
 
 
 def running_compiled_call() -> FrameType | None:

@@ -56,6 +56,9 @@ is_dynamo_compiling: Callable[[], bool] = find("torch.compiler:is_dynamo_compili
 next_node_number: Callable[[], int] = find("torch._C:_autograd._get_sequence_nr", int)
 # Differs from one backward pass to the next, and is -1 outside them.
 backward_number: Callable[[], int] = find("torch._C:_current_graph_task_id", lambda: -1)
+# Torch frees a chain of nodes that Python has touched by recursion. An 8 MB stack overflowed between 40,000 and
+# 60,000 of them, which is a segmentation fault. So the meter touches no more than this many in a step.
+MOST_TOUCHED_NODES = 25_000
 # The name of the one autograd node that runs a compiled graph's whole backward.
 COMPILED_BACKWARD = "CompiledFunctionBackward"
 # The `autograd.Function`s in which torch wraps a whole region: a compiled graph, and a reentrant checkpoint.
@@ -197,6 +200,11 @@ def creates_graph(args: Sequence[Any]) -> bool:
 
 def autograd_is_compiled() -> bool:
     return bool(find("torch._dynamo.compiled_autograd:compiled_autograd_enabled"))
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass. Callbacks run in the order in which they were queued."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def running_node() -> Any:
@@ -499,6 +507,12 @@ def own_parameters(module: torch.nn.Module) -> Collection[torch.Tensor | None]:
     """The module's parameters without its children's, ten times as fast as `parameters(recurse=False)`."""
     table = getattr(module, "_parameters", None)
     return list(module.parameters(recurse=False)) if table is None else table.values()
+
+
+def export_entry() -> Target | None:
+    """Where a strict export, or a compile ahead of time, picks the function to trace. Torch 2.9 has none."""
+    frames = find_or_empty("torch._dynamo.convert_frame")
+    return Target(frames, "get_traced_fn") if hasattr(frames, "get_traced_fn") else None
 
 
 def compiled_call_edge() -> Target:

@@ -138,7 +138,7 @@ def test_on_the_meta_device_attention_is_one_kernel_as_on_a_card(key_heads):
     with Meter(model, peak_flops=PEAK, memory_bandwidth=1e12) as meter:
         for _ in range(3):
             with meter.step():
-                attend().sum().backward()
+                attend().view(8, -1).sum().backward()  # which needs the layout that it has without a meter
     figures = meter.snapshot()
     assert figures.flops_by_precision == {"bf16": 3 * 6 * 2 * 8 * 8192**2 * 128} and figures.flops_exact
     assert figures.ceiling_mfu == approx(12 / 7, rel=0.01)

@@ -51,10 +51,22 @@ def test_a_fetch_a_loss_and_the_update_are_outside(clock, way):
 @WAYS
 def test_an_update_in_one_step_of_four_has_a_quarter_of_its_time(clock, way):
     meter = train(
-        Tower(clock.sleep, **SECONDS), way=way, steps=30, every=4, before_update=lambda _: clock.sleep(8)
+        Tower(clock.sleep, **SECONDS), way=way, steps=32, every=4, before_update=lambda _: clock.sleep(8)
     )
-    # Step 1 is start-up and step 8 is counted, which leaves 6 updates in 28 steps.
-    assert times_of(meter) == {**TIMES, "(outside)": (round(8 * 6 / 28, 4), 0)}
+    assert times_of(meter) == {**TIMES, "(outside)": (2, 0)}
+
+
+def test_steps_of_two_sizes_give_the_mean_step(clock):
+    model, sizes = Tower(clock.sleep), [4, 8, 8, 8] * 40
+    with Meter(model, peak_flops=1e9) as meter:
+        for size in sizes:
+            model.head.seconds = (size, 0)
+            with meter.step(x := batch(size)):
+                model(x).sum().backward()
+    figures = meter.snapshot()
+    assert figures.modules["head"].model_flops == approx(3 * 2 * 7 * 16 * 4)
+    assert sum(row.model_flops for row in figures.modules.values()) == approx(figures.model_flops / 160)
+    assert times_of(meter) == {"head": (7, 0)}
 
 
 def test_a_phase_inside_the_step_is_no_modules_time(clock):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from mfu_meter import Meter, register_op
 from tests.support.counting import count
 from tests.support.lin import FORWARD, LIN, layer, rows
-from tests.support.towers import FLOPS, STEP, Linear, Tower, batch, flops_of, train
+from tests.support.towers import FLOPS, Linear, Tower, batch, flops_of, train
 
 CALLS = {
     "plain": lambda block, x: block(x),
@@ -155,13 +155,13 @@ def test_a_table_of_very_many_rows_still_adds_up():
     assert len(flops) <= 201 and sum(flops.values()) == 250 * 3 * 2 * 8 * 16 * 16
 
 
-def test_the_table_is_of_the_usual_batch_and_not_of_a_short_last_one():
-    model = Tower()
+def test_models_that_take_turns_each_have_their_share_of_the_mean_step():
+    model = nn.ModuleDict({"critic": layer(), "generator": nn.Sequential(layer(), nn.Tanh(), layer())})
     with Meter(model, peak_flops=1e9) as meter:
-        for size in [8] * 12 + [3]:
-            with meter.step(x := batch(size)):
-                model(x).sum().backward()
-    assert sum(flops_of(meter).values()) == approx(STEP)
+        for name in ["critic", "generator"] * 20:
+            with meter.step(x := rows(8 if name == "critic" else 16)):
+                model[name](x).sum().backward()
+    assert flops_of(meter) == approx({"critic": LIN / 2, "generator.*": 4 * LIN / 2})
 
 
 def test_there_is_no_table_when_it_is_off_or_without_a_model():

@@ -1,9 +1,11 @@
 """Which steps are sampled, what that costs, and that a sampled step runs as it would have."""
 
 import copy
+import inspect
 import pickle
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from tests.support.compiling import Backend
 from tests.support.counting import bits_of
 from tests.support.installed import differences_from, installed
 from tests.support.lin import layer, rows
+from tests.support.programs import run_python
 from tests.support.towers import STEP, Tower, batch, times_of, train
 
 
@@ -151,3 +154,68 @@ def test_a_failure_of_the_timer_is_one_warning_and_training_goes_on(monkeypatch,
     assert (figures.steps, figures.model_flops, figures.flops_exact) == (12, 12 * STEP, True)
     assert len(warnings()) == 1 and "timing modules" in warnings()[0]
     assert figures.modules["head"].forward_seconds is None and differences_from(before) == []
+
+
+def test_a_very_long_chain_of_nodes_does_not_overflow_the_stack():
+    script = """
+import torch, mfu_meter
+model = torch.nn.Linear(8, 8)
+with mfu_meter.Meter(model, peak_flops=1e9, memory_bandwidth=1e9) as meter:
+    for length in (70_000, 1, 70_000):
+        with meter.step(x := torch.ones(2, 8)):
+            y = model(x)
+            for _ in range(length):
+                y = y.neg()
+            y.sum().backward()
+            del y
+print(meter.snapshot().model_flops, meter.snapshot().modules)
+"""
+    assert run_python("-c", script).stdout.split() == [str(3 * 2 * 2 * 2 * 8 * 8), "{}"]
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_model_can_be_exported_in_a_sampled_step(strict):
+    graphs, other = set(), layer()
+    train(
+        Tower(),
+        steps=3,
+        between=lambda _: graphs.add(str(torch.export.export(other, (rows(),), strict=strict).graph)),
+    )
+    assert len(graphs) == 1
+
+
+def test_a_compiled_backward_frees_its_incoming_gradient_as_early_as_it_would_have():
+    class Boxed(torch.autograd.Function):
+        boxed_grads_call = True  # as a compiled graph's is
+        forward = staticmethod(lambda ctx, x: x * 2)
+
+        @staticmethod
+        def backward(ctx, *given):
+            (gradients,) = given if isinstance(given[0], list) else ([*given],)
+            result, storage = gradients[0] * 2, weakref.ref(gradients[0].untyped_storage())
+            gradients.clear()
+            alive.append(storage() is not None)
+            return result
+
+    alive = []
+    train(model := layer(), steps=4, run=lambda x: model(Boxed.apply(rows())))
+    assert alive[2] == alive[1] == alive[3]  # the third step is sampled
+
+
+def test_a_model_that_recurses_has_as_much_stack_as_it_would_have():
+    class Tree(nn.Linear):
+        def forward(self, x, depth=0):
+            depths[-1] = max(depths[-1], len(inspect.stack(0)) if depth == 100 else 0)
+            return super().forward(x) if depth == 100 else self(x, depth + 1)
+
+    depths, model = [], Tree(16, 16)
+    train(model, steps=3, run=lambda x: depths.append(0) or model(x))
+    assert depths[2] - depths[1] < 40
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("way", ["Meter", "attach"])
+def test_a_model_that_holds_itself_is_still_counted(way):
+    model = nn.Linear(16, 16, bias=False)
+    model.module = model
+    assert train(model, way=way, steps=4).snapshot().model_flops == 4 * 3 * 2 * 8 * 16 * 16

@@ -15,7 +15,7 @@ from mfu_meter.report.job import Job
 from mfu_meter.report.verdict import verdict
 from tests.support.device import pretend_card
 from tests.support.jobs import Attempt
-from tests.support.towers import STEP, Delay, Tower, batch
+from tests.support.towers import STEP, Delay, Linear, Tower, batch, train
 
 pytestmark = pytest.mark.usefixtures("toy_device")
 
@@ -127,6 +127,45 @@ def test_one_slow_module(clock):
         verdict(Job([details]))
         == "MFU is 20% of a possible 100%: `blocks.*.norm` takes 60% of the step for none of its FLOPs."
     )
+
+
+def test_a_slow_module_that_has_most_of_the_flops(clock):
+    model = nn.Sequential()
+    model.body, model.head = (
+        Linear(16, 512, clock.sleep, (0.9, 0.09)),
+        Linear(512, 1, clock.sleep, (0.005, 0.005)),
+    )
+    assert only("slow_module", run(clock, model, peak_flops=1e8)).title == "`body` is slow"
+    model.body.seconds = (0.1, 0.1)
+    assert found(run(clock, model, peak_flops=1e8)) == {}
+
+
+def test_a_fetch_after_backward_is_not_blamed_on_the_optimizer(clock):
+    meter = train(Tower(clock.sleep, **HEALTHY), before_update=lambda _: clock.sleep(3))
+    assert "3.0 s" in only("outside_model", meter._core.details()).evidence
+
+
+def test_sparse_gradients_are_not_told_to_fuse(clock):
+    model = nn.Sequential(nn.Embedding(1000, 16, sparse=True), nn.Linear(16, 1))
+    details = run(clock, model, update=1, optimizer=torch.optim.Adagrad, feed=lambda: torch.arange(8))
+    assert "fused" not in only("optimizer", details).action
+
+
+@pytest.mark.parametrize(("seconds", "kinds"), [(0.5, []), (8, ["uneven_steps"])])
+def test_work_in_every_seventh_step(clock, seconds, kinds):
+    numbers = iter(range(1, 100))
+    meter = train(
+        Tower(clock.sleep, **HEALTHY),
+        steps=70,
+        between=lambda _: clock.sleep(seconds * (next(numbers) % 7 == 0)),
+    )
+    assert list(found(meter._core.details())) == kinds
+
+
+def test_a_rank_that_is_slow_in_backward_is_named_and_no_module_is_blamed(clock):
+    ranks = [run(clock, Tower(clock.sleep, **HEALTHY, norm=(0, seconds))) for seconds in (0, 2)]
+    ranks = [replace(each, rank=rank, world_size=2, closed=False) for rank, each in enumerate(ranks)]
+    assert "Rank 1" in only("straggler", *ranks).title
 
 
 def test_a_module_that_hides_its_flops_is_not_called_slow(clock):

@@ -28,7 +28,7 @@ def installed():
         ),
         (torch.profiler.record_function, "__enter__"),
         (torch.distributed.ProcessGroup, "allreduce"),
-        private.GLOBAL_HOOK_CHECK,
+        *filter(None, (private.GLOBAL_HOOK_CHECK, private.export_entry())),
     ]
     return {
         **{f"{owner!r}.{name}": vars(owner).get(name) for owner, name in places},

@@ -720,3 +720,32 @@ def test_an_op_can_be_overridden_on_the_meta_device_alone():
     finally:
         undo()
     assert attend("meta") == (1, 2, 4)
+
+
+def test_a_callback_runs_as_its_backward_pass_ends():
+    x, seen = leaf(), []
+    (y := x.sum()).register_hook(
+        lambda _: private.at_end_of_backward(lambda: seen.append(x.grad.sum().item()))
+    )
+    y.backward()
+    assert seen == [4]
+
+
+def test_a_chain_of_as_many_nodes_as_are_touched_can_be_freed():
+    y = leaf()
+    for _ in range(private.MOST_TOUCHED_NODES):
+        y = y.neg()
+        assert y.grad_fn
+    del y
+
+
+def test_a_strict_export_passes_its_entry():
+    if (entry := private.export_entry()) is None:
+        pytest.skip("this torch exports through a compiled call")
+    calls = []
+    patch(cleanup := Cleanup(), *entry, lambda original: lambda *args: calls.append(1) or original(*args))
+    try:
+        torch.export.export(nn.Linear(2, 2), (torch.ones(2),), strict=True)
+    finally:
+        cleanup.run()
+    assert calls

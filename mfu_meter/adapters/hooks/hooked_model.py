@@ -43,6 +43,8 @@ class HookedModel:
             len(children := dict(model.named_children())) == 1 and next(iter(children)) in _WRAPPER_ATTRIBUTES
         ):
             (model,) = children.values()
+            if any(layer() is model for layer in self._layers):  # `self.module = self` imitates a wrapper
+                break
             self._layers.append(weakref.ref(model))
         self._hooks = Cleanup()
         self.put_hooks_on: Callable[[], None] = lambda: None

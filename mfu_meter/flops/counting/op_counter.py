@@ -215,7 +215,7 @@ class OpCounter(private.TorchDispatchMode):
 
     def _observe(self, op: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Count an op that has just run."""
-        node, op_flops = private.running_node(), None
+        node, op_flops = self.owners.running_node(), None
         if self.overrides.on_running_node() is not None:
             self.functions.skip_check()
         elif (
@@ -248,7 +248,9 @@ class OpCounter(private.TorchDispatchMode):
         if op_flops is None:
             if moved:
                 self._add_bytes(name, OpCost(moved.device, module, size))
-        elif self._add_flops(op_flops, module) is Role.MODEL and node is None and not self.is_redirected:
+        elif self._add_flops(op_flops, module) is Role.MODEL and not (
+            private.in_backward() or self.is_redirected
+        ):
             self.unrecorded_flops += 0 if name in custom.OPS or _is_recorded(args) else op_flops.flops
 
     def _override_op_backward(self, override: BackwardOverride, result: object) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mfu_meter.base.breakdown import OUTSIDE, UPDATE, ModuleKey
-from mfu_meter.flops.counting.dataflow import tensors_of
+from mfu_meter.flops.counting.dataflow import ByIdentity, tensors_of
 from mfu_meter.flops.module_names import ModuleNames
 from mfu_meter.torch_glue import private
 
@@ -22,10 +22,29 @@ class Owners:
 
     def __init__(self) -> None:
         self._by_number: dict[int, Hashable] = {}
+        # On torch 2.9, the node of an `autograd.Function` has no `metadata` yet as it is made.
+        self._by_function: ByIdentity[Hashable] = ByIdentity()
         self._mark = object()  # in `node.metadata`
         # The results of the last op, which get their node only once the counter has returned.
         self._unmarked: tuple[list[Tensor], Hashable] | None = None
+        self._nodes_touched, self._last_number = 0, -1
         self._in_backward: Hashable = None  # the owner of the latest backward op
+
+    @property
+    def has_lost_track(self) -> bool:
+        """The backward pass is too long to look at each node, so its ops' owners are unknown."""
+        return self._nodes_touched > private.MOST_TOUCHED_NODES
+
+    def running_node(self) -> Any:
+        """None outside a backward pass, and once it `has_lost_track`."""
+        node = None if self.has_lost_track else private.running_node()
+        if (
+            node is not None
+            and not hasattr(node, "variable")
+            and private.node_number(node) != self._last_number
+        ):
+            self._last_number, self._nodes_touched = private.node_number(node), self._nodes_touched + 1
+        return node
 
     def current(self) -> Hashable:
         """The module whose forward is running, or None."""
@@ -37,7 +56,7 @@ class Owners:
 
     def of_op(self, result: object = None) -> Hashable:
         """For an op that has just run. Autograd made its node, if it has one, just before."""
-        owner, node = self.current(), private.running_node()
+        owner, node = self.current(), self.running_node()
         if not private.in_backward():
             owner = owner or self.outside()
             self._by_number.setdefault(private.next_node_number() - 1, owner)
@@ -45,7 +64,9 @@ class Owners:
         if owner is None and node is not None:
             # A leaf's node has no op. It runs straight after the node that gave it its gradient.
             is_leaf = hasattr(node, "variable")
-            marked = self._in_backward if is_leaf else node.metadata.get(self._mark)
+            marked = (
+                self._in_backward if is_leaf else self._by_function.get(node) or node.metadata.get(self._mark)
+            )
             owner = marked or self._by_number.get(private.node_number(node))
         self._in_backward = owner
         if torch.is_grad_enabled():
@@ -54,7 +75,7 @@ class Owners:
 
     def note_node(self, node: Any) -> None:
         """An `autograd.Function`'s node, whose forward may go on to call other modules."""
-        node.metadata[self._mark] = self.of_op()
+        self._by_function.set(node, self.of_op())
 
     def mark_waiting(self) -> None:
         """Call before each op, and once the step is over."""
@@ -97,6 +118,7 @@ class StepOwners(Owners):
     def note_update(self, optimizer: object = None) -> None:
         self._gap.key = UPDATE
 
-    @staticmethod
-    def key_of(owner: Hashable) -> ModuleKey:
-        return owner.key if isinstance(owner, _Gap) else owner if isinstance(owner, ModuleKey) else OUTSIDE
+    def key_of(self, owner: Hashable) -> ModuleKey:
+        if isinstance(owner, _Gap):
+            return owner.key
+        return owner if isinstance(owner, ModuleKey) and not self.has_lost_track else OUTSIDE

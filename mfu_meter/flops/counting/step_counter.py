@@ -182,7 +182,7 @@ class StepCounter(OpCounter):
                 names = self._owners.names
 
                 def key_of(stack: Any) -> ModuleKey:
-                    return names.of_traced(stack or (), run.caller)
+                    return self._owners.key_of(names.of_traced(stack or (), run.caller))
 
                 return GraphCounts(replays[0].forward.relabelled(key_of), backward.relabelled(key_of))
         except Exception:
