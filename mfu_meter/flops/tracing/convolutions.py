@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
@@ -75,9 +76,23 @@ def _convolve(
     is_batched = input.dim() == weight.dim()
     batch = input if is_batched else input.unsqueeze(0)
     cudnn_flags = (False, False, True, True)  # of no account on the meta device
-    result: Tensor = private.convolution(
-        batch, weight, bias, stride, padding, dilation, transposed, output_padding, int(groups), *cudnn_flags
-    )
+    # Older torches have no meta kernel for the op that the tracer notes.
+    undo = private.override_on_meta("_convolution", lambda *arguments: torch.convolution(*arguments[:9]))
+    try:
+        result: Tensor = private.convolution(
+            batch,
+            weight,
+            bias,
+            stride,
+            padding,
+            dilation,
+            transposed,
+            output_padding,
+            int(groups),
+            *cudnn_flags,
+        )
+    finally:
+        undo()
     return result if is_batched else result.squeeze(0)
 
 

@@ -136,6 +136,8 @@ class _Interpreter:
             return _fused_attention(*arguments[:4], is_causal=arguments[5])
         if op.name.startswith("aten::index_put") and any(map(_is_mask, arguments[1])):
             raise ValueError("its backward needs the mask's values")
+        if op.name == "aten::_convolution":  # which has no meta kernel in older torches
+            return torch.convolution(*arguments[:9])
         if op.name == "aten::dropout" and arguments[2] and 0 < arguments[1] < 1:
             return torch.native_dropout(*arguments)[0]
         return private.call_by_schema(op.schema, arguments)
