@@ -11,10 +11,14 @@ from mfu_meter.timing.sums import ratio
 # The thresholds are judgements, not measurements.
 # Published speeds lie above a third of their ceilings, so a floor of that share accounts for a time.
 _NEAR_FLOOR_SHARE = 1 / 3
-# Lower for ops without FLOPs: on a CPU, one that must allocate a large result reaches about a fifth of the bandwidth.
-_NEAR_FLOOR_SHARE_OF_ELEMENTWISE = 0.1
+# Lower for ops without FLOPs. On a CPU, those that must allocate large results reached a tenth of the bandwidth, and
+# less on a busy host. So a row that moves its share of the step's bytes needs still less.
+_NEAR_FLOOR_SHARE_OF_ELEMENTWISE, _NEAR_FLOOR_SHARE_OF_BUSIEST = 0.1, 0.03
 _TIMES_SLOWER = (
     5  # than the other modules with FLOPs, each against its floor; their shapes alone explain less
+)
+_USUAL_TIMES_FLOOR = (
+    3  # the most that the others are taken to need, since small ones are far above their floors
 )
 
 
@@ -45,7 +49,9 @@ def costliest_module(job: Job) -> Excess | None:
 
 
 def is_near_floor(line: ModuleLine) -> bool:
-    least = _NEAR_FLOOR_SHARE if line.has_flops else _NEAR_FLOOR_SHARE_OF_ELEMENTWISE
+    moves_its_share = (line.bytes_share or 0) >= (line.time_share or 0) * 3 / 4
+    elementwise = _NEAR_FLOOR_SHARE_OF_BUSIEST if moves_its_share else _NEAR_FLOOR_SHARE_OF_ELEMENTWISE
+    least = _NEAR_FLOOR_SHARE if line.has_flops else elementwise
     return (line.row.floor_seconds or 0) >= least * (line.row.seconds or 0)
 
 
@@ -64,6 +70,8 @@ def _excess(job: Job, line: ModuleLine) -> float:
     ]
     usual = ratio(sum(each.seconds or 0 for each in others), sum(each.floor_seconds or 0 for each in others))
     own = ratio(row.seconds or 0, row.floor_seconds or 0)
-    if line.has_flops and usual and own and own >= _TIMES_SLOWER * usual:
-        return max(excess, share * (1 - usual / own))
-    return excess
+    if not (line.has_flops and usual and own):
+        return excess
+    if job.first.peak_source != "user":  # a given peak may be far above what this device does
+        usual = min(usual, _USUAL_TIMES_FLOOR)
+    return max(excess, share * (1 - usual / own)) if own >= _TIMES_SLOWER * usual else excess

@@ -32,10 +32,10 @@ def verdict(job: Job) -> str | None:
     mfu, ceiling = job.sums.mfu, job.sums.ceiling_mfu
     if mfu is None:
         return None
-    worst, module = costliest_module(job), ""
-    if worst and worst.share >= _NOTABLE_EXCESS:
-        module = f"`{worst.line.label}` takes {shares_of(worst.line)}"
     cause = next((_CAUSES[each.kind] for each in findings_of(job) if each.kind in _CAUSES), None)
+    worst, module = costliest_module(job), ""
+    if worst and worst.share >= _NOTABLE_EXCESS and cause != _CAUSES["straggler"]:
+        module = f"`{worst.line.label}` takes {shares_of(worst.line)}"
     reasons = ", and ".join(filter(None, (_bound(job) if cause is None else cause, module)))
     opening = f"MFU is {_rounded(mfu)}"
     if ceiling is not None:

@@ -140,6 +140,16 @@ def test_a_slow_module_that_has_most_of_the_flops(clock):
     assert found(run(clock, model, peak_flops=1e8)) == {}
 
 
+def test_a_module_far_above_its_floor_is_slow_only_against_a_peak_that_was_not_given(clock):
+    model = nn.Sequential()
+    model.body, model.head = (
+        Linear(16, 512, clock.sleep, (0.9, 0.05)),
+        Linear(512, 1, clock.sleep, (0.03, 0.02)),
+    )
+    details = run(clock, model, peak_flops=1e8)
+    assert found(details) == {} and list(found(replace(details, peak_source="datasheet"))) == ["slow_module"]
+
+
 def test_a_fetch_after_backward_is_not_blamed_on_the_optimizer(clock):
     meter = train(Tower(clock.sleep, **HEALTHY), before_update=lambda _: clock.sleep(3))
     assert "3.0 s" in only("outside_model", meter._core.details()).evidence

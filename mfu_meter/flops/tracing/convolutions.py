@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
+from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.torch_glue import private
 
 
@@ -27,6 +28,11 @@ class TracedConvolutions(TorchFunctionMode):
             if value.node().kind() == "aten::squeeze":  # it had no batch dimension
                 next(value.node().inputs()).inferTypeFrom(result[None])
         return result
+
+
+def add_meta_kernel(until: Cleanup) -> None:
+    """Older torches have none for the op that the tracer notes."""
+    until.add(private.override_on_meta("_convolution", lambda *arguments: torch.convolution(*arguments[:9])))
 
 
 def _plain(
@@ -76,23 +82,9 @@ def _convolve(
     is_batched = input.dim() == weight.dim()
     batch = input if is_batched else input.unsqueeze(0)
     cudnn_flags = (False, False, True, True)  # of no account on the meta device
-    # Older torches have no meta kernel for the op that the tracer notes.
-    undo = private.override_on_meta("_convolution", lambda *arguments: torch.convolution(*arguments[:9]))
-    try:
-        result: Tensor = private.convolution(
-            batch,
-            weight,
-            bias,
-            stride,
-            padding,
-            dilation,
-            transposed,
-            output_padding,
-            int(groups),
-            *cudnn_flags,
-        )
-    finally:
-        undo()
+    result: Tensor = private.convolution(
+        batch, weight, bias, stride, padding, dilation, transposed, output_padding, int(groups), *cudnn_flags
+    )
     return result if is_batched else result.squeeze(0)
 
 

@@ -19,7 +19,7 @@ from mfu_meter.flops.batches import tensors_in
 from mfu_meter.flops.formulas import blind_spots, custom
 from mfu_meter.flops.formulas.dense import FlopCountAnalysis
 from mfu_meter.flops.tracing.ceiling import Ceiling, ceiling_of
-from mfu_meter.flops.tracing.convolutions import TracedConvolutions
+from mfu_meter.flops.tracing.convolutions import TracedConvolutions, add_meta_kernel
 from mfu_meter.flops.tracing.handles import BACKWARD, FORWARD, Handles
 from mfu_meter.flops.tracing.program import Program, record_program
 from mfu_meter.flops.tracing.restore import restoring_state
@@ -117,6 +117,7 @@ def trace_flops(model: nn.Module, /, *args: Any, **kwargs: Any) -> Trace:
         tracing.enter_context(private.quiet_fakes())
         tracing.callback((patches := Cleanup()).run)
         patch(patches, CheckpointFunction, "apply", _without_checkpointing, static=True)
+        add_meta_kernel(patches)
         call.prepare()
         recorder = _ProgramRecorder((*{*inputs, *model.parameters(), *model.buffers()},))
         analysis = FlopCountAnalysis(call, recorder.inputs)
