@@ -98,7 +98,7 @@ def test_the_guides_script_counts_what_the_guide_says(monkeypatch):
     got = meter.snapshot()
     assert (got.steps, got.model_flops, got.flops_exact) == (32, 32 * GUIDE_STEP, True)
     assert got.seconds["eval"] > 0 and got.seconds["data_wait"] > 0
-    assert f"Count  {GUIDE_STEP / 1e9:.3f} GFLOP a step" in GUIDE
+    assert f"Count   {GUIDE_STEP / 1e9:.3f} GFLOP a step" in GUIDE
 
 
 def patched(script, diff):
