@@ -21,7 +21,7 @@ from mfu_meter.timing.mark_log import MarkLog
 from mfu_meter.timing.phases import ASIDE, DATA_WAIT, IN_STEP, OTHER
 from mfu_meter.timing.step import TRAIN, Step
 from mfu_meter.timing.sums import Sums
-from mfu_meter.torch_glue import private
+from mfu_meter.torch_glue import events, private
 
 # A sampled step whose hooks took more than this share of it is not timed. Torch's own handling of hooks about
 # doubles that, so one that is timed reads at most about 2% slow.
@@ -74,6 +74,10 @@ class Explainer:
     def start(self, until: Cleanup) -> None:
         with self._problems.guard("watching updates"):
             self.optimizers.watch(until)
+            if (
+                self._can_time
+            ):  # put on for a sampled step alone, the hook would recompile a compiled optimizer
+                events.update_starts.use(until, lambda optimizer: None)
             if self._profiled:
                 self._profiled.watch(until)
 
@@ -186,11 +190,11 @@ class Explainer:
         self._is_profiling = profiled.profiler.is_running or profiled.profiler.is_reading
 
     def _begin_sample(self) -> None:
-        number, device, events = self._loop.steps_begun, self._device, self._log.new_events()
+        number, device, timing_events = self._loop.steps_begun, self._device, self._log.new_events()
         # The host's clock says nothing of an accelerator's work.
-        has_clock = events is not None or (device is not None and device.type == "cpu")
+        has_clock = timing_events is not None or (device is not None and device.type == "cpu")
         if has_clock and self._models.are_alive and not self._records.peaks.several_devices:
-            self._sampler.begin(number, Laps(self._log.now, events))
+            self._sampler.begin(number, Laps(self._log.now, timing_events))
         else:
             self._sampler.skip(number)
 

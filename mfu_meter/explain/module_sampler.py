@@ -15,9 +15,8 @@ from mfu_meter.timing.step import Step
 _FIRST_STEP = 3  # the first is counted, and the second may still warm up, as DDP rebuilds its buckets
 _SHARE_OF_TIME = 0.0005  # with counting's 0.4%, under half a percent in all
 _SHORTEST_GAP = 1024  # steps, once a run is that long. Until then there is one sample for each doubling.
-_MOST_SAMPLES = (
-    7  # the latest with an update, and as many without, so that the table follows a run that changes
-)
+# The latest with an update, and as many without, so that the table follows a run that changes.
+_MOST_SAMPLES = 7
 _MOST_RETRIES = 2  # in a row, of a sample that a compile or the like made void
 _MOST_WAITING_STEPS = 1000  # for the device to finish a sampled step; it is seldom over a few dozen behind
 

@@ -96,6 +96,25 @@ def test_a_model_with_hooks_of_its_own_compiles_no_more_often(way):
     assert graphs() == graphs(explain="off")
 
 
+def test_a_compiled_optimizer_compiles_no_more_often():
+    def graphs(**options):
+        torch.compiler.reset()
+        model, backend = layer(), Backend("eager")
+        optimizer = torch.optim.AdamW(model.parameters())
+        update = torch.compile(lambda: optimizer.step(), backend=backend)
+        with Meter(model, peak_flops=1e9, **options) as meter:
+            for number in range(12):
+                with (
+                    meter.step(x := rows()),
+                    torch.compiler.set_stance("fail_on_recompile" if number > 1 else "default"),
+                ):
+                    model(x).sum().backward()
+                    update()
+        return backend.graphs
+
+    assert graphs() == graphs(explain="off")
+
+
 def test_compiled_code_in_another_thread_meets_no_hook():
     seen = []
 
