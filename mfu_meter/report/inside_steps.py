@@ -42,10 +42,8 @@ def _optimizer(job: Job) -> Finding | None:
     share = min(job.optimizer_share, share_of_rows(job, UPDATE)) if has_other_cause else job.optimizer_share
     if not _is_large(job, share):
         return None
-    kind, action = (
-        job.first.optimizer,
-        "Take more samples for each update, with a larger batch or by accumulating.",
-    )
+    kind = job.first.optimizer
+    action = "Take more samples for each update, with a larger batch or by accumulating."
     if kind and kind.table_share > _TABLE_SHARE:
         action = (
             f"{percent(kind.table_share)} of its weights are embedding tables, and it updates every row in every "
@@ -130,9 +128,7 @@ def _memory_bound(job: Job) -> Finding | None:
     share, sums = job.memory_share, job.sums
     if share is None or job.uncounted_ops:
         return None
-    if (
-        sums.memory_seconds > sums.floor_seconds / 2
-    ):  # memory sets the ceiling, so take what such ops really took
+    if job.has_memory_ceiling:  # then take the time that ops without FLOPs really took
         lines = (line for line in job.module_lines if line.is_module and not line.has_flops)
         share = max(share, sum(share_of(job, line) for line in lines if is_near_floor(line)))
     if not _is_large(job, share):

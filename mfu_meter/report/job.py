@@ -141,6 +141,11 @@ class Job:
         floor = self.floor_share
         return None if floor is None else min(floor, 1) * self.sums.memory_seconds / self.sums.floor_seconds
 
+    @property
+    def has_memory_ceiling(self) -> bool:
+        """Whether memory traffic, more than arithmetic, sets the ceiling."""
+        return self.sums.memory_seconds > self.sums.floor_seconds / 2
+
     @cached_property
     def module_rows(self) -> list[ModuleRow]:
         return mean_rows([rank.modules for rank in self.ranks])

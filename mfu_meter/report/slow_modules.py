@@ -14,12 +14,10 @@ _NEAR_FLOOR_SHARE = 1 / 3
 # Lower for ops without FLOPs. On a CPU, those that must allocate large results reached a tenth of the bandwidth, and
 # less on a busy host. So a row that moves its share of the step's bytes needs still less.
 _NEAR_FLOOR_SHARE_OF_ELEMENTWISE, _NEAR_FLOOR_SHARE_OF_BUSIEST = 0.1, 0.03
-_TIMES_SLOWER = (
-    5  # than the other modules with FLOPs, each against its floor; their shapes alone explain less
-)
-_USUAL_TIMES_FLOOR = (
-    3  # the most that the others are taken to need, since small ones are far above their floors
-)
+# Than the other modules with FLOPs, each against its floor. Their shapes alone explain less.
+_TIMES_SLOWER = 5
+# The most that the others are taken to need, since small ones are far above their floors.
+_USUAL_TIMES_FLOOR = 3
 
 
 class Excess(NamedTuple):

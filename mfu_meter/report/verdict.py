@@ -7,7 +7,7 @@ from mfu_meter.report.rest_of_step import profiles_of
 from mfu_meter.report.slow_modules import costliest_module, shares_of
 
 _MOST_OF_THE_STEP = 0.5
-_ROUNDS_TO_ALL = 1.005
+_CLEARLY_OVER_ALL = 1.015  # a precision with under 1% of the FLOPs may have no peak, and so no floor
 _NOTABLE_EXCESS = 0.1  # of a step's time, above a module's share of the FLOPs
 # By the kind of finding. The others are losses of goodput, or are no cause of a step's speed.
 _CAUSES = {
@@ -43,7 +43,7 @@ def verdict(job: Job) -> str | None:
     elif not reasons:
         return None
     sentence = f"{opening}: {reasons}." if reasons else f"{opening}."
-    if (ceiling or 0) > _ROUNDS_TO_ALL:
+    if (ceiling or 0) > _CLEARLY_OVER_ALL:
         sentence += " Over 100% is possible, since causal attention skips half of what MFU counts."
     if (job.floor_share or 0) > 1 and (job.sums.compute_mfu or 0) <= 1:
         sentence += " Steps beat that ceiling, since caches serve bytes that it takes from memory."
@@ -54,14 +54,12 @@ def verdict(job: Job) -> str | None:
 
 def _bound(job: Job) -> str:
     """What sets the speed of steps in which no loss stands out."""
-    sums, floor = job.sums, job.floor_share
+    floor = job.floor_share
     if floor is None or job.uncounted_ops:
         return ""
     if floor < _MOST_OF_THE_STEP:
         return "neither arithmetic nor memory accounts for most of the step"
-    return (
-        f"this model is bound by {'memory' if sums.memory_seconds > sums.floor_seconds / 2 else 'arithmetic'}"
-    )
+    return f"this model is bound by {'memory' if job.has_memory_ceiling else 'arithmetic'}"
 
 
 def _rounded(share: float) -> str:
