@@ -74,9 +74,8 @@ class Explainer:
     def start(self, until: Cleanup) -> None:
         with self._problems.guard("watching updates"):
             self.optimizers.watch(until)
-            if (
-                self._can_time
-            ):  # put on for a sampled step alone, the hook would recompile a compiled optimizer
+            # Put on for a sampled step alone, the hook would recompile a compiled optimizer.
+            if self._can_time:
                 events.update_starts.use(until, lambda optimizer: None)
             if self._profiled:
                 self._profiled.watch(until)

@@ -35,12 +35,8 @@ class ModuleTable:
 
     def __init__(self, traffic: TrafficSamples) -> None:
         self._traffic = traffic
-        self._kept: tuple[object, object, int, tuple[ModuleRow, ...]] = (
-            (),
-            (),
-            0,
-            (),
-        )  # after what they are from
+        # The counts, samples and number of steps that the rows are from, and then the rows.
+        self._kept: tuple[object, object, int, tuple[ModuleRow, ...]] = ((), (), 0, ())
 
     def rows(self, samples: Sequence[TimeSample], sums: Sums) -> tuple[ModuleRow, ...]:
         """Empty if no module was seen."""
@@ -66,9 +62,8 @@ def _rows(
     if update is not None and update.bytes_moved:
         work[UPDATE] = ModuleWork(0, Traffic().plus(update, updates))
     if samples and Lap(UPDATE, False) not in seconds and sums.part_seconds[OPTIMIZER_PART]:
-        seconds[Lap(UPDATE, False)] = (
-            sums.part_seconds[OPTIMIZER_PART] / sums.split_steps
-        )  # none had an update
+        # No sampled step had an update.
+        seconds[Lap(UPDATE, False)] = sums.part_seconds[OPTIMIZER_PART] / sums.split_steps
     timed, compiled = {lap.row for lap in seconds}, {key for each in samples for key in each.compiled}
     has_floor = any(traffic.floor_seconds for _, traffic in work.values())
     rows = [
