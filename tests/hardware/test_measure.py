@@ -56,7 +56,7 @@ def test_tf32_has_no_peak_until_it_is_allowed(tf32):
 def test_a_step_that_mixes_them_is_held_against_both(tf32, kernels):
     tf32.update(kernels.split())
     conv, linear, x = torch.nn.Conv2d(4, 4, 1), torch.nn.Linear(8, 8), torch.ones(2, 4, 8, 8)
-    with Meter(peak_flops="measure") as meter, meter.step(x):
+    with Meter(peak_flops="measure", memory_bandwidth=1e10) as meter, meter.step(x):
         scaled_dot_product_attention(linear(conv(x)), x, x).sum().backward()
     flops = meter.snapshot().flops_by_precision
     assert flops.keys() == {"fp32", "tf32"}
