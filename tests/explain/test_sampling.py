@@ -11,6 +11,7 @@ import pytest
 import torch
 from pytest import approx
 from torch import nn
+from torch.distributed._functional_collectives import all_reduce
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from mfu_meter import Meter
@@ -238,3 +239,16 @@ def test_a_model_that_holds_itself_is_still_counted(way):
     model = nn.Linear(16, 16, bias=False)
     model.module = model
     assert train(model, way=way, steps=4).snapshot().model_flops == 4 * 3 * 2 * 8 * 16 * 16
+
+
+def test_no_profile_is_taken_on_a_cpu_whose_steps_have_functional_collectives(tmp_path, warnings):
+    def reduce(meter):
+        all_reduce(torch.ones(1), "sum", torch.distributed.group.WORLD).wait()
+
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        meter = train(Tower(), between=reduce, explain="profile")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert meter._core.details().profile is None
+    assert len(warnings()) == 1 and "functional collectives" in warnings()[0]
