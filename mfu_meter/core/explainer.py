@@ -23,8 +23,7 @@ from mfu_meter.timing.step import TRAIN, Step
 from mfu_meter.timing.sums import Sums
 from mfu_meter.torch_glue import events, private
 
-# A sampled step whose hooks took more than this share of it is not timed. Torch's own handling of hooks about
-# doubles that, so one that is timed reads at most about 2% slow.
+# A sampled step whose hooks took more than this share of it is not timed. Torch's own handling of them adds more.
 _HARMLESS_SHARE = 0.01
 # The most that closing waits for a trace to be read. The largest that is allowed takes about this long.
 _READING_SECONDS = 20
@@ -165,7 +164,8 @@ class Explainer:
 
     @property
     def ops_per_step(self) -> int | None:
-        return next((count.ops for count in self._estimator.learner.traffic.latest[-1:]), None)
+        counts = self._estimator.learner.traffic.latest
+        return counts[-1].ops if counts else None
 
     @property
     def sampled_steps(self) -> int:

@@ -1,6 +1,5 @@
 """Gives each module of the user's models its row in the table of modules."""
 
-import re
 from collections.abc import Iterator, Sequence
 from sys import _getframe
 from types import FrameType
@@ -106,4 +105,4 @@ def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _folded(name: str) -> str:
-    return "*" if re.fullmatch(r"\d+", name) else name
+    return "*" if name.isdecimal() else name

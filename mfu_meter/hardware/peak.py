@@ -11,7 +11,7 @@ from mfu_meter.hardware.table import Card, find_card
 
 # A precision with less than this share of a step's FLOPs is left out of the mix if its peak is not at hand. So a
 # stray small matmul costs neither a measurement nor the whole MFU.
-_NEGLIGIBLE_SHARE = 0.01
+NEGLIGIBLE_PRECISION_SHARE = 0.01
 _FIX = "Pass peak_flops=<FLOP/s>, or peak_flops='measure'."
 
 
@@ -75,7 +75,7 @@ class Peaks:
         flops = seconds = 0.0
         mix = {self._given_precision: total} if self._given_precision else flops_by_precision
         for precision, amount in mix.items():
-            negligible = amount < _NEGLIGIBLE_SHARE * total
+            negligible = amount < NEGLIGIBLE_PRECISION_SHARE * total
             peak = None if negligible and self.source == "measured" else self._of(precision)
             if peak:
                 flops += amount
@@ -95,7 +95,7 @@ class Peaks:
         peaks = {
             precision: self._of(self._given_precision or precision)
             for precision in (precisions if self.source else ())
-            if is_at_hand or mix.get(precision, 0) > _NEGLIGIBLE_SHARE * total
+            if is_at_hand or mix.get(precision, 0) > NEGLIGIBLE_PRECISION_SHARE * total
         }
         return {precision: peak for precision, peak in peaks.items() if peak}
 

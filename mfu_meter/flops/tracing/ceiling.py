@@ -13,6 +13,7 @@ from mfu_meter.base.problems import describe
 from mfu_meter.flops.roofline import OpCost, traffic_of
 from mfu_meter.flops.tracing.meta_step import META, run_on_meta
 from mfu_meter.flops.tracing.program import Program
+from mfu_meter.hardware.peak import NEGLIGIBLE_PRECISION_SHARE
 from mfu_meter.hardware.precision import DTYPES, Kernel, precision_on_card
 from mfu_meter.hardware.table import Card, one_card
 from mfu_meter.options import parse_option
@@ -21,7 +22,6 @@ from mfu_meter.options import parse_option
 # and it reads and writes each of its states.
 _UPDATE_PASSES = {"sgd": 3, "momentum": 3 + 2, "adam": 3 + 2 * 2, "adamw": 3 + 2 * 2}
 _PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
-_NEGLIGIBLE_SHARE = 0.01  # as in a run, a precision with less of the FLOPs than this needs no peak
 _RECURRENT = re.compile(r"aten::(lstm|gru|rnn_tanh|rnn_relu)")
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 
@@ -137,7 +137,7 @@ def _peaks(
         return dict.fromkeys(mix, given)
     known = {**(card.peaks if card else {}), **(given or {})}
     for precision, flops in mix.items():
-        if precision not in known and flops >= _NEGLIGIBLE_SHARE * sum(mix.values()):
+        if precision not in known and flops >= NEGLIGIBLE_PRECISION_SHARE * sum(mix.values()):
             half = [name for name in ("bf16", "fp16") if name in known]
             instead = f"use precision={half[0]!r}, or " if half else ""
             owner = card.name if card else "peak_flops"
