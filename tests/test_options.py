@@ -36,6 +36,7 @@ def test_a_peak_in_teraflops_is_refused_with_the_fix(way_in):
         ("flops_per_step", -1, "above zero"),
         ("batch_replicas", 0, "ranks that share one batch"),
         ("sequence_shards", 0.5, "a slice of the same sequences"),
+        ("total_steps", 2.5, "optimizer steps of the whole run"),
         ("attention", "sparse", "'masked', 'full' or 'causal'"),
         ("labels", {"rank": "1"}, "my_rank"),
         ("labels", {"my-team": "x"}, "letters, digits"),

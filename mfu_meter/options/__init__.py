@@ -91,9 +91,11 @@ class Options:
         "auto|work|eval",
         "what passes without a gradient are, outside a step: `work` for rollouts and inference",
     )
-
     sequence_shards: int = _option(
         1, parsers.sequence_shards, "N", "ranks that each get a slice of the same sequences"
+    )
+    total_steps: int | None = _option(
+        None, parsers.total_steps, "N", "the whole run's optimizer steps, for the time and money left"
     )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -140,6 +142,7 @@ class Keywords(TypedDict, total=False):
     explain: str | bool
     no_grad: str
     sequence_shards: int
+    total_steps: int | float | str | None
 
 
 _FIELDS = {each.name: each for each in fields(Options)}

@@ -138,6 +138,13 @@ def sequence_shards(value: object) -> int:
     return _whole(value, 1, 1_000_000, "give the ranks that each get a slice of the same sequences")
 
 
+def total_steps(value: object) -> int:
+    steps = parse_amount(value)
+    if steps != int(steps):
+        raise ValueError("is not a whole number; give the optimizer steps of the whole run")
+    return int(steps)
+
+
 def attention(value: object) -> str:
     if (word := str(value).strip().lower()) not in ("full", "causal", "masked"):
         raise ValueError("is not a way to count attention; write 'masked', 'full' or 'causal'")
