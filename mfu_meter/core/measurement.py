@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from threading import get_ident
 
@@ -65,6 +66,8 @@ class Measurement:
         self._problems = problems
         self._time = time
         self._hostname = as_text(socket.gethostname())
+        self._total_steps = options.total_steps
+        self._steps_before: int | None = None  # as a Trainer has counted them
 
     def start(self) -> None:
         TorchListener(self.recorder, self._dropped_updates, self._problems).listen(self._cleanup)
@@ -75,6 +78,11 @@ class Measurement:
         """A program may import them after its meter has opened."""
         self.rollouts.look_for_transformers()
         self.pipelines.watch_if_imported()
+
+    def expect_steps(self, total: int, done: int | None) -> None:
+        """A Trainer says -1 or infinity for a run without an end."""
+        self._total_steps = self._options.total_steps or (int(total) if 0 < total < math.inf else None)
+        self._steps_before = done
 
     def before_first_step(self) -> None:
         """Not at `start`, since a model may be built on the meta device and then moved."""
