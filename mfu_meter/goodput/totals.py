@@ -46,6 +46,7 @@ class Progress:
     tokens: float = 0
     generated_tokens: float = 0
     padding_tokens: float = 0  # those among `tokens` that are known to be
+    optimizer_steps: float | None = 0  # the same on all ranks; None if an attempt's files do not have them
 
     @staticmethod
     def of_process(reading: Reading, devices: int) -> Progress:
@@ -59,9 +60,11 @@ class Progress:
             tokens=counting * (sums.tokens or 0),
             generated_tokens=counting * (sums.generated_tokens or 0),
             padding_tokens=0 if unpadded is None else counting * max((sums.tokens or 0) - unpadded, 0),
+            optimizer_steps=sums.optimizer_steps,
         )
 
     def plus(self, other: Progress, times: float = 1) -> Progress:
+        mine, theirs = self.optimizer_steps, other.optimizer_steps
         return Progress(
             self.spend.plus(other.spend, times),
             max(self.ideal_seconds + times * other.ideal_seconds, 0),
@@ -70,6 +73,7 @@ class Progress:
             max(self.tokens + times * other.tokens, 0),
             max(self.generated_tokens + times * other.generated_tokens, 0),
             max(self.padding_tokens + times * other.padding_tokens, 0),
+            None if mine is None or theirs is None else max(mine + times * theirs, 0),
         )
 
 

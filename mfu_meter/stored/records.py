@@ -24,6 +24,7 @@ class ProgressRecord:
     tokens: float
     generated_tokens: float = 0
     padding_tokens: float = 0
+    optimizer_steps: float | None = None
 
 
 @dataclass(frozen=True)
