@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from threading import get_ident
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -22,6 +22,13 @@ from mfu_meter.torch_glue.patches import Shared, patch
 from mfu_meter.torch_glue.private import is_compiling
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # of a call
+
+
+class ShortCut(Protocol):
+    """It is offered each pass first, and says whether it has dealt with it."""
+
+    def begin(self, hooked: HookedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool: ...
+    def end(self, hooked: HookedModel) -> bool: ...
 
 
 class _Call(threading.local):
@@ -38,6 +45,7 @@ class HookedModel:
         self.is_trained = False
         # What a pass adds to a step's fingerprint: without a gradient, and with one.
         self.tags = (new_tag(), new_tag())
+        self.short_cut: ShortCut | None = None
         self._call = _Call()
         # Evaluation often calls the bare model, past its wrappers.
         self._layers = [weakref.ref(model)]
@@ -62,6 +70,10 @@ class HookedModel:
         model = self.model()
         return Adapters(nn.Module() if model is None else model)
 
+    def state(self) -> tuple[bool, Hashable]:
+        """What changes a call's work, besides its arguments."""
+        return getattr(self._layers[-1](), "training", False), self.adapters.state()
+
     @property
     def is_being_called(self) -> bool:
         return self._call.layer is not None
@@ -83,20 +95,25 @@ class HookedModel:
         after: Callable[[], None],
         raised: Callable[[], None],
     ) -> None:
+        call = self._call
+
         def entered(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            layer = call.layer
             # A checkpoint runs the model again in backward, and cuts that call short by an exception.
-            if self._call.layer in (None, id(module)) and not (private.in_backward() or private.is_tracing()):
-                self._call.last_raised, self._call.layer = self.is_being_called, id(module)
-                before((args, kwargs))
+            if layer in (None, id(module)) and private.backward_number() == -1 and not private.is_tracing():
+                call.last_raised, call.layer = layer is not None, id(module)
+                if self.short_cut is None or not self.short_cut.begin(self, args, kwargs):
+                    before((args, kwargs))
 
         def left(module: nn.Module, args: object, output: object) -> None:
-            if self._call.layer != id(module):
+            if call.layer != id(module):
                 return
             if output is None and _has_just_raised():
                 raised()
             else:
-                self._call.layer = None
-                after()
+                call.layer = None
+                if self.short_cut is None or not self.short_cut.end(self):
+                    after()
 
         def put_on() -> None:
             for layer in self._layers:

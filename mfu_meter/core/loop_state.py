@@ -44,8 +44,8 @@ class LoopState:
         return get_ident() == self.thread or not self.in_step or self.has_lost_its_thread()
 
     def open_phase(self, phase: str) -> None:
-        self.outer_phases.append(self.phase)
-        self.phase = phase
+        """With no call between the two changes, where Ctrl-C could come and leave the outer phase open twice."""
+        self.outer_phases, self.phase = [*self.outer_phases, self.phase], phase
 
     def close_phase(self, phase: str) -> None:
         outer = self.outer_phases

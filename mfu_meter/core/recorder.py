@@ -170,8 +170,7 @@ class Recorder:
             self.move_here()
         if phase == DATA_WAIT and loop.phase in (EVAL, CHECKPOINT):
             return False
-        loop.outer_phases.append(loop.phase)
-        loop.phase = phase
+        loop.outer_phases, loop.phase = [*loop.outer_phases, loop.phase], phase  # `open_phase`, inlined
         self.log.mark(phase, None)
         if self.estimator.counter is not None:
             self.estimator.counter.paused = True

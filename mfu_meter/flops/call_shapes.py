@@ -43,7 +43,6 @@ class Call(NamedTuple):
     samples: int | None
     tokens: int | None
     assumed_tokens: int = 0  # that it generates, if no sequence has ended
-    passes: int = 1  # that it stands for
     may_hide_limit: bool = False  # such as a window, which only a transformers cache would show
 
 
@@ -70,6 +69,7 @@ class ShapeReader:
 
     def __init__(self) -> None:
         self._cache: weakref.ref[Any] | None = None
+        self._cache_type: type | None = None
         self._layer_count = 0
         self._layers: huggingface_caches.Layers = {}
         # Of the call that is being read.
@@ -90,6 +90,15 @@ class ShapeReader:
         self._room = _MOST_ITEMS
         self._add((*args, *kwargs.values()), _DEEPEST)
         return CallShape(tuple(self._form), tuple(self._sizes), self._cached_keys)
+
+    def reads_as(
+        self, form: list[Any], sizes: list[int], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> bool:
+        """A quick `read`, for a call that is expected to be like the last. `form` leaves out the caller."""
+        modes = torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"), torch.is_grad_enabled()
+        self._form, self._sizes, self._room = [modes, *kwargs], sizes[:1], _MOST_ITEMS
+        self._add((*args, *kwargs.values()), _DEEPEST)
+        return self._sizes == sizes and self._form == form
 
     def key_reader(self) -> Callable[[], list[int]]:
         """For the cache that was read last: the keys of the next token in each sort of layer."""
@@ -114,10 +123,14 @@ class ShapeReader:
                     form.append(value)
             elif depth and kind is not float:
                 form.append(kind)
-                self._add_object(value, depth - 1)
+                if kind is self._cache_type:
+                    self._add_cache(value)
+                else:
+                    self._add_object(value, depth - 1)
 
     def _add_object(self, value: Any, depth: int) -> None:
         if huggingface_caches.is_cache(value):
+            self._cache_type = type(value)
             self._add_cache(value)
         elif isinstance(value, Tensor) or hasattr(type(value), "__array_interface__"):
             shape = value.values().shape if getattr(value, "is_nested", False) else value.shape

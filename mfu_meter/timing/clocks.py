@@ -13,6 +13,7 @@ from mfu_meter.timing import phases
 from mfu_meter.timing.marks import AnyNote, Mark, Note
 from mfu_meter.timing.phases import AFTER_CALL, ASIDE, CALL, DATA_WAIT, FORWARD, OTHER, STEP, WAIT
 from mfu_meter.timing.step import Step
+from mfu_meter.timing.strides import Stride
 
 # Events in flight. That is dozens of steps, and a host is seldom further ahead. Beyond it, marks go without one.
 _MOST_EVENTS = 256
@@ -242,12 +243,12 @@ class DeviceClock(HostClock):
         self._events, pending = None, self._pending()
         at = self._reached.device_time if self._reached else -math.inf
         for host_time, phase, note in pending:
-            if isinstance(note, Step) and not credits_steps:
-                note = Note.ABANDONED if note.is_step else Note.CALL_ABANDONED
+            if isinstance(note, Step | Stride) and not credits_steps:
+                note = Note.ABANDONED if isinstance(note, Step) and note.is_step else Note.CALL_ABANDONED
             self._marks.append((max(at, host_time), phase, note))
         self._eventless, self._free, self._reached = [], [], None
         self._in_flight.clear()
-        return sum(isinstance(mark.note, Step) for mark in pending)
+        return sum(isinstance(mark.note, Step | Stride) for mark in pending)
 
 
 def _is_instant(begin: _Pending, end: _Pending) -> bool:

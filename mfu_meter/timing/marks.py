@@ -4,6 +4,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from mfu_meter.timing.step import Step
+from mfu_meter.timing.strides import Stride
 
 
 class Note(Enum):
@@ -56,7 +57,7 @@ class ChunkEnded(NamedTuple):
     stage: int
 
 
-AnyNote = Step | Note | ChunkEnded | CallBegan | Hold | Verdict | Generated
+AnyNote = Step | Stride | Note | ChunkEnded | CallBegan | Hold | Verdict | Generated
 
 # When, the phase that begins then, and what has just happened: a `Step` means that this step or call has ended.
 # It is no named tuple because every step makes two, and a plain tuple is several times as quick to make.

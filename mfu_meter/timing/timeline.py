@@ -27,8 +27,10 @@ from mfu_meter.timing.phases import (
 )
 from mfu_meter.timing.reading import Reading
 from mfu_meter.timing.rollouts import RolloutBooks
+from mfu_meter.timing.stalls import SHORTEST_STALL_SECONDS
 from mfu_meter.timing.step import DECODE, ROLLOUT_WAIT, Step
 from mfu_meter.timing.step_parts import StepParts
+from mfu_meter.timing.strides import EndedCalls, Stride
 from mfu_meter.timing.sums import Sums
 
 # Until the mark after these, it is not known what their time was.
@@ -65,6 +67,7 @@ class Timeline:
         self._parts: StepParts | None = None  # None for a step that is not split
         # Since the last call ended.
         self._in_call = self._waited = self._after_call = self._call_compiling = 0.0
+        self._ended = EndedCalls()
         # Of the whole process.
         self._books = Books(self._seconds)
         self._totals = self._books.totals
@@ -78,6 +81,7 @@ class Timeline:
     def fold(self) -> None:
         """Book the marks that have arrived. Another thread may be appending more."""
         marks, seconds, since, phase = self.marks, self._seconds, self._at, self._phase
+        ended = self._ended
         try:
             for _ in range(len(marks)):
                 at, following, note = marks.popleft()
@@ -89,12 +93,19 @@ class Timeline:
                     seconds[phase] += at - since
                 elif phase is CALL:
                     self._in_call += at - since
+                elif phase is AFTER_CALL:
+                    self._after_call += at - since
                 else:
                     self._book(phase, at - since, following)
                 since, phase = at, following
                 if note is None:
                     continue
                 self._at = at  # a signal handler may read in the middle of a fold
+                if type(note) is Stride:
+                    self._end_call_of(note, at)
+                    continue
+                if ended.calls:
+                    self._book_stride()
                 if type(note) is not Step:
                     self._take_note(note, at)
                 elif note.is_step:
@@ -103,6 +114,8 @@ class Timeline:
                     self._end_call(note, at, is_last=following != CALL)
         finally:
             self._at, self._phase = since, phase
+        if ended.calls:
+            self._book_stride()
         self._rollouts.flush()
 
     def glance(self, now: float) -> Glance:
@@ -115,7 +128,7 @@ class Timeline:
     def read(self, now: float, ahead: Iterable[tuple[float, str]] = ()) -> Reading:
         """`ahead` is the times and phases of marks that the device has not reached. They count by the host's clock."""
         seconds, held = dict(self._seconds), self._rollouts.held_seconds
-        pending = self._inside + self._in_call + self._waited + self._after_call
+        pending = self._inside + self._in_call + self._waited + self._after_call + self._ended.seconds
         seconds[EVAL] += held
         since, phase = self._at, self._phase
         for at, following in (*ahead, (now, OTHER)):
@@ -205,16 +218,46 @@ class Timeline:
         self._in_startup, self._compiling = False, 0.0
 
     def _end_call(self, call: Step, at: float, *, is_last: bool) -> None:
-        rollouts, seconds, compiling = self._rollouts, self._in_call, self._call_compiling
+        seconds, compiling = self._in_call, self._call_compiling
         self._in_call = self._call_compiling = 0.0
         if call.kind == DECODE:  # the sampling between two passes of a hand-written loop
             seconds, self._waited, self._after_call = seconds + self._waited + self._after_call, 0.0, 0.0
         if call.counting_seconds or compiling or self._in_startup:
-            rollouts.follow(call)
+            self._rollouts.follow(call)
         if self._waited:
             self._end_wait(ends_rollout=False)
         if self._after_call:
             self._end_gap()
+        self._book_call(call, seconds, compiling, at, is_last=is_last)
+
+    def _end_call_of(self, stride: Stride, at: float) -> None:
+        """Its calls are booked together, but for one that may have been a stall or that was compiled."""
+        ended, seconds = self._ended, self._in_call + self._waited + self._after_call
+        compiling, is_new = self._call_compiling, stride is not ended.stride
+        if ended.calls and (is_new or compiling or ended.seconds + seconds > SHORTEST_STALL_SECONDS):
+            self._book_stride()
+        if is_new:
+            ended.stride, ended.booked = stride, 0
+        self._in_call = self._waited = self._after_call = self._call_compiling = 0.0
+        ended.calls, ended.seconds, ended.at = ended.calls + 1, ended.seconds + seconds, at
+        if stride.are_steps:
+            self._totals.add_duration(seconds)
+        if compiling:
+            self._book_stride(compiling)
+
+    def _book_stride(self, compiling: float = 0) -> None:
+        ended = self._ended
+        stride, calls, seconds = ended.stride, ended.calls, ended.seconds
+        assert stride is not None
+        first, record = stride.first, stride.record(ended.booked, calls)
+        ended.booked, ended.calls, ended.seconds = ended.booked + calls, 0, 0.0
+        if stride.are_steps:
+            timed = 0 if compiling or self._in_startup else calls
+            self._totals.outermost_calls.add_steps(calls, timed, first.samples, first.tokens)
+        self._book_call(record, seconds, compiling, ended.at, is_last=True)
+
+    def _book_call(self, call: Step, seconds: float, compiling: float, at: float, *, is_last: bool) -> None:
+        rollouts = self._rollouts
         untimed = COMPILE if compiling else STALL if call.counting_seconds else None
         if rollouts.is_holding:
             rollouts.add_call(call, seconds, 0, untimed, is_last=is_last)

@@ -34,7 +34,7 @@ class Plan:
         gradients_off = [draw.choice(["no_grad", "inference"])]
         return Plan(
             style=draw.choice(["sample", "beams", "static", "by hand", "by hand, with a cache"]),
-            rounds=[(draw.randint(2, 6), draw.randint(4, 7)) for _ in range(draw.randint(2, 4))],
+            rounds=[(draw.randint(2, 6), draw.randint(4, 10)) for _ in range(draw.randint(2, 4))],
             steps=draw.choice([1, 2]),
             scores=draw.random() < 0.5,
             in_train_mode=draw.random() < 0.5,

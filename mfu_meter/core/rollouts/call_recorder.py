@@ -7,31 +7,35 @@ from dataclasses import dataclass, replace
 
 from mfu_meter.base.problems import Problems, describe
 from mfu_meter.core.explainer import Explainer
+from mfu_meter.core.hooked_model import HookedModel
 from mfu_meter.core.recorder import Recorder
 from mfu_meter.core.rollouts.counters import PhaseCounter
 from mfu_meter.flops.call_shapes import Call
 from mfu_meter.flops.counting.step_counter import StepCounter
-from mfu_meter.flops.estimating.call_pricer import Stride
+from mfu_meter.flops.estimating.call_pricer import StridePlan
 from mfu_meter.flops.estimating.estimators import Estimators
 from mfu_meter.timing.marks import CallBegan, Generated, Hold, Note, Verdict
 from mfu_meter.timing.phases import AFTER_CALL, ASIDE, CALL, IN_STEP, OTHER, WAIT
 from mfu_meter.timing.step import DECODE, FORWARD_ONLY, Step, as_prefill
+from mfu_meter.timing.strides import Stride
 from mfu_meter.torch_glue import mode_stack, private
 
 _PATIENCE_ROLLOUTS = 8  # after which an earlier call that is still not exact is estimated
-_FOLD_AFTER_CALL = 256  # marks; a fold of these takes under a millisecond, which the device's queue covers
+_LONGEST_STRIDE = 64  # calls that share one mark
+FOLD_AFTER_CALL = 256  # marks; a fold of these takes under a millisecond, which the device's queue covers
 
 
 @dataclass(slots=True)
-class _Level:
+class Level:
     """A rollout, or a run of calls that follow each other with no gap. It is one of the loop's open phases."""
 
     phase: str
     call: Call | None = None  # the open one
     record: Step | None = None  # its price, unless it is being counted
     counter: StepCounter | None = None
-    stride: Stride | None = None  # if the open call stands for several, of which so many have begun
+    stride: StridePlan | None = None  # if the open call stands for several, of which so many have begun
     calls: int = 1
+    booked_with: Stride | None = None  # if it has marks of its own, and the timeline joins it to others
     # What it has interrupted: the number of a step and its fingerprint so far, and any counter.
     step: tuple[int, int] | None = None
     suspended: StepCounter | None = None
@@ -60,9 +64,11 @@ class CallRecorder:
         attention: str,
         problems: Problems,
     ) -> None:
-        self.levels: list[_Level] = []
+        self.levels: list[Level] = []
         self.account: int | None = None  # in which the open rollout is held
-        self.flops = 0.0  # of all calls so far
+        # The model whose hooks have opened a call, and the number of levels around that.
+        self.open_pass: tuple[HookedModel, int] | None = None
+        self.stride: StridePlan | None = None  # that a hand-written loop's next call may join
         self.has_work = False  # some call is known to be
         self.records = estimators.records
         self._recorder = recorder
@@ -71,9 +77,15 @@ class CallRecorder:
         self._explainer = explainer
         self._attention = attention
         self._problems = problems
+        self._flops = 0.0
         self._earlier: _Earlier | None = None
         self._held_doubts: dict[int, set[str]] = {}  # by account
         self._pricer.can_count = not private.moved(private.NEEDED_TO_COUNT)
+
+    @property
+    def flops(self) -> float:
+        """Of all calls so far, roughly."""
+        return self._flops + (self.stride.latest()[2] if self.stride else 0)
 
     def begin_rollout(self, account: int | None = None, earlier: Sequence[Call] = ()) -> None:
         """With an `account`, it is held there until `settle`. The `earlier` calls are in the time of an open step."""
@@ -104,6 +116,7 @@ class CallRecorder:
         self._log.mark(self._loop.phase, Note.WAIT_ABANDONED)
 
     def settle(self, account: int, *, is_work: bool) -> None:
+        self._close_stride()
         if account == self.account:
             self.account = None
         if self._earlier is not None and self._earlier.account == account:
@@ -136,11 +149,16 @@ class CallRecorder:
         """
         level = self.levels[-1]
         self._end(level, CALL)
-        if growth is not None and (stride := self._pricer.plan_stride(call, growth)):
+        if growth is not None and (stride := self._pricer.plan_stride(call, growth, _LONGEST_STRIDE)):
             level.call, level.stride, level.calls = call, stride, 1
-            return stride.most_calls - 1
+            return stride.stride.most_calls - 1
         self._begin(level, call)
         return 0
+
+    def open_stride(self, call: Call, growth: tuple[int, ...], longest: float) -> StridePlan | None:
+        """Between two calls, from the one that is expected next. It is closed as any level opens or closes."""
+        self.stride = self._pricer.open_plan = self._pricer.plan_stride(call, growth, longest)
+        return self.stride
 
     def end_call(self) -> None:
         level, loop = self.levels[-1], self._loop
@@ -196,7 +214,7 @@ class CallRecorder:
         self._pricer.confirm()
         self._recorder.begin_work()
 
-    def _begin(self, level: _Level, call: Call) -> None:
+    def _begin(self, level: Level, call: Call) -> None:
         level.call, level.record = call, self._pricer.price(call)
         if level.record is not None:
             return
@@ -213,22 +231,22 @@ class CallRecorder:
             )
             self._problems.count(message, key="counting calls")
 
-    def _end(self, level: _Level, following: str) -> None:
-        stride, level.stride = level.stride, None
-        record = (
-            self._pricer.price_stride(stride, level.calls)
-            if stride
-            else level.record or self._finish_count(level)
-        )
-        at = self._log.mark(following, record)
+    def _end(self, level: Level, following: str) -> None:
+        plan, level.stride = level.stride, None
+        if plan is None:
+            record = level.record or self._finish_count(level)
+        else:
+            plan.calls, record = level.calls, plan.stride.record(0, level.calls)
+            self._pricer.end_stride(plan)
+        at = self._log.mark(following, level.booked_with or record)
         if self.account is None:
             self._loop.last_step_at = at
-        self.flops += record.flops or 0
+        self._flops += record.flops or 0
         if record.counting_seconds and self.account is None:
             self._recorder.follow_device(following)
         self._fold()
 
-    def _finish_count(self, level: _Level) -> Step:
+    def _finish_count(self, level: Level) -> Step:
         call, counter = level.call, level.counter
         assert call is not None
         if counter is None:
@@ -243,8 +261,15 @@ class CallRecorder:
             self._problems.failed(doing, error)
         return record
 
-    def _push(self, phase: str) -> _Level:
-        loop, level = self._loop, _Level(phase)
+    def _close_stride(self) -> None:
+        if (plan := self.stride) is not None:
+            self._flops, self.stride = self.flops, None
+            self._pricer.end_stride(plan)
+            self._pricer.open_plan = None
+
+    def _push(self, phase: str) -> Level:
+        self._close_stride()
+        loop, level = self._loop, Level(phase)
         if loop.phase is CALL and self.levels:
             level.suspended = self.levels[-1].counter
         elif loop.phase in IN_STEP:
@@ -261,6 +286,7 @@ class CallRecorder:
         return level
 
     def _pop(self) -> None:
+        self._close_stride()
         loop, level = self._loop, self.levels[-1]
         loop.close_phase(level.phase)
         self.levels.pop()
@@ -273,5 +299,5 @@ class CallRecorder:
             counter.paused = False
 
     def _fold(self) -> None:
-        if len(self._log.marks) > _FOLD_AFTER_CALL:
+        if len(self._log.marks) > FOLD_AFTER_CALL:
             self._log.fold_if_free()

@@ -16,6 +16,7 @@ from mfu_meter.core.recorder import Recorder
 from mfu_meter.core.rollouts.call_reader import CallReader
 from mfu_meter.core.rollouts.call_recorder import CallRecorder
 from mfu_meter.core.rollouts.generation import Admits, Generations
+from mfu_meter.core.rollouts.repeats import Repeats
 from mfu_meter.core.rollouts.turns import Turns
 from mfu_meter.core.rollouts.wait_check import WaitCheck
 from mfu_meter.flops.call_shapes import Call
@@ -54,13 +55,13 @@ class Rollouts:
         self._until = until
         self.waits = WaitCheck(self._loop, calls)
         self._turns = Turns()
+        self._repeats = Repeats(recorder, calls, self._reader.shapes, self.waits, self._turns)
+        self._repeatable: Call | None = None  # the open call, if hooks have announced it
         self._passes: Passes | None = None
         self._watched: list[object] = []
         self._watches_outside = False  # passes that are in no step and no rollout
         self._depth = 0  # the levels around the user's rollout
-        # The pass whose call is open, with the levels around it. And the pass that was booked as evaluation.
-        self._pass: tuple[HookedModel, int] | None = None
-        self._evaluated: HookedModel | None = None
+        self._evaluated: HookedModel | None = None  # whose pass was booked as evaluation
 
     def look_for_transformers(self) -> None:
         self.generations.watch(self._until)
@@ -112,9 +113,7 @@ class Rollouts:
             self._drop_rollout()
 
     def read_pass(self, hooked: HookedModel, arguments: Arguments, graph: int | None) -> Call:
-        return self._reader.read(
-            (hooked.tags[0], hooked.in_train_mode, hooked.adapters.state()), graph, arguments
-        )
+        return self._reader.read((hooked.tags[0], *hooked.state()), graph, arguments)
 
     def begin_pass(self, hooked: HookedModel, arguments: Arguments, graph: int | None) -> None:
         """Record it as a call."""
@@ -132,38 +131,45 @@ class Rollouts:
             began = CallBegan(
                 is_step, share.samples(call.samples), share.tokens(call.tokens), reader.follows_prompt
             )
-        self._pass = hooked, len(self.calls.levels)
+        self.calls.open_pass = hooked, len(self.calls.levels)
+        self._repeatable = call if graph is None else None
         self.calls.begin_call(call, began)
 
     def end_pass(self, hooked: HookedModel) -> bool:
         """Whether it was the one that `begin_pass` was told of."""
-        if self._pass is None or self._pass[0] is not hooked or get_ident() != self._loop.thread:
+        if (
+            self.calls.open_pass is None
+            or self.calls.open_pass[0] is not hooked
+            or get_ident() != self._loop.thread
+        ):
             return False
-        depth, self._pass = self._pass[1], None
+        depth, self.calls.open_pass = self.calls.open_pass[1], None
         try:
             if len(self.calls.levels) == depth + 1:
                 self.calls.end_call()
+                if self._loop.phase is WAIT:
+                    self.waits.begin_wait()
+                if (call := self._repeatable) is not None:
+                    self._repeats.follow(hooked, call)
         finally:
             self._drop_to(depth)
-        if self._loop.phase is WAIT:
-            self.waits.begin_wait()
         return True
 
     def is_inside_call(self, hooked: HookedModel) -> bool:
         """For a pass that is about to begin on the training thread. It may show that the last one raised."""
-        if self._pass is not None and self._pass[0] is hooked:
+        if self.calls.open_pass is not None and self.calls.open_pass[0] is hooked:
             self.drop_pass()
         self._drop_raised_pass()
         return self._loop.phase is CALL
 
     def drop_pass(self) -> None:
-        if self._pass is not None and get_ident() == self._loop.thread:
-            self._drop_to(self._pass[1])
-            self._pass = None
+        if self.calls.open_pass is not None and get_ident() == self._loop.thread:
+            self._drop_to(self.calls.open_pass[1])
+            self.calls.open_pass = None
 
     def pass_raised(self, hooked: HookedModel) -> None:
         """Otherwise its counter would slow whatever the program does next."""
-        if self._pass is not None and self._pass[0] is hooked:
+        if self.calls.open_pass is not None and self.calls.open_pass[0] is hooked:
             self.drop_pass()
 
     def follow_thread(self) -> bool:
@@ -280,14 +286,14 @@ class Rollouts:
         return True
 
     def _drop_raised_pass(self) -> None:
-        if self._pass is not None and not self._pass[0].is_on_stack():
+        if self.calls.open_pass is not None and not self.calls.open_pass[0].is_on_stack():
             self.drop_pass()
 
     def _drop_rollout(self) -> None:
         self.waits.stop()
         if self.is_users:
             self.calls.drop_to(self._depth)
-        self.is_users, self._pass = False, None
+        self.is_users, self.calls.open_pass = False, None
 
     def _end_evaluation(self) -> None:
         if self._evaluated is not None:

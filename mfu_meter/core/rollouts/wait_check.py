@@ -1,5 +1,7 @@
 """Looks at a few of a rollout's waits, in case they hold matmuls of a model that the meter was not given."""
 
+import math
+
 from mfu_meter.core.loop_state import LoopState
 from mfu_meter.core.rollouts.call_recorder import CallRecorder
 from mfu_meter.core.rollouts.counters import PhaseCounter
@@ -30,6 +32,17 @@ class WaitCheck:
         self._rollouts = self._last_waits = self._watched = self._tries = 0
         self._next_rollout = 1
         self._seen_flops = self._flops_before = 0.0
+
+    @property
+    def not_due(self) -> float:
+        """How many more waits may begin, and only be added to `waits`, before one is to be watched."""
+        if self._counter is not None:
+            return 0
+        if not self.is_on or self._watched == _MOST_WAITS:
+            return math.inf
+        if self._rollouts == 1:
+            return math.inf if self.waits >= _FIRST_WAITS else 0
+        return self._last_waits - self.waits - 1
 
     def begin_rollout(self, *, is_wanted: bool) -> None:
         self._rollouts += is_wanted

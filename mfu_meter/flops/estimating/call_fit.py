@@ -43,6 +43,7 @@ class CallFit:
 
     def __init__(self, degrees: Degrees) -> None:
         self.varies = False  # even at one point
+        self.largest: Point = ()  # of each size in the counts
         self._degrees = degrees
         self._costs: dict[Point, list[Cost]] = {}
         self._first: Point | None = None  # until that count has been doubted
@@ -50,7 +51,6 @@ class CallFit:
         self._is_refuted = False
         self._lowest: Sequence[float] = ()
         self._highest: Sequence[float] = ()
-        self._largest: Point = ()  # of each size in the counts
         self._outlines: dict[Point, Point] = {}
 
     @property
@@ -101,8 +101,16 @@ class CallFit:
 
     def excess(self, point: Point) -> float:
         """The share of a size that is beyond all counts, at most. It is 0 within their range."""
-        pairs = zip(point, self._largest, strict=False)
+        pairs = zip(point, self.largest, strict=False)
         return max([(size - most) / max(size, size - most) for size, most in pairs if size > most], default=0)
+
+    def reach(self, point: Point, growth: Point, limit: Point | None = None) -> float:
+        """How many points from this one on, each larger by `growth`, are trusted and within `limit`."""
+        if self._fit is None or not self._fit.confirmed or self._is_refuted:
+            return 0
+        highest = self._highest if limit is None else map(min, self._highest, limit)
+        sizes = zip(point, growth, highest, strict=True)
+        return min(((most - size) // more + 1 for size, more, most in sizes if more > 0), default=math.inf)
 
     def is_flat(self, work: Work) -> bool:
         """Whether every count has this much work."""
@@ -149,7 +157,7 @@ class CallFit:
         columns = list(zip(*counts, strict=True))
         self._lowest = [min(min(column), min(column) * _TRUSTED_BELOW) for column in columns]
         self._highest = [max(max(column), max(column) * _TRUSTED_ABOVE) for column in columns]
-        self._largest = tuple(map(max, columns))
+        self.largest = tuple(map(max, columns))
         self._outlines = {_outline(point): point for point in counts}
 
     def _nearest(self, point: Point) -> Point:

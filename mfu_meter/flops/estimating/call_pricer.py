@@ -6,9 +6,8 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
-from mfu_meter.base.work import Traffic, Work
+from mfu_meter.base.work import Traffic
 from mfu_meter.flops.call_shapes import Call
 from mfu_meter.flops.counting.count import Count
 from mfu_meter.flops.counting.step_counter import StepCounter
@@ -21,11 +20,11 @@ from mfu_meter.flops.estimating.unchecked import UNCHECKED, UncheckedCalls
 from mfu_meter.flops.formulas.pairs import MASKED
 from mfu_meter.flops.roofline import traffic_of
 from mfu_meter.timing.step import DECODE, FORWARD_ONLY, Step
+from mfu_meter.timing.strides import Stride
 from mfu_meter.timing.sums import NEGLIGIBLE_SHARE
 
 _MOST_FORMS = 64
 _MOST_RECORDS = 4096
-_LONGEST_STRIDE = 64  # calls
 # An audit is a count of a call that seems known. The second call gets one, in case the model keeps a cache of its
 # own. Then they thin out, to one in so many calls that they cost under a thousandth of the time.
 _AUDIT_GROWTH, _LONGEST_AUDIT_GAP = 16, 20_000
@@ -50,13 +49,22 @@ class _Form:
     running_ratio: float = 1
 
 
-class Stride(NamedTuple):
-    """Passes that each add one token, and whose sizes and costs therefore grow in a straight line."""
+@dataclass(slots=True)
+class StridePlan:
+    """Calls whose sizes grow in a straight line, as those of passes that each add one token do."""
 
     first: Call
-    most_calls: int
-    first_cost: Cost
-    last_cost: Cost  # after `most_calls`
+    growth: Point
+    stride: Stride
+    form: _Form
+    calls: int = 0  # that have begun
+
+    def latest(self) -> tuple[Point, float, float]:
+        """The latest call's sizes and their excess over the counts, and the FLOPs of the calls so far."""
+        calls, (first, last) = self.calls, (self.stride.first.flops or 0, self.stride.last.flops or 0)
+        point = _grown(self.first.shape.sizes, self.growth, calls - 1)
+        excess = self.form.fit.excess(point) if self.first.may_hide_limit and any(self.growth) else 0
+        return point, excess, calls * (first + (last - first) * (calls - 1) / (2 * self.stride.most_calls))
 
 
 class CallPricer:
@@ -65,6 +73,7 @@ class CallPricer:
     def __init__(self, records: StepRecords, now: Callable[[], float]) -> None:
         self.counting_seconds = 0.0
         self.can_count = True
+        self.open_plan: StridePlan | None = None  # of a hand-written loop, which may stop at any call
         self._records = records
         self._now, self._began = now, now()
         self._forms: dict[Hashable, _Form] = {}
@@ -86,6 +95,9 @@ class CallPricer:
     def doubts(self, model_flops: float) -> tuple[str, ...]:
         """For any thread."""
         unchecked = sum(form.unchecked.flops for form in tuple(self._forms.values()))
+        if (plan := self.open_plan) is not None and plan.calls:
+            _, excess, flops = plan.latest()
+            unchecked += excess * flops
         return (UNCHECKED,) if self._findings is None and unchecked > NEGLIGIBLE_SHARE * model_flops else ()
 
     def price(self, call: Call) -> Step | None:
@@ -104,33 +116,27 @@ class CallPricer:
         unchecked.add(point, excess, record.flops or 0)
         return record
 
-    def plan_stride(self, call: Call, growth: Point) -> Stride | None:
+    def plan_stride(self, call: Call, growth: Point, longest: float) -> StridePlan | None:
         """From a call that is about to run, if the next ones are each larger by `growth` and their costs are known."""
         form, point = self._form_of(call), call.shape.sizes
-        calls = min(_LONGEST_STRIDE, form.next_audit - form.calls - 1)
-        last = tuple(size + (calls - 1) * more for size, more in zip(point, growth, strict=True))
-        last_cost = form.fit.exact(last) if calls > 1 else None
-        first_cost = last_cost and form.fit.exact(point)
-        return Stride(call, calls, first_cost, last_cost) if first_cost and last_cost else None
+        calls = min(longest, form.next_audit - form.calls - 1 if self.can_count else longest)
+        if any(growth):
+            calls = min(calls, self._reach(form, call, growth))
+        if calls < 2:
+            return None
+        final = call._replace(shape=call.shape._replace(sizes=_grown(point, growth, int(calls) - 1)))
+        for each in (call, final):
+            if each not in self._known:
+                self._exact(form, each)
+        (_, first, excess), (_, last, _) = (self._known.get(each, (form, None, 0)) for each in (call, final))
+        if first is None or last is None or not (first.exact and last.exact if any(growth) else not excess):
+            return None
+        return StridePlan(call, growth, Stride(first, last, int(calls)), form)
 
-    def price_stride(self, stride: Stride, calls: int) -> Step:
-        """One record for the first so many of its calls."""
-        call, most_calls, first, last = stride
-        form, rises = self._form_of(call), calls * (calls - 1) // 2
-        form.calls, form.was_trusted = form.calls + calls, True
-
-        def total(start: float, end: float) -> float:
-            return calls * start + rises * (end - start) / (most_calls - 1)
-
-        starts, ends = first.work.amounts, last.work.amounts
-        work = Work.from_amounts(
-            {name: total(starts.get(name, 0), ends.get(name, 0)) for name in {*starts, *ends}}
-        )
-        cost = Cost(
-            work, total(first.streamed_bytes, last.streamed_bytes), total(first.other_bytes, last.other_bytes)
-        )
-        rows = call.samples and calls * call.samples
-        return self._record(form, call._replace(samples=rows, tokens=rows, passes=calls), cost, exact=True)
+    def end_stride(self, plan: StridePlan) -> None:
+        if plan.calls:
+            plan.form.calls += plan.calls
+            plan.form.unchecked.add(*plan.latest())
 
     def price_earlier(self, call: Call) -> Step | None:
         """For a call that ran before anyone knew that it was one. None unless that can be done exactly."""
@@ -175,6 +181,16 @@ class CallPricer:
             form.floor_ratio = traffic.floor_seconds / max(computing, traffic.bytes_moved / bandwidth)
         # Never 0 seconds, which is how the timeline knows a call that was not counted.
         return replace(record, traffic=traffic, counting_seconds=max(counter.cost_seconds, 1e-9))
+
+    def _reach(self, form: _Form, call: Call, growth: Point) -> float:
+        """Where a limit may hide, a stride stops where the counts end, and before a call that settles a doubt."""
+        point, limit = call.shape.sizes, None
+        if call.may_hide_limit:
+            excess = form.fit.excess(point)
+            if excess and form.unchecked.would_be_settled_by(point, excess):
+                return 0
+            limit = form.unchecked.unsettled_up_to(excess) if excess else form.fit.largest
+        return form.fit.reach(point, growth, limit)
 
     def _form_of(self, call: Call) -> _Form:
         is_one_token = call.kind == DECODE and call.tokens == call.samples
@@ -229,6 +245,10 @@ class CallPricer:
             gap = min(max(form.calls, form.fit.shapes**2) * _AUDIT_GROWTH, _LONGEST_AUDIT_GAP)
         # At random, so that no period in the work can hide, and alike on all ranks.
         form.next_audit = form.calls + random.Random(form.calls).randint(max(gap // 2, 1), gap)
+
+
+def _grown(point: Point, growth: Point, times: int) -> Point:
+    return tuple([size + times * more for size, more in zip(point, growth, strict=True)])
 
 
 def _amount(call: Call) -> float:

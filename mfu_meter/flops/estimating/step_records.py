@@ -154,7 +154,6 @@ class StepRecords:
             samples=self.share.samples(call.samples),
             tokens=self.share.tokens(call.tokens),
             is_step=False,
-            calls=call.passes,
             assumed_tokens=self.share.tokens(call.assumed_tokens) or 0,
         )
 

@@ -26,6 +26,10 @@ class UncheckedCalls:
         grows = set(map(sub, point, self._last)) in ({0, 1}, {1})
         return excess >= self._most_excess and not (grows and self._last_excess == self._most_excess)
 
+    def unsettled_up_to(self, excess: float) -> Point | None:
+        """For a sequence that grows from here: the last point that would not be counted. None if none would be."""
+        return None if excess >= self._most_excess else tuple(size - 1 for size in self._furthest)
+
     def add(self, point: Point, excess: float, flops: float) -> None:
         """For each call that is priced."""
         self._last, self._last_excess = point, excess
