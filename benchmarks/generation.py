@@ -9,6 +9,8 @@ import tempfile
 import threading
 import time
 import warnings
+from collections import deque
+from contextlib import nullcontext
 from statistics import median
 
 import datasets
@@ -43,22 +45,43 @@ def by_hand(model):
         tokens = model(tokens, cache=cache).logits[:, -1:].argmax(-1)
 
 
-def around_each_pass(generate, *, is_metered):
-    """The mean time from the end of one pass of the decoder to the start of the next, of the middle generation."""
+def metered(model):
+    return attach(model, no_grad="work", **QUIET)
+
+
+def barely_hooked(model):
+    """The least that a meter of hand-written loops does: it reads what the price depends on, and the time."""
+
+    def before(module, args, kwargs):
+        if not torch.compiler.is_compiling():
+            keys = [layer.get_mask_sizes(1) for layer in kwargs["cache"].layers[:1]]
+            marks.append((time.perf_counter(), args[0].shape, keys, torch.is_autocast_enabled("cpu")))
+
+    def after(module, args, output):
+        if not torch.compiler.is_compiling():
+            marks.append(time.perf_counter())
+
+    marks = deque(maxlen=256)
+    model.register_forward_pre_hook(before, with_kwargs=True)
+    return model.register_forward_hook(after, always_call=True)
+
+
+def around_each_pass(generate, watch):
+    """For each generation, the mean time from the end of one pass of the decoder to the start of the next."""
     model, gaps, ended = llama().eval(), [], [0.0]
     model.model.register_forward_pre_hook(lambda *call: gaps.append(time.perf_counter() - ended[0]))
     model.lm_head.register_forward_hook(lambda *call: ended.__setitem__(0, time.perf_counter()))
-    with attach(model, no_grad="work", enabled=is_metered, **QUIET):
+    with watch(model):
         while True:
             gaps.clear()
             generate(model)
             yield sum(gaps[1:]) / len(gaps[1:])
 
 
-def per_call(generate):
-    plain, metered = (around_each_pass(generate, is_metered=each) for each in (False, True))
-    pairs = [(next(plain), next(metered)) for _ in range(60)]
-    metered.close()
+def per_call(generate, watch):
+    plain, watched = around_each_pass(generate, nullcontext), around_each_pass(generate, watch)
+    pairs = [(next(plain), next(watched)) for _ in range(60)]
+    watched.close()
     return median(on - off for off, on in pairs)
 
 
@@ -72,9 +95,9 @@ def per_call_of_a_policy():
             policy(observation)
         return (time.thread_time() - began) / 1000
 
-    plain, metered, observation = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.ones(1, 4)
-    with attach(metered, no_grad="work", **QUIET):
-        return median(seconds(metered) - seconds(plain) for _ in range(60))
+    plain, policy, observation = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.ones(1, 4)
+    with metered(policy):
+        return median(seconds(policy) - seconds(plain) for _ in range(60))
 
 
 class TakingTurns(transformers.TrainerCallback):
@@ -126,11 +149,11 @@ def grpo_ratio(*, is_metered=True):
     """Of CPU time. Half of the background threads' counts, since they also run during the other run's turns."""
     first, second = threading.Semaphore(0), threading.Semaphore(0)
     plain = grpo_trainer(TakingTurns(first, second))
-    metered = grpo_trainer(TakingTurns(second, first), MFUTrainerCallback(enabled=is_metered, **QUIET))
+    other = grpo_trainer(TakingTurns(second, first), MFUTrainerCallback(enabled=is_metered, **QUIET))
 
     def train_metered():
         second.acquire()
-        metered.train()
+        other.train()
         seconds.append(time.thread_time())
 
     seconds = []
@@ -151,8 +174,12 @@ def main():
     torch.set_num_threads(1)
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # cores differ in their load too
     print(describe_machine())
-    for name, generate in (("generate()", by_generate), ("a hand-written loop", by_hand)):
-        print(f"{name}: {per_call(generate) * 1e6:.1f} us more for each call")
+    for name, generate, watch in (
+        ("generate()", by_generate, metered),
+        ("a hand-written loop", by_hand, metered),
+        ("that loop with two bare hooks and no meter", by_hand, barely_hooked),
+    ):
+        print(f"{name}: {per_call(generate, watch) * 1e6:.1f} us more for each call")
     print(f"a small policy: {per_call_of_a_policy() * 1e6:.1f} us more for each call")
     grpo_ratio(is_metered=False)  # the first run pays for imports
     for name, is_metered in (("control", False), ("metered", True)):

@@ -123,7 +123,7 @@ class InferringCore(Core, Protocol):
         """The calling thread is the training thread from now on."""
 
     def split_every_step(self) -> None:
-        """Mark each backward pass and update, which `end_step_earlier` needs."""
+        """Mark each backward pass and update from the next step on. Only then can a step's end be dated back."""
 
     def switch(self, phase: str) -> None:
         """Replace the open phase."""

@@ -130,7 +130,7 @@ class LiveCore:
         self._recorder.move_here()
 
     def split_every_step(self) -> None:
-        self._recorder.splits_every_step = True
+        self._recorder.split_every_step()
 
     def fingerprint(self) -> int:
         return self._recorder.estimator.fingerprint

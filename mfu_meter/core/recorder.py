@@ -60,7 +60,7 @@ class Recorder:
         self.estimator = estimators.of_kind(TRAIN)  # of the open step, or of the last one
         self.checkpoints = CheckpointTimes()
         self.before_first_step: Callable[[], None] | None = None
-        self.splits_every_step = False
+        self._splits_every_step = False
         # For marking by the host's clock without a call: after a step's own work, every call misses the cache.
         self._marks, self._now, self._is_on_host = log.marks, log.now, True
         self._estimators = estimators
@@ -212,6 +212,9 @@ class Recorder:
         if len(self.log.marks) > _FOLD_AFTER_PHASE:
             self.log.fold_if_free()
 
+    def split_every_step(self) -> None:
+        self._splits_every_step, self._next_split = True, 0
+
     def begin_work(self) -> None:
         """Before a step, or a call that is known to be work."""
         if self.before_first_step is not None:
@@ -246,7 +249,7 @@ class Recorder:
     def _begin_split(self) -> str:
         number, step_seconds = self.loop.steps_begun, self.estimator.learner.checkups.step_seconds
         is_quick = step_seconds < _ALWAYS_SPLIT_SECONDS and number > _SPLIT_STRIDE
-        self._next_split = number + (_SPLIT_STRIDE if is_quick and not self.splits_every_step else 1)
+        self._next_split = number + (_SPLIT_STRIDE if is_quick and not self._splits_every_step else 1)
         return FORWARD
 
     def _begin_explaining(self, kind: str) -> None:

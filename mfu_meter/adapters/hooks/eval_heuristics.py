@@ -43,5 +43,5 @@ class EvalHeuristics:
         return loader in self._training_loaders
 
     def _is_unusual(self, passes: int) -> bool:
-        as_long = sum(prefix >= passes for prefix in self._prefixes)
-        return passes > 0 and as_long < _UNUSUAL_SHARE * len(self._prefixes)
+        prefixes = self._prefixes
+        return passes > 0 and sum(each >= passes for each in prefixes) < _UNUSUAL_SHARE * len(prefixes)

@@ -1,7 +1,8 @@
 """Finds where steps begin and end in a loop that does not say, from the order of what it does.
 
 A step begins with a model's pass. It ends with the update, or, under accumulation, with its backward
-pass: that is known only once the next pass or fetch begins, and the end is then dated back.
+pass: that is known only once the next pass or fetch begins, and the end is then dated back. That takes a
+mark after each backward pass, which quick steps go without until the loop has once needed one.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ from mfu_meter.timing.phases import (
     FORWARD,
     IN_STEP,
     OTHER,
+    STEP,
     WAIT,
 )
 from mfu_meter.timing.step import FORWARD_ONLY, TRAIN
@@ -56,12 +58,13 @@ _USE_METER = "Use Meter, and put `with meter.step(batch):` around each step, out
 _this_thread = threading.local()  # tells threads apart, though a new one may get the id of one that has ended
 
 
-@dataclass
+@dataclass(slots=True)
 class _OpenStep:
     number: int
     first_model: HookedModel | None  # None for a run of a pipeline's schedule
     in_eval_mode: bool  # it is evaluation after all, unless a backward pass follows
     idle_since: float
+    thread_state: object
     passes: int = 1
     has_new_batch: bool = False  # a fetch has followed its last pass
     fetches: int = 0
@@ -69,7 +72,6 @@ class _OpenStep:
     has_backward: bool = False
     may_have_ended: bool = False  # no pass with a gradient has followed its last backward
     fingerprint_at_backward: int = 0
-    thread_state: object = field(default_factory=lambda: vars(_this_thread))
     updated: set[int] = field(default_factory=set)  # the ids of the optimizers that have stepped
     is_complete: bool = False  # its updates ran in gradient hooks, so it ends with the backward pass
 
@@ -98,7 +100,6 @@ class StepFinder:
         self._had_backward_outside_step = False
         # Another thread, whose last pass was of a model that is not trained.
         self._teacher_thread: int | None = None
-        core.split_every_step()
 
     def expect(self, optimizer: Any) -> None:
         if new := self.trained.add_optimizer(optimizer):
@@ -111,6 +112,10 @@ class StepFinder:
             return
         loop, rollouts = self._loop, self.rollouts
         trains = hooked.is_trained and torch.is_grad_enabled()
+        if trains and self._is_between_steps() and hooked.in_train_mode:  # as most steps begin
+            self.passes += 1
+            self._begin_with_gradient(hooked, arguments)
+            return
         if not trains and rollouts.goes_on_with(hooked):
             self._core.rollouts.begin_pass(hooked, arguments, graph)
             return
@@ -126,7 +131,8 @@ class StepFinder:
             self._place_pass(hooked, arguments, graph, trains)
 
     def after_pass(self, hooked: HookedModel | None = None) -> None:
-        if hooked is not None and not self._core.rollouts.is_users and self._core.rollouts.end_pass(hooked):
+        rollouts = self._core.rollouts
+        if hooked and rollouts.calls.open_pass and not rollouts.is_users and rollouts.end_pass(hooked):
             return
         if self._step:
             self._step.idle_since = self._core.now()
@@ -185,6 +191,7 @@ class StepFinder:
         if not self._is_ours():
             return
         self.passes += 1
+        self._core.split_every_step()
         if self._step:  # passes by hand, which led to no backward
             self._abandon(was_eval=True)
         if not (trains or self.rollouts.takes_all):
@@ -271,14 +278,10 @@ class StepFinder:
             self._in_update = False
             self.rollouts.end()
             self.rollouts.see_fetch(source, is_loader=isinstance(source, DataLoader))
-            self._end_before_fetch()
+            if self._step:
+                self._end_before_fetch(self._step)
             self._heuristics.fetched(source)
-            is_eval = self._no_grad_is_eval or (
-                self._heuristics.trains_in_eval_mode is False and self.trained.in_eval_mode
-            )
-            is_eval = is_eval and self._step is None and not self._heuristics.feeds_training(source)
-            is_eval = is_eval and not self.rollouts.takes_all
-            self._set_evaluating(EVAL if is_eval else None)
+            self._set_evaluating(EVAL if self._fetches_for_evaluation(source) else None)
         self._core.enter(DATA_WAIT)
 
     def after_fetch(self, call: Call, has_raised: bool) -> None:
@@ -288,7 +291,8 @@ class StepFinder:
             self.rollouts.see_loader_run_out()
         if self._loop.phase == DATA_WAIT:
             self._core.leave(DATA_WAIT)
-            self.after_pass()
+            if self._step or self._evaluating:
+                self.after_pass()
 
     def interrupted(self) -> None:
         """Ctrl-C came in the middle of one of these methods. The open step is dropped, whatever its state."""
@@ -322,7 +326,7 @@ class StepFinder:
     def _is_ours(self) -> bool:
         """False in another thread, and inside a step or phase that the user has opened."""
         loop = self._loop
-        if not loop.is_training_thread():
+        if get_ident() != loop.thread and not loop.is_training_thread():
             return False
         if self._step and not (loop.in_step and loop.steps_begun == self._step.number):
             self._step, self._owns_step = None, False  # a step of the user's has taken its place
@@ -331,6 +335,19 @@ class StepFinder:
         if loop.phase is WAIT:
             return self.rollouts.is_open
         return self._evaluating if loop.phase in (EVAL, AFTER_EVAL) else loop.phase == OTHER
+
+    def _is_between_steps(self) -> bool:
+        """On the training thread, with no step, evaluation or rollout to end first."""
+        loop = self._loop
+        is_busy = self._step or self._awaits_backward or self.rollouts.is_open or loop.in_step
+        return loop.phase is OTHER and not is_busy and get_ident() == loop.thread
+
+    def _begin_with_gradient(self, hooked: HookedModel, arguments: Arguments) -> None:
+        self.rollouts.see_step(hooked, arguments)
+        self._begin(hooked, batch_of(*arguments))
+        self._heuristics.prefix_was_evaluation(0)
+        if self._step:
+            self._note_pass(self._step, hooked, True)
 
     def _place_pass(self, hooked: HookedModel, arguments: Arguments, graph: int | None, trains: bool) -> None:
         """It goes to a rollout, to evaluation, to the open step, or to a new one."""
@@ -463,18 +480,23 @@ class StepFinder:
         return was_evaluation
 
     def _begin(self, hooked: HookedModel | None, batch: Any, kind: str = TRAIN) -> None:
-        self._set_evaluating(None)
+        if self._evaluating:
+            self._set_evaluating(None)
         self._owns_step = True
         self._owns_step = self._core.begin_step(batch, kind=kind)
         if self._owns_step:
             in_eval_mode = hooked is not None and hooked.is_trained and not hooked.in_train_mode
-            self._step = _OpenStep(self._loop.steps_begun, hooked, in_eval_mode, self._core.now())
+            self._step = _OpenStep(
+                self._loop.steps_begun, hooked, in_eval_mode, self._core.now(), vars(_this_thread)
+            )
 
     def _continue(self, step: _OpenStep, batch: Any, trains: bool, compiled: bool) -> None:
         step.passes += 1
         if step.may_have_ended:
             step.may_have_ended = not torch.is_grad_enabled()  # a teacher may come last
-            self._core.switch(FORWARD)
+            self._core.split_every_step()
+            if self._loop.phase is not STEP:
+                self._core.switch(FORWARD)
         if step.has_new_batch:  # one backward pass over several batches
             step.has_new_batch = False
             self._core.add_call(batch, is_new_batch=True)
@@ -490,10 +512,14 @@ class StepFinder:
         if step.passes > most and not step.has_backward:
             self._give_up()
 
-    def _end_before_fetch(self) -> None:
-        step = self._step
-        if step is None:
-            return
+    def _fetches_for_evaluation(self, source: object) -> bool:
+        heuristics = self._heuristics
+        seems_so = self._no_grad_is_eval or (
+            heuristics.trains_in_eval_mode is False and self.trained.in_eval_mode
+        )
+        return seems_so and not (self._step or heuristics.feeds_training(source) or self.rollouts.takes_all)
+
+    def _end_before_fetch(self, step: _OpenStep) -> None:
         step.fetches, step.has_new_batch = step.fetches + 1, True
         if step.has_backward:
             self._end_earlier()
@@ -511,6 +537,7 @@ class StepFinder:
 
     def _end_earlier(self) -> None:
         step = self._pop_finished_step()
+        self._core.split_every_step()
         # Autograd numbers each thread's nodes apart, so on another thread the fingerprint cannot be read now.
         has_moved = step is not None and step.thread_state is not vars(_this_thread)
         self._core.end_step_earlier(step.fingerprint_at_backward if step and has_moved else None)

@@ -19,6 +19,8 @@ class TrainedModels:
 
     @property
     def in_eval_mode(self) -> bool:
+        if self.main is not None and self.main.in_train_mode:  # the usual answer, at a third of the cost
+            return False
         return not any(each.in_train_mode for each in self.hooked if each.is_trained)
 
     def watch(self, model: nn.Module) -> HookedModel:

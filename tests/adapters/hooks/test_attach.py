@@ -468,3 +468,22 @@ def test_a_teacher_that_runs_after_the_update_is_counted_or_owned_up_to(model):
             torch.no_grad()(teacher)(batch)
         train(model, optimizer, some(1))
     assert meter.snapshot().model_flops == 7 * LIN + 6 * FORWARD or not meter.snapshot().flops_exact
+
+
+@pytest.mark.parametrize("accumulates_from", [0, 100, None])
+def test_quick_steps_are_split_now_and_then_until_one_must_be_dated_back(clock, accumulates_from):
+    (model := layer()).register_forward_pre_hook(lambda *call: clock.sleep(0.01))
+    model.weight.register_hook(lambda gradient: clock.sleep(0.02))
+    with attach(model, optimizer := sgd(model), peak_flops=1e12) as meter:
+        for index, batch in enumerate(some(200)):
+            model(batch).mean().backward()
+            if accumulates_from is None or index < accumulates_from or index % 2:
+                optimizer.step()
+            clock.sleep(0.001)
+    sums = meter._core.details().reading.sums
+    assert (sums.steps, sums.model_flops) == (200, 200 * LIN)
+    assert (sums.split_steps < 50) == (accumulates_from is None)
+    parts = [sums.part_seconds[part] / sums.split_steps for part in ("forward", "backward")]
+    assert parts == approx([0.01, 0.02])
+    # The first step is start-up. The first that ends without an update may keep the gap that follows it.
+    assert meter.snapshot().seconds["step"] == approx(199 * 0.03, abs=0.0011)
