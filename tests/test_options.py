@@ -37,6 +37,11 @@ def test_a_peak_in_teraflops_is_refused_with_the_fix(way_in):
         ("batch_replicas", 0, "ranks that share one batch"),
         ("sequence_shards", 0.5, "a slice of the same sequences"),
         ("total_steps", 2.5, "optimizer steps of the whole run"),
+        ("exit_wait_seconds", -1, "0 for no wait"),
+        ("exit_wait_seconds", True, "write 35"),
+        ("exit_wait_seconds", float("inf"), "from 0 to 300 s"),
+        ("exit_wait_seconds", "500ms", "from 0 to 300 s"),
+        ("exit_wait_seconds", "6 min", "from 0 to 300 s"),
         ("attention", "sparse", "'masked', 'full' or 'causal'"),
         ("labels", {"rank": "1"}, "my_rank"),
         ("labels", {"my-team": "x"}, "letters, digits"),
@@ -262,6 +267,8 @@ TYPED = {
     "explain": ("Profile", "profile"),
     "no_grad": (" Work", "work"),
     "sequence_shards": ("4", 4),
+    "total_steps": ("10k", 10_000),
+    "exit_wait_seconds": ("35 s", 35),
 }
 
 
@@ -290,6 +297,13 @@ def test_a_word_for_none_is_none_and_as_an_argument_wins(monkeypatch, name, word
 )
 def test_explain_takes_the_booleans_that_yaml_makes_of_off_and_on(value, meant):
     assert read_options({"explain": value}).explain == meant
+
+
+@pytest.mark.parametrize(
+    ("value", "seconds"), [(0, 0), (None, 0), (False, 0), ("Off", 0), (2.5, 2.5), ("2,5s", 2.5), ("1m", 60)]
+)
+def test_the_wait_at_exit_as_people_type_it(value, seconds):
+    assert read_options({"exit_wait_seconds": value}).exit_wait_seconds == seconds
 
 
 def test_a_run_or_a_folder_can_still_be_called_none():

@@ -30,6 +30,7 @@ class Response(NamedTuple):
 @dataclass
 class _Exchange:
     opened_at: float
+    client_address: str
     request: bytes = b""
     response: Response | None = None
     sent_bytes: int = 0
@@ -38,7 +39,7 @@ class _Exchange:
 class Connections:
     """One request and one response on each. The server's thread drives it, and any thread may `close_all`."""
 
-    def __init__(self, selector: selectors.BaseSelector, respond: Callable[[bytes], Response]) -> None:
+    def __init__(self, selector: selectors.BaseSelector, respond: Callable[[bytes, str], Response]) -> None:
         self._selector = selector
         self._respond = respond
         self._open: dict[socket.socket, _Exchange] = {}  # oldest first
@@ -48,8 +49,8 @@ class Connections:
         with sockets_lock:
             if len(self._open) >= MOST_CONNECTIONS:
                 self._close(next(iter(self._open)))
-            connection, _ = listener.accept()
-            self._open[connection] = _Exchange(time.monotonic())
+            connection, client = listener.accept()
+            self._open[connection] = _Exchange(time.monotonic(), client[0])
             connection.setblocking(False)
             self._selector.register(connection, selectors.EVENT_READ)
 
@@ -86,7 +87,7 @@ class Connections:
         if not request or len(request) > _LONGEST_REQUEST_BYTES:
             self._close(connection)
         elif not received or b"\n\r\n" in request or b"\n\n" in request:  # a blank line ends the headers
-            exchange.response = self._respond(request)
+            exchange.response = self._respond(request, exchange.client_address)
             with sockets_lock:
                 if connection in self._open:
                     self._selector.modify(connection, selectors.EVENT_WRITE)

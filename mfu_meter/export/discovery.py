@@ -1,25 +1,37 @@
-"""Tells Prometheus where /metrics is, through a `file_sd` file that lasts as long as the meter."""
+"""Tells Prometheus where /metrics is, through a `file_sd` file that lasts as long as it is served."""
 
 import json
 import socket
+import threading
 from collections.abc import Callable
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from mfu_meter.base.files import file_name, replace_file
 from mfu_meter.export.server import address_of
 from mfu_meter.snapshot import Details
 
+# A file is removed only by its last writer: the next meter may have the same name as one that still lingers.
+_writers: WeakValueDictionary[Path, "Discovery"] = WeakValueDictionary()
+
 
 class Discovery:
+    """Each call brings the file up to date. Its worker's thread and the server's may both call it."""
+
     def __init__(self, folder: Path, host: str, port: int, details: Callable[[], Details]) -> None:
         reachable = socket.gethostname() if host in ("0.0.0.0", "::") else host
         self._content = json.dumps([{"targets": [address_of(reachable, port)]}]).encode()
         self._folder = folder
         self._details = details
         self._path: Path | None = None
+        self._lock = threading.Lock()
         self.is_withdrawn = False
 
     def __call__(self) -> None:
+        with self._lock:
+            self._update()
+
+    def _update(self) -> None:
         details = self._details()
         # Named by run and rank, so that a restart replaces the file that a crash left behind.
         path = (
@@ -28,8 +40,10 @@ class Discovery:
             else self._folder / f"mfu_meter-{file_name(details.run)}-{details.rank}.json"
         )
         if self._path is not None and path != self._path:
-            self._path.unlink(missing_ok=True)
+            if _writers.get(self._path, self) is self:
+                self._path.unlink(missing_ok=True)
             self._path = None
         if path is not None and (self._path is None or not path.exists()):
+            _writers[path] = self
             replace_file(path, self._content)
             self._path = path

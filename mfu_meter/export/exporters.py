@@ -1,7 +1,11 @@
 """Starts and stops the exporters that the options ask for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 
 from mfu_meter import __version__
 from mfu_meter.base.background import Worker
@@ -9,7 +13,7 @@ from mfu_meter.base.problems import Problems, describe
 from mfu_meter.export import registry
 from mfu_meter.export.collector import MeterCollector
 from mfu_meter.export.discovery import Discovery
-from mfu_meter.export.push import Push
+from mfu_meter.export.push import Push, period_seconds
 from mfu_meter.export.server import Server
 from mfu_meter.export.textfile import Textfile
 from mfu_meter.hardware.ranks import RankInfo
@@ -17,16 +21,32 @@ from mfu_meter.options import Options
 from mfu_meter.snapshot import Details
 
 _PERIOD_SECONDS = 5  # the scrape interval in grafana/prometheus/prometheus.yml
-# A large job's ranks push less often, so that the gateway gets under this many pushes a second from them all.
-_MOST_PUSHES_PER_SECOND = 100
-_LONGEST_PUSH_PERIOD_SECONDS = 60  # from 5,500 ranks on, fresh figures come before that limit
 _DISCOVERY_PERIOD_SECONDS = 60  # rarely, since the target in the file never changes
+# A scraper is sure to see the end if its interval is at most this share of the wait. rules.yml has it too.
+_SURE_SHARE_OF_WAIT = 0.9
 
 
 class _Task(NamedTuple):
     doing: str  # completes the warning "failed while ..."
     work: Callable[[], None]
     period_seconds: float
+
+
+@dataclass(eq=False)
+class _Served(Collector):
+    """A rank's series, and those from which the rules tell whether a finish would have been seen."""
+
+    collector: MeterCollector
+    exit_wait_seconds: float
+    is_discovery_only: bool
+
+    def collect(self) -> Iterable[Metric]:
+        scrape = self.collector.scrape()
+        about = "The longest that a finished run waits for its last scrapes."
+        scrape.gauge("exit_wait_seconds", self.exit_wait_seconds, about)
+        about = "1 if only discovery_dir tells of this port, so that a finish takes the target away."
+        scrape.gauge("discovery_only", self.is_discovery_only or None, about)
+        return scrape.collect()
 
 
 class Exporters:
@@ -38,6 +58,9 @@ class Exporters:
         self.server: Server | None = None
         self.workers: list[Worker] = []
         self._discovery: Discovery | None = None
+        self._exit_wait_seconds = options.exit_wait_seconds
+        self._is_discovery_only = options.port == 0 and options.discovery_dir is not None
+        self._problems = problems
         collector = MeterCollector(details, options.labels or {}, __version__)
         if options.registry is not None:
             with problems.guard("joining the registry"):
@@ -45,16 +68,15 @@ class Exporters:
         if options.port is not None:
             try:
                 port = options.port and options.port + rank_info.local_rank  # 0 stays 0: any free port
-                self.server = Server(collector.own_registry(), options.host, port, problems)
+                served = _Served(collector, self._exit_wait_seconds, self._is_discovery_only)
+                self.server = Server(served, options.host, port, problems)
             except OSError as error:
                 message = f"cannot listen on host={options.host!r} ({describe(error)}), so nothing is served."
                 problems.count(f"{message} Use one of this machine's addresses.", key="listening")
         tasks: list[_Task] = []
         if options.push_url:
-            push = Push(options.push_url, collector)
-            period_seconds = _PERIOD_SECONDS + rank_info.world_size / _MOST_PUSHES_PER_SECOND
-            period_seconds = min(period_seconds, _LONGEST_PUSH_PERIOD_SECONDS)
-            tasks.append(_Task(f"pushing to {push.url}", push, period_seconds))
+            push = Push(options.push_url, collector, problems)
+            tasks.append(_Task(f"pushing to {push.route}", push, period_seconds(rank_info.world_size)))
         if folder := options.textfile_dir:
             textfile = Textfile(folder, collector)
             tasks.append(_Task(f"writing to textfile_dir {folder}", textfile, _PERIOD_SECONDS))
@@ -70,8 +92,22 @@ class Exporters:
             worker.nudge()
 
     def stop_serving(self, *, linger: bool) -> None:
-        """With `linger`, the server stays for one more scrape if Prometheus is due soon."""
-        if self.server and not (linger and self.server.linger()):
-            self.server.close()
+        """With `linger`, which is for a run that finished, it is still served to the scrapers that are due soon."""
+        if self.server is None:
+            return
+        if self.server.linger(self._exit_wait_seconds if linger else 0, self._withdraw_target):
+            return
+        # To a scraper that may miss a finish, a target that stays is the one sign of a failure.
+        are_all_sure = self.server.scrapers.all_come_within(_SURE_SHARE_OF_WAIT * self._exit_wait_seconds)
+        if self._discovery and (linger or are_all_sure or not self._is_discovery_only):
+            self._discovery.is_withdrawn = True  # its worker's last call removes the file
+
+    def _withdraw_target(self) -> None:
         if self._discovery:
             self._discovery.is_withdrawn = True
+            try:
+                self._discovery()
+            except OSError as error:
+                self._problems.count(
+                    f"cannot remove its file in discovery_dir ({describe(error)}).", key="target"
+                )

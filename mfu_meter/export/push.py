@@ -1,43 +1,96 @@
 """Pushes to a Pushgateway, grouped by run and rank."""
 
 import base64
-from functools import partial
+import urllib.request
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
 from urllib.parse import unquote, urlsplit
 
 from prometheus_client import delete_from_gateway, push_to_gateway
-from prometheus_client.exposition import basic_auth_handler
 
+from mfu_meter.base.problems import Problems
 from mfu_meter.export.collector import MeterCollector
-from mfu_meter.snapshot import Details
 
 _JOB = "mfu_meter"
 _TIMEOUT_SECONDS = 2  # under the 3 s for which a closing meter waits for its last push
+_SHORTEST_PERIOD_SECONDS = 5
+# A large job's ranks push less often, so that the gateway gets under this many pushes a second from them all.
+_MOST_PUSHES_PER_SECOND = 100
+_LONGEST_PERIOD_SECONDS = 60  # from 5,500 ranks on, fresh figures come before that limit
+_MOST_RANKS = 128  # beyond this a gateway's check soon takes a whole core: see benchmarks/gateway.py
+
+
+def period_seconds(world_size: int) -> float:
+    return min(_SHORTEST_PERIOD_SECONDS + world_size / _MOST_PUSHES_PER_SECOND, _LONGEST_PERIOD_SECONDS)
 
 
 class Push:
     """Each call pushes once. Only its worker's thread calls it."""
 
-    def __init__(self, url: str, collector: MeterCollector) -> None:
+    def __init__(self, url: str, collector: MeterCollector, problems: Problems | None = None) -> None:
         parts = urlsplit(url)
         # Credentials leave the URL here, so that no error can quote them.
         bare = parts._replace(netloc=parts.netloc.rpartition("@")[2])
         self.url = bare._replace(path=bare.path.rstrip("/").removesuffix("/metrics")).geturl()
-        username = None if parts.username is None else unquote(parts.username)  # None sends no credentials
-        self._handler = partial(basic_auth_handler, username=username, password=unquote(parts.password or ""))
+        self._headers: dict[str, str] = {}
+        if parts.username is not None:
+            credentials = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+            self._headers["Authorization"] = f"Basic {base64.b64encode(credentials.encode()).decode()}"
+        self._gateway_checks = True  # until it answers a push with 202, as it does with its check off
         self._collector = collector
-        self._group: dict[str, str] | None = None
+        self._problems = problems or Problems()
+        # Each run and rank that may be on the gateway. A push that timed out may still have arrived.
+        self._groups: dict[tuple[str, int], None] = {}
+
+    @property
+    def route(self) -> str:
+        """The gateway, and the proxy that urllib takes from the environment, even for one on this machine."""
+        gateway = urlsplit(self.url)
+        proxy = urllib.request.getproxies().get(gateway.scheme)
+        if not proxy or urllib.request.proxy_bypass(gateway.netloc):
+            return self.url
+        shown = proxy.rpartition("@")[2].rpartition("://")[2]  # without its credentials
+        return (
+            f"{self.url} through the proxy {shown.rstrip('/')}, which {gateway.scheme}_proxy names and "
+            f"no_proxy={gateway.hostname} would avoid"
+        )
 
     def __call__(self) -> None:
         scrape = self._collector.scrape()
-        group = _grouping_key(scrape.details)
-        earlier, self._group = self._group, group
-        push_to_gateway(self.url, _JOB, scrape, group, _TIMEOUT_SECONDS, self._handler)
-        if earlier is not None and earlier != group:  # a resume has restored the run's name
-            delete_from_gateway(self.url, _JOB, earlier, _TIMEOUT_SECONDS, self._handler)
+        group = scrape.details.run, scrape.details.rank
+        self._groups[group] = None
+        try:
+            push_to_gateway(self.url, _JOB, scrape, _grouping_key(*group), _TIMEOUT_SECONDS, self._handler)
+        finally:
+            if self._gateway_checks and scrape.details.rank == 0 and scrape.details.world_size > _MOST_RANKS:
+                self._warn_of_size(scrape.details.world_size)
+            # A resume has restored the run's name. A group is forgotten only once its deletion has gone through.
+            for earlier in [each for each in self._groups if each != group]:
+                delete_from_gateway(self.url, _JOB, _grouping_key(*earlier), _TIMEOUT_SECONDS, self._handler)
+                del self._groups[earlier]
+
+    def _handler(
+        self, url: str, method: str, timeout: float, headers: Sequence[tuple[str, str]], data: bytes
+    ) -> Callable[[], None]:
+        """In place of prometheus-client's, which does not tell the response's status."""
+
+        def send() -> None:
+            request = urllib.request.Request(url, data, {**dict(headers), **self._headers}, method=method)
+            with urllib.request.build_opener().open(request, timeout=timeout) as response:
+                if method == "PUT":
+                    self._gateway_checks = response.status != HTTPStatus.ACCEPTED
+
+        return send
+
+    def _warn_of_size(self, ranks: int) -> None:
+        self._problems.warn(
+            f"{ranks:,} ranks push to {self.url}. A Pushgateway rechecks all that it holds on each push, which "
+            "takes a whole core at 130 to 250 ranks. Start it with --push.disable-consistency-check, or let "
+            "Prometheus scrape the ranks instead."
+        )
 
 
-def _grouping_key(details: Details) -> dict[str, str]:
+def _grouping_key(run: str, rank: int) -> dict[str, str]:
     # The name always goes in the gateway's base64 form, which needs no padding. Left to itself,
     # prometheus-client 0.21 sends a space as `+`, which the gateway keeps, and `..` as a step up the path.
-    run = base64.urlsafe_b64encode(details.run.encode()).decode().rstrip("=")
-    return {"run@base64": run, "rank": str(details.rank)}
+    return {"run@base64": base64.urlsafe_b64encode(run.encode()).decode().rstrip("="), "rank": str(rank)}

@@ -1,6 +1,5 @@
-"""Serves /metrics from one daemon thread, however many clients come."""
+"""Serves /metrics from one daemon thread, however many clients come, and until scrapers have seen the end."""
 
-import io
 import math
 import os
 import selectors
@@ -8,20 +7,23 @@ import socket
 import socketserver
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry
-from prometheus_client.exposition import MetricsHandler
+from prometheus_client.registry import Collector
 
 from mfu_meter.base.problems import Problems, log
 from mfu_meter.export import connections
 from mfu_meter.export.connections import Connections, Response, sockets_lock
+from mfu_meter.export.handler import Handler
+from mfu_meter.export.merging import Merged
+from mfu_meter.export.scrapers import GRACE_SECONDS, Scrapers
 
-_LONGEST_LINGER_SECONDS = 20  # enough for the usual scrape interval of 15 s
-# Closing a meter blocks only for a scrape that is due this soon. For a later one, the process's exit waits.
+# Closing a meter blocks only for scrapes that are due this soon. For later ones, the process's exit waits.
 _LONGEST_WAIT_SECONDS = 1
-_GRACE_SECONDS = 1  # how late a scrape may come, or the server's thread may be in stopping
+_STOPPING_SECONDS = 1  # how long the server's thread gets to stop
 _LONGEST_POLL_SECONDS = 3600  # stands for "no deadline", as the selector refuses an infinite timeout
 _PAUSE_SECONDS = 0.25  # between tries to accept, while the process has no descriptor to spare
 # Not epoll, which takes a descriptor and shares its state with forked children. Windows has only select.
@@ -30,19 +32,13 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 _running: set["Server"] = set()
 
 
-class _Handler(MetricsHandler):
-    """Answers a request that has arrived in full. It works on bytes, so no client can make it wait."""
+class _Finish(NamedTuple):
+    """A run that has finished, and whose last figures some scraper has yet to see."""
 
-    def __init__(self, registry: CollectorRegistry, request: bytes) -> None:
-        self.registry = registry
-        self.is_prometheus = False
-        self.rfile = io.BytesIO(request)
-        self.wfile = self.response = io.BytesIO()
-        self.handle_one_request()
-
-    def do_GET(self) -> None:
-        super().do_GET()
-        self.is_prometheus = "X-Prometheus-Scrape-Timeout-Seconds" in self.headers
+    collector: Collector
+    at: float
+    limit: float  # when it is given up
+    when_over: Callable[[], None]
 
 
 class _Listener(socketserver.TCPServer):
@@ -57,25 +53,41 @@ class _Listener(socketserver.TCPServer):
         self.socket.setblocking(False)
 
 
-class Server:
-    """Its own thread does all the serving. Any thread may call `linger` and `close`, in any order."""
+def _listen_on_first_free(family: socket.AddressFamily, address: str, port: int, spares: int) -> _Listener:
+    for each in range(port, port + spares):
+        with suppress(OSError):
+            return _Listener(family, address, each)
+    return _Listener(family, address, port + spares)
 
-    def __init__(self, registry: CollectorRegistry, host: str, port: int, problems: Problems) -> None:
-        self._registry = registry
-        self._scrapes: tuple[float, ...] = ()  # the times of Prometheus's last two scrapes
-        self._closed_at = self._deadline = math.inf
+
+class Server:
+    """Its own thread does all the serving. Any thread may call `linger` and `close`, in any order.
+
+    It serves its own meter, and the finished runs in `_finishes`. It stops once it has neither.
+    """
+
+    def __init__(
+        self, collector: Collector, host: str, port: int, problems: Problems, spare_ports: int = 0
+    ) -> None:
+        self.scrapers = Scrapers()
+        self._own: Collector | None = collector
+        self._finishes: tuple[_Finish, ...] = ()  # it and `_own` change only under `sockets_lock`
+        self._problems = problems
         self._is_stopping = False
         self._selector: selectors.BaseSelector = _Selector()
         self._connections = Connections(self._selector, self._respond)
         self._thread = threading.Thread(target=self._serve, name="mfu_meter", daemon=True)
-        for lingering in [server for server in tuple(_running) if server.is_lingering]:
-            lingering.close()  # its port may be the one that is wanted
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        for earlier in tuple(_running):
+            if earlier.is_lingering and port <= earlier.port <= port + spare_ports:
+                self.scrapers, self._finishes = earlier.hand_over()
+                port, spare_ports = earlier.port, port + spare_ports - earlier.port
+                break
         port_error = None
         with sockets_lock:
             try:
-                self._listener = _Listener(family, str(address[0]), port)
+                self._listener = _listen_on_first_free(family, str(address[0]), port, spare_ports)
             except (OSError, OverflowError) as error:
                 self._listener, port_error = _Listener(family, str(address[0]), 0), error
             self._wake, self._waker = socket.socketpair()
@@ -96,29 +108,53 @@ class Server:
                 f"http://{address_of(host, self.port)}/metrics instead. Choose another with port=."
             )
 
+    def hand_over(self) -> tuple[Scrapers, tuple[_Finish, ...]]:
+        """The next trial of a sweep gets the port at once, and serves the last trial's end beside its own."""
+        with sockets_lock:
+            finishes, self._finishes = self._finishes, ()
+        self.close()
+        return self.scrapers, finishes
+
     @property
     def is_lingering(self) -> bool:
-        return self._closed_at < math.inf
+        return self._own is None
 
-    def linger(self) -> bool:
-        """Give Prometheus time to see that the run has finished. True if the server goes on by itself."""
-        if len(scrapes := self._scrapes) < 2:
-            return False
-        before, last = scrapes
-        due_in_seconds = last + (last - before) - time.monotonic()
-        if not -_GRACE_SECONDS < due_in_seconds < _LONGEST_LINGER_SECONDS:
-            return False
-        self._closed_at = time.monotonic()
-        self._deadline = self._closed_at + due_in_seconds + _GRACE_SECONDS
+    def linger(self, seconds: float = 0, when_over: Callable[[], None] = lambda: None) -> bool:
+        """Its meter has closed. Serve its last figures to the scrapers that are due within `seconds`.
+
+        True if there are any, and the server's thread then calls `when_over`. The server stops by itself.
+        """
+        now = time.monotonic()
+        with sockets_lock:
+            own, self._own = self._own, None
+            is_awaited = not self._is_stopping and self.scrapers.awaited_until(now, now + seconds) > now
+            if own is not None and is_awaited:
+                self._finishes += (_Finish(own, now, now + seconds, when_over),)
         self._wake_up()
-        if due_in_seconds < _LONGEST_WAIT_SECONDS:
-            self.join(due_in_seconds + 2 * _GRACE_SECONDS)
-        return self._thread.is_alive() and not self._is_stopping
+        if not self._finishes:
+            self.close()
+        elif (left := self._awaited_until() - now) < _LONGEST_WAIT_SECONDS + GRACE_SECONDS:
+            self.wait_for_scrapers(left)
+        return own is not None and is_awaited
+
+    def wait_for_scrapers(self, longest_seconds: float = math.inf) -> None:
+        now = time.monotonic()
+        seconds = min(max((each.limit for each in self._finishes), default=now) - now, longest_seconds)
+        if self._awaited_until() > now:
+            self._problems.warn(
+                f"waiting up to {math.ceil(seconds)} s for Prometheus to scrape the end of the run. To exit at "
+                "once, set exit_wait_seconds=0 or MFU_METER_EXIT_WAIT_SECONDS=0."
+            )
+        self.join(max(seconds, 0) + _STOPPING_SECONDS)
+
+    def _awaited_until(self) -> float:
+        times = (self.scrapers.awaited_until(each.at, each.limit) for each in self._finishes)
+        return max(times, default=-math.inf)
 
     def close(self) -> None:
         self._is_stopping = True
         self._wake_up()
-        self.join(_GRACE_SECONDS)
+        self.join(_STOPPING_SECONDS)
         self.close_sockets()  # the thread has done so, unless it is held up in making a response
 
     def join(self, seconds: float) -> None:
@@ -139,7 +175,11 @@ class Server:
 
     def _serve(self) -> None:
         try:
-            while not self._is_stopping and (left := self._deadline - time.monotonic()) > 0:
+            while not self._is_stopping:
+                left = self._drop_finishes_until(time.monotonic()) - time.monotonic()
+                with sockets_lock:
+                    if self.is_lingering and not self._finishes:
+                        break
                 timeout_seconds = self._connections.seconds_to_next_timeout()
                 self._serve_ready(min(left, timeout_seconds, _LONGEST_POLL_SECONDS))
                 self._connections.close_older_than(connections.LONGEST_SECONDS)
@@ -147,7 +187,19 @@ class Server:
             if not self._is_stopping:  # or else `close` has taken the sockets away
                 raise
         finally:
+            self._is_stopping = True
+            self._drop_finishes_until(math.inf)
             self.close_sockets()
+
+    def _drop_finishes_until(self, now: float) -> float:
+        """Drop those that no scraper is awaited for after `now`. Returns when the next one's time is up."""
+        with sockets_lock:
+            until = {each: self.scrapers.awaited_until(each.at, each.limit) for each in self._finishes}
+            self._finishes = tuple(each for each, at in until.items() if at > now)
+        for each, at in until.items():
+            if at <= now:
+                each.when_over()
+        return min((at for at in until.values() if at > now), default=math.inf)
 
     def _serve_ready(self, timeout_seconds: float) -> None:
         ready = [key.fileobj for key, _ in self._selector.select(timeout_seconds)]
@@ -171,27 +223,28 @@ class Server:
             if not self._is_stopping:
                 time.sleep(_PAUSE_SECONDS)
 
-    def _respond(self, request: bytes) -> Response:
-        began = time.monotonic()
+    def _respond(self, request: bytes, client_address: str) -> Response:
+        with sockets_lock:
+            began = time.monotonic()
+            served = [*(each.collector for each in self._finishes), self._own]
         try:
-            handler = _Handler(self._registry, request)
+            handler = Handler(Merged(each for each in served if each is not None), request, client_address)
         except Exception:
             log.debug("mfu_meter: a scrape failed", exc_info=True)
             return Response(b"HTTP/1.0 500 Internal Server Error\r\n\r\n")
-        when_sent = partial(self._note_scrape, began) if handler.is_prometheus else None
+        when_sent = partial(self.scrapers.note, handler.scraper, began) if handler.scraper else None
         return Response(handler.response.getvalue(), when_sent)
-
-    def _note_scrape(self, began: float) -> None:
-        self._scrapes = (*self._scrapes[-1:], began)
-        if began > self._closed_at:
-            self._is_stopping = True
 
 
 def wait_for_last_scrapes() -> None:
     """At exit, wait for the servers that linger, since their daemon threads would die with the process."""
-    with suppress(KeyboardInterrupt):
-        for server in tuple(_running):
-            server.join(_LONGEST_LINGER_SECONDS + _GRACE_SECONDS if server.is_lingering else 0)
+    lingering = [server for server in tuple(_running) if server.is_lingering]
+    try:
+        for server in lingering:
+            server.wait_for_scrapers()
+    except KeyboardInterrupt:
+        for server in lingering:
+            server.close()
 
 
 def disown_all() -> None:

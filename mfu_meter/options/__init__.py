@@ -97,6 +97,12 @@ class Options:
     total_steps: int | None = _option(
         None, parsers.total_steps, "N", "the whole run's optimizer steps, for the time and money left"
     )
+    exit_wait_seconds: float = _option(
+        20,
+        parsers.exit_wait_seconds,
+        "SECONDS",
+        "the longest wait at exit for Prometheus to see the finish: 20 by default, 0 for none",
+    )
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**self.__dict__, "registry": None}  # a registry belongs to one process
@@ -143,6 +149,7 @@ class Keywords(TypedDict, total=False):
     no_grad: str
     sequence_shards: int
     total_steps: int | float | str | None
+    exit_wait_seconds: float | str | None
 
 
 _FIELDS = {each.name: each for each in fields(Options)}

@@ -26,6 +26,7 @@ _RESERVED_LABELS = frozenset(
 )
 # Any device is faster than 1e6 FLOP/s, and none reaches 1e6 TFLOP/s, so a lower peak is in the wrong unit.
 _LOWEST_PEAK_FLOPS = 1e6
+_LONGEST_EXIT_WAIT_SECONDS = 300  # Prometheus itself takes a series for stale after five minutes
 
 
 def switch(value: object) -> bool:
@@ -143,6 +144,20 @@ def total_steps(value: object) -> int:
     if steps != int(steps):
         raise ValueError("is not a whole number; give the optimizer steps of the whole run")
     return int(steps)
+
+
+def exit_wait_seconds(value: object) -> float:
+    text = str(value).strip().lower()
+    if text in (*WORDS_FOR_NONE, "no"):
+        return 0
+    found = re.fullmatch(r"(\d*[.,]?\d+|\d+\.)\s*(?:s|secs?|seconds?|(m|mins?|minutes?))?", text)
+    if (
+        found
+        and (seconds := float(found[1].replace(",", ".")) * (60 if found[2] else 1))
+        <= _LONGEST_EXIT_WAIT_SECONDS
+    ):
+        return seconds
+    raise ValueError(f"is not a time from 0 to {_LONGEST_EXIT_WAIT_SECONDS} s; write 35, or 0 for no wait")
 
 
 def attention(value: object) -> str:

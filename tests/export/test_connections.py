@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry, Gauge
 from mfu_meter.base.problems import Problems
 from mfu_meter.export import connections
 from mfu_meter.export.connections import MOST_CONNECTIONS
+from mfu_meter.export.scrapers import Sender
 from mfu_meter.export.server import Server
 from tests.support.programs import listens, run_python, scrape, value
 from tests.support.time import eventually
@@ -147,8 +148,8 @@ def test_close_leaves_no_connection_and_no_thread(served, closer):
         threads = [threading.Thread(target=served.server.close) for _ in range(3)]
         [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert (served.new_threads(), served.new_descriptors()) == (set(), len(clients))
-    served.server._scrapes = (time.monotonic() - 15, time.monotonic())
-    assert not served.server.linger() and not listens(served.server.port)
+    served.server.scrapers.note(Sender("127.0.0.1", "Prometheus", 10), time.monotonic())
+    assert not served.server.linger(20) and not listens(served.server.port)
 
 
 def test_close_frees_the_sockets_while_a_collector_hangs(served):

@@ -74,6 +74,59 @@ def test_any_name_is_one_group_that_a_rename_deletes():
             assert groups == [{"job": "mfu_meter", "run": name, "rank": "3"}]
 
 
+@pytest.mark.parametrize("failing", ["PUT", "the answer to PUT", "DELETE"])
+def test_a_failure_during_renames_leaves_no_group_behind(monkeypatch, failing):
+    details, send = replace(Meter()._core.details(), run="a"), urllib.request.OpenerDirector.open
+
+    def broken(opener, request, **options):
+        if request.get_method() != failing:
+            response = send(opener, request, **options)
+        if request.get_method() in failing:
+            raise TimeoutError
+        return response
+
+    def names():
+        return {group["labels"]["run"] for group in json.loads(get(f"{url}/api/v1/metrics"))["data"]}
+
+    with gateway() as url:
+        push = Push(url, MeterCollector(lambda: details, {}, "1.0"))
+        push()
+        for name in "bc":
+            details = replace(details, run=name)
+            with monkeypatch.context() as patch:
+                patch.setattr(urllib.request.OpenerDirector, "open", broken)
+                with pytest.raises(TimeoutError):
+                    push()
+        assert ("a" in names()) == (failing == "DELETE")  # in case that was the last push
+        details = replace(details, run="d")
+        push()
+        assert names() == {"d"}
+
+
+@pytest.mark.parametrize("form", ["http://me:p@ss-secret@127.0.0.1:{}/", "127.0.0.1:{}"])
+@pytest.mark.parametrize("is_bypassed", [False, True])
+def test_a_failure_through_a_proxy_names_the_proxy(monkeypatch, warnings, form, is_bypassed):
+    with failing_gateway() as proxy, failing_gateway() as port:
+        monkeypatch.setenv("http_proxy", form.format(proxy))
+        monkeypatch.setenv("no_proxy", "127.0.0.1" if is_bypassed else "")
+        Meter(push_url=f"127.0.0.1:{port}").close()
+    (warning,) = warnings()
+    assert f"127.0.0.1:{port}" in warning and "secret" not in warning
+    named = f"the proxy 127.0.0.1:{proxy}, which http_proxy names and no_proxy=127.0.0.1"
+    assert "proxy" not in warning if is_bypassed else named in warning
+
+
+@pytest.mark.parametrize("flags", [(), ("--push.disable-consistency-check",)])
+def test_rank_0_of_a_large_job_warns_of_a_gateway_that_checks_each_push(monkeypatch, warnings, flags):
+    with gateway(*flags) as url:
+        for rank, ranks in ((0, 128), (1, 512), (0, 256)):
+            monkeypatch.setenv("RANK", str(rank))
+            monkeypatch.setenv("WORLD_SIZE", str(ranks))
+            Meter(push_url=url).close()
+    assert [text.split()[1] for text in warnings()] == ([] if flags else ["256"])
+    assert all("--push.disable-consistency-check" in text for text in warnings())
+
+
 def test_a_resume_deletes_the_group_of_the_provisional_name():
     with Meter(run="first") as first:
         state = first.state_dict()

@@ -3,8 +3,7 @@ import signal
 import socket
 import subprocess
 import threading
-import time
-import urllib.request
+import urllib.parse
 
 import prometheus_client
 import pytest
@@ -17,14 +16,12 @@ from tests.support.programs import (
     answers,
     free_port,
     get,
-    listens,
     program,
     samples_in,
     scrape,
     start_python,
     value,
 )
-from tests.support.time import eventually
 
 HOSTILE = 'a "run"\\ with\nlines, é, 名前 and ../../{x}'
 
@@ -163,17 +160,17 @@ time.sleep(300)
             os.kill(child, signal.SIGKILL)
 
 
-def test_a_finished_run_is_served_until_prometheus_next_comes_unless_the_port_is_wanted():
-    """As if it had come 15 s ago and just now."""
-
-    def finish():
-        with Meter(port=port) as meter:
-            meter._core._exporters.server._scrapes = (time.monotonic() - 15, time.monotonic())
-        assert meter.port == port and value(scrape(port), "finished") == 1
-
-    port = free_port()
-    finish()
-    finish()
-    headers = {"X-Prometheus-Scrape-Timeout-Seconds": "10"}
-    urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}/metrics", headers=headers)).read()
-    eventually(lambda: not listens(port), seconds=10)
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"mfu_meter_steps_total"},
+        {"mfu_meter_mfu_ratio", "mfu_meter_step_duration_seconds_count", "mfu_meter_phase_seconds_total"},
+        set(),
+    ],
+)
+def test_a_scrape_may_ask_for_series_by_name_even_those_that_came_late(clock, names):
+    with Meter(port=0, peak_flops=10 * LIN) as meter:
+        Loop(clock).steps(meter, 3)
+        wanted = urllib.parse.urlencode({"name[]": [*names, "no_such_series"]}, doseq=True)
+        samples = samples_in(get(f"http://127.0.0.1:{meter.port}/metrics?{wanted}"))
+    assert {sample.name for sample in samples} == names
