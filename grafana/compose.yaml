@@ -1,4 +1,4 @@
-# Prometheus and Grafana for jobs on this machine: docker compose -f grafana/compose.yaml up -d
+# Prometheus and Grafana for jobs on this machine. In this folder, run: docker compose up -d
 #
 # Both use the host's network, because that is how a container reaches a job that listens on 127.0.0.1. Both
 # listen on loopback only. On macOS, first turn on host networking in Docker Desktop: see docs/dashboards.md.

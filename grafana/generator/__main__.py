@@ -1,8 +1,9 @@
-"""Writes the dashboards' JSON. From the repository's root: python -m grafana.generator"""
+"""Writes the dashboards' JSON and the PrometheusRule. From the repository's root: python -m grafana.generator"""
 
 from pathlib import Path
 
 from grafana.generator.fleet import fleet_dashboard
+from grafana.generator.kubernetes import prometheus_rule
 from grafana.generator.page import as_json
 from grafana.generator.run import run_dashboard
 
@@ -14,6 +15,9 @@ def files() -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    for name, text in files().items():
-        (FOLDER / name).write_text(text, encoding="utf-8")
-        print(f"wrote {FOLDER / name}")
+    rules = (FOLDER.parent / "prometheus/rules.yml").read_text(encoding="utf-8")
+    texts = {FOLDER / name: text for name, text in files().items()}
+    texts[FOLDER.parent / "kubernetes/prometheusrule.yaml"] = prometheus_rule(rules)
+    for path, text in texts.items():
+        path.write_text(text, encoding="utf-8")
+        print(f"wrote {path}")

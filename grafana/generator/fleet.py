@@ -10,6 +10,7 @@ from grafana.generator.panels import (
     COLOUR_TEXT,
     GOODPUT_LEVELS,
     GREEN,
+    GREY,
     ORANGE,
     PERCENT,
     RED,
@@ -23,8 +24,9 @@ from grafana.generator.panels import (
 )
 from grafana.generator.queries import RANGE, Ranks, over
 
-_RUNS = Ranks('job=~"$job", run=~"$run"')
-_FINISHED, _RUNNING, _STALLED, _GONE = range(4)
+# Grafana's own escaping breaks on a name with ". Between backticks, PromQL takes a regex as it is.
+_RUNS = Ranks('job=~"$job", run=~`${run:regex}`')
+_ENDED, _FINISHED, _RUNNING, _STALLED, _GONE = range(-1, 4)
 _NO_RUNS = "No runs"
 
 
@@ -50,6 +52,7 @@ def _state() -> str:
             finished=f"{run} + {_FINISHED}",
             stalled=f"{run} + {_STALLED}",
             running=f"{run} + {_RUNNING}",
+            ended=f"{run} + {_ENDED}",
             gone=f"{run} + {_GONE}",
         )
     )
@@ -124,6 +127,7 @@ def _totals() -> list[stat.Panel]:
 def _table() -> table.Panel:
     url = f"/d/{RUN_UID}?var-run=${{__value.text:percentencode}}&${{datasource:queryparam}}&${{__url_time_range}}"
     states = {
+        _ENDED: ("ended", GREY),
         _FINISHED: ("finished", BLUE),
         _RUNNING: ("running", GREEN),
         _STALLED: ("stalled", RED),
@@ -134,7 +138,8 @@ def _table() -> table.Panel:
         "Runs, lowest 16-bit MFU first",
         "Click a run to open it. **16-bit MFU** holds every run against its card's 16-bit peak, so a slow precision "
         "cannot flatter it; runs with no peak come last. Both MFUs cover the selected time range, and the other "
-        "columns the whole run. **Lost** is the worst rank's time outside kept steps, times the devices.",
+        "columns the whole run. **Lost** is the worst rank's time outside kept steps, times the devices. A run "
+        "that is **ended** was scraped too rarely to tell a finish from a crash.",
         [
             Column(
                 "Run", label="run", properties={"links": [{"title": "Open", "url": url}], "custom.width": 260}

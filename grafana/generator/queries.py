@@ -210,11 +210,28 @@ class Ranks:
         least = f"3600 * ({rollouts} < bool 3)"
         return f"max by (run) (3 * {mean} > {least}\nor {least})"
 
-    def by_state(self, *, finished: str, stalled: str, running: str, gone: str) -> str:
+    def may_have_finished_unseen(self) -> str:
+        """It was scraped too rarely to be sure of seeing a finish, and no target that it left behind says crash.
+
+        For a run that has stopped, this is the alert `TrainingEndUnknown`. One that also pushes is never unseen.
+        """
+        seconds = f"{self.series('run_device_seconds')}[{RANGE}]"
+        interval = f"min without (outcome) ((idelta({seconds}) > 0) / irate({seconds}))"
+        wait = self.last("exit_wait_seconds")
+        # After a single scrape there is no interval, and what is pushed has no wait.
+        is_unsure = f"{interval} > bool 0.9 * {wait} or 1 + 0 * {wait} or 0 * {self.last('finished')}"
+        by_process = f"({is_unsure})\nand on ({PROCESS}) ({self.current()})"
+        is_down = "(up == 0 and max_over_time(up[4m]) == 0)"
+        first_rank = self.last("discovery_only", 'rank="0"')
+        left_behind = f"{first_rank} and on (job, instance) {is_down}"
+        return f"(min by (run) ({by_process}) == 1\nunless on (run) ({left_behind}))"
+
+    def by_state(self, *, finished: str, stalled: str, running: str, ended: str, gone: str) -> str:
         """For each run, the query given for its state."""
         return either(
             f"{finished}\nand on (run) {self.is_finished()}",
             f"{stalled}\nand on (run) {self.is_stalled()}",
             f"{running}\nand on (run) {self.live()}",
+            f"{ended}\nand on (run) {self.may_have_finished_unseen()}",
             gone,
         )

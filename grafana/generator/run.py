@@ -36,10 +36,12 @@ from grafana.generator.panels import (
 )
 from grafana.generator.queries import PROCESS, RANGE, TRAIN_PHASES, Ranks, either, labelled, over
 
-_THIS_RUN = 'job=~"$job", run="$run"'
+# Grafana's own escaping breaks on a name with ' or ". Between backticks, PromQL takes text as it is.
+_THIS_RUN = 'job=~"$job", run=`${run:raw}`'
 _ALL = Ranks(_THIS_RUN)
 _CHOSEN = Ranks(f'{_THIS_RUN}, rank=~"$rank"')
 _NO_STEPS = "No steps"
+_ENDED = "ended, reason unknown"
 _HELD = "eval or rollout"
 _NO_FLOOR = "No timed steps with counted bytes, a peak and a bandwidth"
 
@@ -119,12 +121,14 @@ def _glance() -> list[stat.Panel]:
             "Last step",
             "Time since a step, a rollout or a call in one ended. **stalled**: the process is alive, but a step is "
             "five times overdue, nothing else has advanced for five minutes, and a rollout's usual wait does not "
-            "explain it. **gone**: it stopped reporting without finishing.",
+            "explain it. **gone**: it stopped reporting without finishing. **ended, reason unknown**: it was scraped "
+            "too rarely to tell a finish from a crash.",
             _CHOSEN.by_state(
                 finished=labelled(f"0 * {age}", "state", "run has"),
                 stalled=labelled(age, "state", "stalled"),
                 # Another host's clock may be a little ahead.
                 running=labelled(f"clamp_min({age}, 0)", "state", "running"),
+                ended=labelled(age, "state", _ENDED),
                 gone=labelled(age, "state", "gone"),
             ),
             unit="s",
@@ -135,6 +139,7 @@ def _glance() -> list[stat.Panel]:
                 "run has": worded({0: ("Finished", BLUE)}),
                 "stalled": coloured(RED),
                 "running": coloured(GREEN),
+                _ENDED: coloured(GREY),
                 "gone": coloured(RED),
             },
         ),

@@ -18,6 +18,23 @@ groups:
             process:mfu_meter_live:bool and (mfu_meter_steps_total > 0 or mfu_meter_last_step_timestamp_seconds)
           )
 
+      # The time between a process's last two scrapes: a counter's rise, over its rise per second.
+      - record: process:mfu_meter_scrape_interval_seconds:min
+        expr: |
+          min without (outcome) (
+            (idelta(mfu_meter_run_device_seconds[3m]) > 0) / irate(mfu_meter_run_device_seconds[3m])
+          )
+          and mfu_meter_exit_wait_seconds
+
+      # 1 if this Prometheus scrapes the run too rarely to be sure of seeing it finish, and 0 if not. Taking the
+      # least of ten minutes keeps a failed scrape from making the interval look longer.
+      - record: run:mfu_meter_may_miss_finish:bool
+        expr: |
+          min by (job, run) (
+            min_over_time(process:mfu_meter_scrape_interval_seconds:min[10m])
+            > bool 0.9 * mfu_meter_exit_wait_seconds
+          )
+
       # Runs that have other kinds of work than training: 1 if they train too, and 0 if they only do inference.
       - record: run:mfu_meter_trains:bool
         expr: |
@@ -134,11 +151,21 @@ groups:
             Check that all ranks have joined the process group, and that the data and the checkpoint can be
             read. `py-spy dump --pid PID` shows where a rank waits.
 
-      # `finished` is read from the processes that have stepped since the newest one began, so that an earlier
-      # attempt's does not count. It fires for an hour.
-      - alert: TrainingVanished
+      # For an hour after a run has stopped with no finish seen: 1 if it must have crashed, and 0 if this
+      # Prometheus may have missed the finish. `finished` is read from the processes that have stepped since the
+      # newest one began, so that an earlier attempt's does not count. A finish also removes the run's files in
+      # discovery_dir, so a target that stays listed there and is down has crashed.
+      - record: run:mfu_meter_crashed:bool
         expr: |
-          max by (job, run) (max_over_time(run:mfu_meter_training_ranks:count[1h]))
+          (
+            group by (job, run) (
+              last_over_time(mfu_meter_discovery_only{rank="0"}[70m])
+              and on (job, instance) (up == 0 and max_over_time(up[4m]) == 0)
+            )
+            or 1 - last_over_time(run:mfu_meter_may_miss_finish:bool[70m])
+            or group by (job, run) (last_over_time(run:mfu_meter_training_ranks:count[1h]))
+          )
+          and last_over_time(run:mfu_meter_training_ranks:count[1h])
           unless on (run) process:mfu_meter_live:bool
           unless on (run) (
             last_over_time(mfu_meter_finished[70m]) == 1
@@ -147,6 +174,9 @@ groups:
               - sum without (phase) (last_over_time(mfu_meter_phase_seconds_total{phase=~"startup|step"}[70m]))
             )
           )
+
+      - alert: TrainingVanished
+        expr: run:mfu_meter_crashed:bool == 1
         for: 5m
         labels:
           severity: critical
@@ -155,6 +185,17 @@ groups:
           description: >-
             Look for a crash, a preemption or an out-of-memory kill in the job's log and its scheduler, and
             resume it. If it is still training, check that its metrics can reach Prometheus.
+
+      - alert: TrainingEndUnknown
+        expr: run:mfu_meter_crashed:bool == 0 unless on (run) run:mfu_meter_crashed:bool == 1
+        for: 10m
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.run }} has ended, for an unknown reason."
+          description: >-
+            It was scraped too rarely to tell a finish from a crash, so look in the job's log. To tell them
+            apart, scrape every 15 s, push, or raise the job's exit_wait_seconds above the scrape interval.
 
       # The past is the six hours up to 15 minutes ago, once that holds 15 minutes of steps. With other kinds of
       # work, MFU follows their mix, so that test needs ten rollouts in the ten minutes, and some training.

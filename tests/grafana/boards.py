@@ -3,7 +3,6 @@
 import json
 import re
 import urllib.parse
-from string import Template
 
 import yaml
 
@@ -48,6 +47,7 @@ class View:
             scrape_seconds,
         )
         spans = {"__range": seconds, "__interval": scrape_seconds, "__rate_interval": 4 * scrape_seconds}
+        # A list stands for values that were picked from a menu, and text for a single one or a custom "All".
         self._variables = {"job": ".*", "run": ".*", "rank": ".*", **variables}
         self._variables |= {name: f"{span}s" for name, span in spans.items()}
 
@@ -127,7 +127,17 @@ class View:
         return json.loads(get(f"{self._url}/api/v1/{path}?{arguments}"))["data"]
 
     def _filled(self, expression):
-        return Template(expression).safe_substitute(self._variables)
+        return re.sub(r"\$(\w+)|\${(\w+):(\w+)}", self._formatted, expression)
+
+    def _formatted(self, found):
+        name, style = found[1] or found[2], found[3]
+        chosen = self._variables.get(name, found[0])
+        if isinstance(chosen, str):
+            assert style in (None, "raw", "regex")
+            return chosen
+        assert style == "regex"
+        escaped = (re.sub(r"[\\^$*+?.()|[\]{}/]", r"\\\g<0>", each) for each in chosen)
+        return f"({'|'.join(escaped)})"
 
 
 def _legend(target, labels):

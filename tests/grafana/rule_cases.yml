@@ -196,6 +196,27 @@ tests:
               description: *TrainingVanished
       - {alertname: TrainingVanished, eval_time: 75m, exp_alerts: []}
 
+  - name: a run that is scraped once a minute, and stops at minute 10
+    interval: 1m
+    input_series:
+      - {series: 'mfu_meter_finished{run="unseen",rank="0"}', values: 0+0x10 stale}
+      - {series: 'mfu_meter_run_device_seconds{run="unseen",rank="0"}', values: 0+60x10 stale}
+      - {series: 'mfu_meter_steps_total{run="unseen",rank="0"}', values: 0+60x10 stale}
+      - {series: 'mfu_meter_exit_wait_seconds{run="unseen",rank="0"}', values: 20+0x10 stale}
+    alert_rule_test:
+      - {alertname: TrainingVanished, eval_time: 25m, exp_alerts: []}
+      - {alertname: TrainingEndUnknown, eval_time: 15m, exp_alerts: []}
+      - alertname: TrainingEndUnknown
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {run: unseen, severity: info}
+            exp_annotations:
+              summary: unseen has ended, for an unknown reason.
+              description: >-
+                It was scraped too rarely to tell a finish from a crash, so look in the job's log. To tell them
+                apart, scrape every 15 s, push, or raise the job's exit_wait_seconds above the scrape interval.
+      - {alertname: TrainingEndUnknown, eval_time: 75m, exp_alerts: []}
+
   - name: a fall in MFU
     interval: 1m
     input_series:

@@ -13,7 +13,7 @@ import yaml
 
 from mfu_meter.options import Options
 from mfu_meter.timing import phases
-from tests.grafana.boards import BOARDS, GRAFANA, RULES, expressions, panels
+from tests.grafana.boards import BOARDS, GRAFANA, RULES, RULES_FILE, expressions, panels
 from tests.support.programs import ROOT, program
 
 UNITS = {
@@ -68,7 +68,7 @@ def test_panels_have_their_own_ids_and_places(board):
 @pytest.mark.parametrize(("board", "own"), [("run", {"job", "run", "rank"}), ("fleet", {"job", "run"})])
 def test_queries_use_the_boards_variables_and_no_recorded_series(board, own):
     assert {each["name"] for each in BOARDS[board]["templating"]["list"]} == own | {"datasource"}
-    used = {name for text in expressions(board) for name in re.findall(r"\$([a-z]\w*)", text)}
+    used = {name for text in expressions(board) for name in re.findall(r"\${?([a-z]\w*)", text)}
     assert used == own
     assert not any(":mfu_meter" in text for text in expressions(board))
 
@@ -111,6 +111,24 @@ def test_prometheus_accepts_its_configuration_and_looks_where_the_meter_listens(
         "datasources"
     ]
     assert source["jsonData"]["timeInterval"] == config["global"]["scrape_interval"]
+
+
+def test_the_prometheus_rule_holds_the_rules():
+    manifest = yaml.safe_load((GRAFANA / "kubernetes/prometheusrule.yaml").read_text())
+    assert (manifest["apiVersion"], manifest["kind"]) == ("monitoring.coreos.com/v1", "PrometheusRule")
+    assert manifest["spec"] == yaml.safe_load(RULES_FILE.read_text()), "run: python -m grafana.generator"
+
+
+def test_the_pod_monitor_finds_the_manuals_pod_and_is_sure_to_see_it_finish():
+    spec = yaml.safe_load((GRAFANA / "kubernetes/podmonitor.yaml").read_text())["spec"]
+    pod = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)[1])
+    assert spec["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    (endpoint,), (container,) = spec["podMetricsEndpoints"], pod["spec"]["containers"]
+    (kept,) = (rule["regex"] for rule in endpoint["relabelings"] if rule["action"] == "keep")
+    ports = [port["containerPort"] for port in container["ports"] if re.fullmatch(kept, port["name"])]
+    assert ports == [Options().port, Options().port + 1]
+    (share,) = re.findall(r"([\d.]+) \* mfu_meter_exit_wait_seconds", RULES_FILE.read_text())
+    assert int(endpoint["interval"].removesuffix("s")) <= float(share) * Options().exit_wait_seconds
 
 
 def test_the_stack_is_pinned_and_listens_on_loopback_only():

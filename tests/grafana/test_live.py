@@ -87,7 +87,7 @@ def test_on_a_live_scrape_each_named_series_exists_and_each_panel_has_data(clock
         texts = [*expressions("run"), *expressions("fleet"), *(rule["expr"] for rule in RULES)]
         texts += [each["query"] for board in BOARDS.values() for each in board["templating"]["list"]]
         scraped = {labels["__name__"] for labels, _ in query(url, '{job="training"}')}
-        unseen = {f"mfu_meter_{name}" for name in UNSEEN_GAUGES}
+        unseen = {f"mfu_meter_{name}" for name in (*UNSEEN_GAUGES, "discovery_only")}
         assert "mfu_meter_timed_flops_total" in series_named_in(texts) - unseen <= scraped
         views = {board: View(url, board, time.time(), 60, 1, run="rl") for board in BOARDS}
         assert empty_panels(views) == DCGM_ONLY + BUBBLE

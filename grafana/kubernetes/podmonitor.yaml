@@ -1,0 +1,23 @@
+# Has the Prometheus Operator scrape each container port named mfu-0, mfu-1 and so on, in pods that are labelled
+# `mfu-meter: "true"`. Apply it in the jobs' namespace. docs/clusters.md shows a pod to go with it.
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: mfu-meter
+  labels:
+    app.kubernetes.io/name: mfu-meter
+spec:
+  selector:
+    matchLabels:
+      mfu-meter: "true"
+  podMetricsEndpoints:
+    # At the operator's default of 30 s, a finish could not be told from a crash.
+    - interval: 15s
+      relabelings:
+        # An endpoint with no `port` takes all of a pod's ports, so this one rule serves any number of ranks.
+        - action: keep
+          sourceLabels: [__meta_kubernetes_pod_container_port_name]
+          regex: mfu-[0-9]+
+        - action: replace
+          targetLabel: job
+          replacement: training
