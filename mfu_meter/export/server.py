@@ -93,7 +93,7 @@ class Server:
             self._wake, self._waker = socket.socketpair()
             self._waker.setblocking(False)
             _running.add(self)
-        self.port = int(self._listener.server_address[1])
+        self.port: int = int(self._listener.server_address[1])
         self._selector.register(self._listener.socket, selectors.EVENT_READ)
         self._selector.register(self._wake, selectors.EVENT_READ)
         try:
