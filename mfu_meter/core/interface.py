@@ -12,6 +12,7 @@ from mfu_meter.core.pipelines import Pipelines
 from mfu_meter.core.rollouts.rollouts import Rollouts
 from mfu_meter.flops.models import Models
 from mfu_meter.flops.overrides import NO_OVERRIDES, Overrides
+from mfu_meter.report.job import Job
 from mfu_meter.snapshot import Details
 from mfu_meter.timing.step import TRAIN
 
@@ -63,6 +64,12 @@ class Core(Protocol):
     def expect_training(self) -> None:
         """Otherwise, until the first backward pass, each outermost call in a rollout stands for a step."""
 
+    def expect_steps(self, total: int, done: int | None = None) -> None:
+        """The whole run's optimizer steps, for the time and money left. The option `total_steps` overrides it.
+
+        `done` is how many were taken before this core opened. Without it, the meter's own state says.
+        """
+
     def watch_passes(self) -> None:
         """Hook the models, if the option `no_grad` says what their passes outside steps are."""
 
@@ -70,6 +77,9 @@ class Core(Protocol):
         """The figures for a progress bar or an experiment tracker. It is quick, and never waits for the device."""
 
     def details(self) -> Details: ...
+
+    def job(self) -> Job | None:
+        """What a report describes: this rank, and on rank 0 the others that are in the run's folder."""
 
     def report(self) -> str: ...
 

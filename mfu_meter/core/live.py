@@ -23,7 +23,8 @@ from mfu_meter.export.trackers import tracker_figures
 from mfu_meter.flops.models import Models
 from mfu_meter.goodput.run import Run
 from mfu_meter.options import Options
-from mfu_meter.report.text import print_report, report_text
+from mfu_meter.report.job import Job
+from mfu_meter.report.text import job_text, print_report
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import clocks
 from mfu_meter.timing.marks import Note
@@ -107,6 +108,9 @@ class LiveCore:
     def expect_training(self) -> None:
         self.loop.trains = True
 
+    def expect_steps(self, total: int, done: int | None = None) -> None:
+        self._measurement.expect_steps(total, done)
+
     def watch_passes(self) -> None:
         with self.problems.guard("hooking the models"):
             self.rollouts.watch_passes()
@@ -158,12 +162,15 @@ class LiveCore:
             return replace(self._final, errors=self.problems.errors)
         return self._measurement.details(self._run)
 
-    def report(self) -> str:
+    def job(self) -> Job:
         own, writer = self.details(), self._storage.writer
         if writer is None or own.world_size == 1 or own.rank != 0:
-            return report_text([own])
+            return Job([own], is_from_rank=True)
         files = writer.peers(own)
-        return report_text(files.ranks, files.left_out)
+        return Job(files.ranks, files.left_out, is_from_rank=True)
+
+    def report(self) -> str:
+        return job_text(self.job())
 
     def state_dict(self) -> dict[str, Any]:
         with self.problems.guard("saving the meter's state"):

@@ -10,6 +10,7 @@ from mfu_meter.base.problems import Problems
 from mfu_meter.core.loop_state import LoopState
 from mfu_meter.flops.models import Models
 from mfu_meter.flops.overrides import NO_OVERRIDES, Overrides
+from mfu_meter.report.job import Job
 from mfu_meter.report.text import report_text
 from mfu_meter.snapshot import Details
 from mfu_meter.timing.step import TRAIN
@@ -66,6 +67,9 @@ class NullCore:
     def expect_training(self) -> None:
         pass
 
+    def expect_steps(self, total: int, done: int | None = None) -> None:
+        pass
+
     def watch_passes(self) -> None:
         pass
 
@@ -74,6 +78,9 @@ class NullCore:
 
     def details(self) -> Details:
         return self._details or Details(run="")
+
+    def job(self) -> Job | None:
+        return Job([self._details], is_from_rank=True) if self._details else None
 
     def report(self) -> str:
         return report_text([self._details]) if self._details else ""
