@@ -43,7 +43,7 @@ def with_all_ranks(past: Past, ledger: Ledger, state: State | None, last: LastLa
         corrected = kept if share is None else before.plus(last.by_all_ranks.plus(before, -1), share)
     else:
         return past
-    kept = replace(corrected, spend=kept.spend)
+    kept = replace(corrected, spend=kept.spend, optimizer_steps=kept.optimizer_steps)
     return replace(
         past, totals=replace(past.totals, kept=kept), at_last_checkpoint=past.at_last_checkpoint and kept
     )

@@ -1,6 +1,6 @@
 """The peak that a step's mix of precisions is held against, and where that peak came from."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 
@@ -32,6 +32,7 @@ class Peaks:
         self.device_info: DeviceInfo | None = None
         self.source: str | None = None  # "user", "datasheet" or "measured"
         self.several_devices = False
+        self.when_devices_set: Callable[[], object] = lambda: None
 
     @property
     def by_precision(self) -> dict[str, float]:
@@ -66,6 +67,7 @@ class Peaks:
         else:
             self.source = None
             self._problems.warn(f"no peak is known for {self.device_info.name!r}, so there is no MFU. {_FIX}")
+        self.when_devices_set()
 
     def of_mix(self, flops_by_precision: Mapping[str, float]) -> float | None:
         """Total FLOPs over the seconds they would take with each precision at its own peak."""
