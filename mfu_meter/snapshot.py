@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mfu_meter.base.breakdown import ModuleKey, ModuleRow, OptimizerKind, Profile, added
-from mfu_meter.goodput.totals import Totals
+from mfu_meter.goodput.forecast import Forecast
+from mfu_meter.goodput.totals import Spend, Totals
+from mfu_meter.hardware.telemetry import Telemetry
 from mfu_meter.timing.history import Block
 from mfu_meter.timing.reading import Reading, has_bytes_of_each_kind
 from mfu_meter.timing.step import KINDS
@@ -54,6 +56,13 @@ class Details:
     profile: Profile | None = None
     meter_seconds: float | None = None
     masked_out_share: float | None = None  # of the steps' FLOPs: what `attention="masked"` would leave out
+    forecast: Forecast | None = None  # with a known number of steps
+    telemetry: Telemetry | None = None  # from NVML
+
+    @property
+    def left(self) -> Spend | None:
+        """What the rest of the run will take, on all its devices."""
+        return self.forecast.left(self.world_size, self.totals.price_per_hour) if self.forecast else None
 
     @property
     def flops_exact(self) -> bool:
@@ -134,6 +143,7 @@ class Snapshot:
     generated_tokens: float | None = None
     unpadded_tokens: float | None = None
     pipeline_bubble: float | None = None
+    joules: float | None = None
 
 
 def snapshot_of(details: Details) -> Snapshot:
@@ -178,6 +188,7 @@ def snapshot_of(details: Details) -> Snapshot:
         generated_tokens=_tidy(sums.generated_tokens),
         unpadded_tokens=_tidy(details.reading.unpadded_tokens),
         pipeline_bubble=details.reading.pipeline_bubble,
+        joules=details.telemetry.joules if details.telemetry else None,
     )
 
 

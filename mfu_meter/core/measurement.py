@@ -23,13 +23,19 @@ from mfu_meter.flops.estimating.estimators import Estimators
 from mfu_meter.flops.formulas.pairs import FULL, MASKED
 from mfu_meter.flops.meta_attention import fused_on_meta
 from mfu_meter.flops.models import Models
+from mfu_meter.goodput.forecast import Forecast, is_pause, pause_seconds, seconds_per_optimizer_step
 from mfu_meter.goodput.run import Run
+from mfu_meter.goodput.totals import Totals
 from mfu_meter.hardware.peak import main_precision
+from mfu_meter.hardware.sampler import Sampler
+from mfu_meter.hardware.telemetry import Work
 from mfu_meter.options import Options
 from mfu_meter.snapshot import Details
 from mfu_meter.timing.clocks import Time
 from mfu_meter.timing.mark_log import MarkLog
 from mfu_meter.timing.marks import Note
+from mfu_meter.timing.reading import Reading
+from mfu_meter.timing.step import TRAIN
 from mfu_meter.torch_glue import mode_stack
 
 # How long the device may show no progress before it is taken to hang, when the job is ending. Schedulers
@@ -68,6 +74,9 @@ class Measurement:
         self._hostname = as_text(socket.gethostname())
         self._total_steps = options.total_steps
         self._steps_before: int | None = None  # as a Trainer has counted them
+        self._earlier_pauses = 0.0  # the seconds of those before the first step
+        self._sampler: Sampler | None = None
+        self.estimators.records.peaks.when_devices_set = self._follow_gpu
 
     def start(self) -> None:
         TorchListener(self.recorder, self._dropped_updates, self._problems).listen(self._cleanup)
@@ -82,10 +91,12 @@ class Measurement:
     def expect_steps(self, total: int, done: int | None) -> None:
         """A Trainer says -1 or infinity for a run without an end."""
         self._total_steps = self._options.total_steps or (int(total) if 0 < total < math.inf else None)
-        self._steps_before = done
+        self._steps_before = None if done is None else int(done)
 
     def before_first_step(self) -> None:
         """Not at `start`, since a model may be built on the meta device and then moved."""
+        with self._problems.guard("booking time"):
+            self._earlier_pauses = pause_seconds(self.log.read())
         with self._problems.guard("fusing attention on the meta device"):
             if self._models.are_on_meta:
                 fused_on_meta.use(self._cleanup, self._saw_mask_on_meta)
@@ -94,6 +105,7 @@ class Measurement:
         """For any thread, and as often as need be."""
         # Run from the last to the first, and before the patches are undone.
         self._cleanup.add(mode_stack.remove_stopped)
+        self._cleanup.add(self._stop_sampling)
         self._cleanup.add(self.log.stop)
         self._cleanup.add(self._batch_values.release)
         self._cleanup.add(self._dropped_updates.release)
@@ -116,6 +128,8 @@ class Measurement:
         self._loop.thread = None
         self.log.reset_lock()
         self.explainer.disown()
+        if self._sampler:
+            self._sampler.disown()
         if counter := self.recorder.estimator.counter:
             counter.paused = True
 
@@ -128,6 +142,7 @@ class Measurement:
         self.catch_up()
         reading, rank_info = self.log.read(), run.rank_info
         records, peaks, sums = self.estimators.records, self.estimators.records.peaks, reading.sums
+        totals, sampler = run.totals(reading), self._sampler
         return Details(
             run=run.name,
             launch=rank_info.launch,
@@ -135,7 +150,7 @@ class Measurement:
             world_size=rank_info.world_size,
             hostname=self._hostname,
             reading=reading,
-            totals=run.totals(reading),
+            totals=totals,
             history=run.history(reading),
             taken_at=self._time.wall(),
             last_step_at=self._on_wall(self._loop.last_step_at),
@@ -164,7 +179,44 @@ class Measurement:
             modules=self.explainer.modules(reading.by_kind),
             sampled_steps=self.explainer.sampled_steps,
             meter_seconds=self.estimators.counting_seconds + self.explainer.seconds,
+            forecast=self._forecast(reading, totals),
+            telemetry=sampler.figures if sampler else None,
         )
+
+    def _forecast(self, reading: Reading, totals: Totals) -> Forecast | None:
+        if self._total_steps is None:
+            return None
+        before = self._steps_before
+        done = totals.kept.optimizer_steps if before is None else before + reading.sums.optimizer_steps
+        pace = seconds_per_optimizer_step(reading, self._loop.steps_per_update, self._earlier_pauses)
+        return Forecast(self._total_steps, None if done is None else round(done), pace)
+
+    def _follow_gpu(self) -> None:
+        """After each count. With several devices, one's energy would be set against the tokens of all."""
+        peaks = self.estimators.records.peaks
+        uuid = peaks.device_info.uuid if peaks.device_info and not peaks.several_devices else ""
+        if self._sampler and self._sampler.uuid != uuid:
+            self._sampler.begin_stopping()
+            self._sampler = None
+        if self._sampler is None and uuid.startswith(("GPU-", "MIG-")) and self._loop.thread is not None:
+            with self._problems.guard("starting to sample the GPU"):
+                self._sampler = Sampler(uuid, self._work, self._time.monotonic, self._problems)
+
+    def _work(self) -> Work:
+        """For the sampler's thread."""
+        reading = self.log.read()
+        sums, training = reading.sums, reading.by_kind.get(TRAIN)
+        return Work(
+            tokens=sums.tokens or 0,
+            generated_tokens=sums.generated_tokens or 0,
+            has_begun=sums.calls > 0,
+            trains=bool(training and training.steps),
+            is_train_time=not is_pause(self._loop.phase),
+        )
+
+    def _stop_sampling(self) -> None:
+        if self._sampler:
+            self._sampler.stop()
 
     def _catch_up(self, patience_seconds: float) -> bool:
         loop, has_marked = self._loop, False

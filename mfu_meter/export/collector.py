@@ -15,6 +15,7 @@ from prometheus_client.utils import floatToGoString
 
 from mfu_meter.export.kinds import Kinds
 from mfu_meter.export.rising import Rising
+from mfu_meter.hardware.telemetry import NOT_THROTTLED, Telemetry
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import phases
 from mfu_meter.timing.reading import BUCKET_SECONDS, Reading
@@ -116,6 +117,8 @@ class MeterCollector(Collector):
             _add_recent_speed(scrape)
             run_seconds = {phase: spend.seconds for phase, spend in details.totals.by_phase.items()}
             _add_whole_run(scrape, self._with_few_phases(run_seconds))
+            _add_what_is_left(scrape)
+            _add_gpu(scrape, details.telemetry or Telemetry())
             return scrape
 
     def _note_training(self, details: Details) -> None:
@@ -274,3 +277,21 @@ def _add_whole_run(scrape: Scrape, phase_seconds: Mapping[str, float]) -> None:
     if details.reading.sums.steps or details.reading.sums.calls:
         about = "1 if the count is exact, and 0 if it is an estimate or unknown."
         gauge("flops_exact", details.flops_exact, about)
+
+
+def _add_what_is_left(scrape: Scrape) -> None:
+    details, left = scrape.details, scrape.details.left
+    if left is None:
+        return
+    scrape.gauge("run_remaining_seconds", left.seconds, "The time that the run's remaining steps will take.")
+    if details.totals.price_per_hour is not None:
+        scrape.gauge("run_remaining_cost", left.cost / details.world_size, "This rank's share of their cost.")
+
+
+def _add_gpu(scrape: Scrape, gpu: Telemetry) -> None:
+    scrape.counter("gpu_energy_joules_total", gpu.joules, "The whole card's energy since the first step.")
+    scrape.gauge("gpu_utilization_ratio", gpu.latest_utilization, "The share of time in which a kernel ran.")
+    scrape.gauge("gpu_memory_used_bytes", gpu.memory_bytes, "The card's memory in use, by all processes.")
+    if reason := gpu.latest_throttle_reason:  # one series, and not one for each reason, to keep them few
+        about = "1 while the card's clock is held down. The label says why."
+        scrape.gauge("gpu_throttled", reason != NOT_THROTTLED, about, reason=reason)

@@ -14,6 +14,7 @@ from mfu_meter.report.inside_steps import findings_inside_steps
 from mfu_meter.report.job import Job
 from mfu_meter.report.step_times import between_seconds, timed_ranks, train_seconds, wait_seconds
 from mfu_meter.report.stragglers import straggler
+from mfu_meter.report.throttling import throttled
 from mfu_meter.timing import phases
 from mfu_meter.timing.step import DECODE
 from mfu_meter.timing.sums import ratio
@@ -347,6 +348,7 @@ _CHECKS: tuple[Callable[[Job], Finding | None], ...] = (
     _data_wait,
     _idle_between_steps,
     straggler,
+    throttled,
     _slow_precision,
     _recomputation,
     _padding,

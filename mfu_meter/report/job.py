@@ -9,6 +9,7 @@ from functools import cached_property, reduce
 
 from mfu_meter.base.breakdown import ModuleRow
 from mfu_meter.goodput.totals import Spend, Totals
+from mfu_meter.report.gpus import Gpus
 from mfu_meter.report.kinds import Kind, kinds_of
 from mfu_meter.report.modules import ModuleLine, lines_of, mean_rows, with_regions_whole
 from mfu_meter.report.pipelines import pipeline_of
@@ -76,6 +77,9 @@ class Job:
         totals = min((rank.totals for rank in leading), key=lambda totals: totals.goodput or 0)
         self.totals: Totals = replace(totals, kept=replace(job_progress(ranks), spend=totals.kept.spend))
         self.pipeline = pipeline_of(ranks)
+        self.gpus = Gpus(ranks)
+        # Ranks take the same steps, and the lowest knows best what the run has resumed.
+        self.forecast, self.left = lasting[0].forecast, lasting[0].left
         self.sums: Sums = reduce(Sums.plus, (rank.reading.sums for rank in ranks))
         self.wall_seconds = self.totals.total.seconds
         self.is_priced = self.totals.price_per_hour is not None

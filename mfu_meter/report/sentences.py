@@ -8,13 +8,14 @@ from mfu_meter.goodput.totals import Spend
 from mfu_meter.report.finding import Finding
 from mfu_meter.report.job import Job, Part
 from mfu_meter.report.kinds import Kind
+from mfu_meter.report.throttling import CAUSES
 from mfu_meter.timing.phases import DOWNTIME
 from mfu_meter.timing.step import DECODE, FORWARD_ONLY, PREFILL, TRAIN
 from mfu_meter.timing.sums import Sums, ratio
 
 _STATUS = {"finished": "finished after", "failed": "failed after", "running": "running for"}
 _MOST_FILES_NAMED = 5  # a large job can leave out thousands
-_SMALLEST_PRECISION_SHARE = 0.01  # shares are shown in whole percents
+_SMALLEST_PRECISION_SHARE = _SMALLEST_THROTTLED_SHARE = 0.01  # shares are shown in whole percents
 _NOTABLE_MASKED_SHARE = 0.05  # of the FLOPs, which is two points of a typical MFU
 _BANDWIDTH_SOURCES = {
     "datasheet": "from the datasheet",
@@ -54,7 +55,10 @@ def overview(job: Job) -> str:
 
 def headline(job: Job) -> list[Fact]:
     figures = {"MFU": job.sums.mfu, "goodput": job.totals.goodput, "effective MFU": job.effective_mfu}
-    return [Fact(name, format_percent(figure)) for name, figure in figures.items()]
+    facts = [Fact(name, format_percent(figure)) for name, figure in figures.items()]
+    if job.gpus.utilization is not None:  # often mistaken for MFU; NVML gives whole percents
+        facts.insert(1, Fact("GPU utilisation", f"{job.gpus.utilization:.0%}"))
+    return facts
 
 
 def facts(job: Job) -> list[Fact]:
@@ -66,7 +70,8 @@ def facts(job: Job) -> list[Fact]:
         ("Masks", _masks(job)),
     ]
     rows += [("Unseen", _ELSEWHERE if job.rollouts_only_wait else ""), ("Peak", _peak(job))]
-    rows += [("Ceiling", _ceiling(job)), ("Cost", _cost(job)), ("Meter", _meter(job))]
+    rows += [("Ceiling", _ceiling(job)), ("GPU", _gpus(job)), ("Energy", _energy(job))]
+    rows += [("Cost", _cost(job)), ("Left", _left(job)), ("Meter", _meter(job))]
     if errors := sum(rank.errors for rank in job.ranks):
         rows.append(("Errors", f"{errors:,} inside the meter; its warnings say which"))
     named, rest = job.left_out[:_MOST_FILES_NAMED], job.left_out[_MOST_FILES_NAMED:]
@@ -249,6 +254,47 @@ def _ceiling(job: Job) -> str:
     source = _BANDWIDTH_SOURCES.get(first.bandwidth_source or "", "of unknown origin")
     bandwidth = format_si(first.memory_bandwidth, "B/s")
     return f"{format_percent(job.ceiling_mfu)} MFU, for {moved} at {bandwidth} {source}{fused}"
+
+
+def _gpus(job: Job) -> str:
+    card, figures = job.gpus.fullest, []
+    if card and card.peak_memory_bytes and card.total_memory_bytes:
+        used, total = (
+            f"{amount / 2**30:.1f}" for amount in (card.peak_memory_bytes, card.total_memory_bytes)
+        )
+        figures.append(f"up to {used} of {total} GiB of memory in use")
+    figures += [
+        f"clock held down by {CAUSES.get(reason, reason)} for up to {share:.0%} of train time"
+        for reason, share in job.gpus.throttled_shares.items()
+        if share >= _SMALLEST_THROTTLED_SHARE
+    ]
+    return ", ".join(figures)
+
+
+def _energy(job: Job) -> str:
+    gpus = job.gpus
+    per_generated = gpus.generated_tokens_per_joule
+    per_token = None if per_generated and job.never_trains else gpus.tokens_per_joule
+    figures = [
+        gpus.joules and f"{format_si(gpus.joules, 'J')}{' since the restart' * bool(job.totals.restarts)}",
+        gpus.watts and f"{gpus.watts:,.0f} W per GPU",
+        per_token and f"{format_si(per_token)} {_tokens_noun(job)} per joule",
+        per_generated and f"{format_si(per_generated)} generated tokens per joule",
+    ]
+    return ", ".join(str(figure) for figure in figures if figure)
+
+
+def _left(job: Job) -> str:
+    forecast, left = job.forecast, job.left
+    if forecast is None or forecast.done_steps == forecast.total_steps:
+        return ""
+    if forecast.done_steps is None:
+        return "unknown, since the run was resumed from files that do not count its optimizer steps"
+    done = f"{forecast.done_steps:,} of {forecast.total_steps:,} optimizer steps are done"
+    if left is None:
+        return f"unknown: {done}"
+    worth = format_money(left.cost) if job.is_priced else _hours(left.device_seconds)
+    return f"about {format_seconds(left.seconds)} and {worth} at the pace so far; {done}"
 
 
 def _meter(job: Job) -> str:

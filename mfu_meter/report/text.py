@@ -22,6 +22,7 @@ _LABEL_COLUMNS = _BAR_COLUMNS = 21
 _MOST_MODULES = 4  # so that the report stays about one screen; the HTML report has them all
 _MODULE_COLUMNS = 46
 _SMALLEST_SHARE = 0.00005  # a smaller loss would print as 0.00%
+_FACT_NAMES = "Speed|Stages|Tokens|Count|Masks|Unseen|Peak|Ceiling|GPU|Energy|Cost|Left|Meter|Errors|Unused"
 
 
 def report_text(ranks: Sequence[Details], left_out: Sequence[LeftOut] = ()) -> str:
@@ -59,10 +60,7 @@ def print_report(report: str) -> None:
         (r"(?m)^(mfu_meter: |MFU (?!is)|\d\. |Where |Kinds of |Slowest |Largest ).*", "bold"),
         (r"█+|INEXACT", "yellow"),
         (r"(?m)^= .*", "bold green"),
-        (
-            r"(?m)^(Speed|Stages|Tokens|Count|Masks|Unseen|Peak|Ceiling|Cost|Meter|Errors|Unused) |   Next:",
-            "cyan",
-        ),
+        (rf"(?m)^({_FACT_NAMES}) |   Next:", "cyan"),
     ):
         text.highlight_regex(pattern, style)
     with console.capture() as captured:  # left to write by itself, rich exits the program on a broken pipe

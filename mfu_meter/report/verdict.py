@@ -17,6 +17,7 @@ _CAUSES = {
     "data_wait": "steps wait for their data",
     "between_steps": "the device idles between steps",
     "straggler": "one rank holds the others up",
+    "throttled": "a GPU's clock is held down",
     "slow_stage": "one stage holds the pipeline up",
     "pipeline_bubble": "the pipeline's stages wait for each other",
     "stalls": "steps stall",

@@ -9,8 +9,10 @@ from typing import Any
 
 from mfu_meter.base.breakdown import ModuleRow, OptimizerKind, Profile
 from mfu_meter.base.pipeline import Pipeline
+from mfu_meter.goodput.forecast import Forecast
 from mfu_meter.goodput.state import Ledger, State
 from mfu_meter.goodput.totals import Progress, Spend, Totals
+from mfu_meter.hardware.telemetry import Telemetry
 from mfu_meter.snapshot import Details
 from mfu_meter.stored import records
 from mfu_meter.timing.history import Block
@@ -32,6 +34,8 @@ _RECORD_OF: dict[type, type] = {
     ModuleRow: records.ModuleRecord,
     OptimizerKind: records.OptimizerRecord,
     Profile: records.ProfileRecord,
+    Forecast: records.ForecastRecord,
+    Telemetry: records.TelemetryRecord,
     Details: records.RankRecord,
 }
 _CLASS_OF = {record: live for live, record in _RECORD_OF.items()}

@@ -176,6 +176,31 @@ class ProfileRecord:
 
 
 @dataclass(frozen=True)
+class ForecastRecord:
+    total_steps: int
+    done_steps: int | None
+    seconds_per_step: float | None
+
+
+@dataclass(frozen=True)
+class TelemetryRecord:
+    latest_utilization: float | None
+    latest_throttle_reason: str | None
+    memory_bytes: float | None
+    peak_memory_bytes: float | None
+    total_memory_bytes: float | None
+    joules: float | None
+    watts: float | None
+    tokens: float
+    generated_tokens: float
+    token_joules: float | None
+    samples: int
+    utilization: float | None
+    throttled_shares: dict[str, float]
+    clock_loss: float
+
+
+@dataclass(frozen=True)
 class RankRecord:
     run: str
     launch: str
@@ -213,3 +238,5 @@ class RankRecord:
     profile: ProfileRecord | None = None
     meter_seconds: float | None = None
     masked_out_share: float | None = None
+    forecast: ForecastRecord | None = None
+    telemetry: TelemetryRecord | None = None

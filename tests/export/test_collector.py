@@ -7,6 +7,8 @@ from prometheus_client import CollectorRegistry
 from mfu_meter import Meter
 from mfu_meter.base.work import Traffic
 from mfu_meter.export.collector import MeterCollector
+from mfu_meter.goodput.forecast import Forecast
+from mfu_meter.hardware.telemetry import Telemetry
 from mfu_meter.snapshot import Details
 from mfu_meter.timing.reading import BUCKET_SECONDS, Reading
 from mfu_meter.timing.step import KINDS, Step
@@ -79,7 +81,7 @@ def test_the_bounded_counters_come_and_go_together():
     assert bounded_counters(after(no_bandwidth), bandwidth=None) == [None] * 4
 
 
-def test_a_rank_with_every_series_has_at_most_110(clock):
+def test_a_rank_with_every_series_has_at_most_110_and_six_for_its_gpu_and_what_is_left(clock):
     loop, policy = Loop(clock), Policy(clock.sleep)
     registry = CollectorRegistry()
     with Meter(
@@ -95,3 +97,6 @@ def test_a_rank_with_every_series_has_at_most_110(clock):
     assert all(value(samples, "kind_seconds_total", kind=kind) for kind in KINDS)
     assert value(samples, "kind_streaming_seconds_total", kind="decode")
     assert len(samples) + 2 <= 110  # and `held_seconds` and `pipeline_bubble_ratio`
+    telemetry = Telemetry(1, "thermal", 1, joules=1, throttled_shares={"thermal": 0.5, "power_cap": 0.5})
+    details = replace(meter._core.details(), forecast=Forecast(10, 5, 1), telemetry=telemetry)
+    assert len(samples_of(MeterCollector(lambda: details, {}, "1.0"))) == len(samples) + 6
