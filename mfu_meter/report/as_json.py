@@ -6,6 +6,7 @@ from typing import Any
 from mfu_meter.report.findings import findings_of
 from mfu_meter.report.job import Job, Part
 from mfu_meter.report.rest_of_step import parts_of_rest
+from mfu_meter.report.runs import Runs
 from mfu_meter.report.verdict import verdict
 from mfu_meter.snapshot import figures_by_kind, figures_by_name, snapshot_of
 
@@ -59,6 +60,14 @@ def report_data(job: Job) -> dict[str, Any]:
         "cost_per_million_tokens": job.cost_per_million_tokens,
         "cost_per_million_generated_tokens": job.cost_per_million_generated_tokens,
         "cost_per_exaflop": job.cost_per_exaflop,
+        "total_steps": job.forecast.total_steps if job.forecast else None,
+        "done_steps": job.forecast.done_steps if job.forecast else None,
+        "remaining_seconds": job.left.seconds if job.left else None,
+        "remaining_cost": job.left.cost if job.left and job.is_priced else None,
+        "joules": job.gpus.joules,
+        "tokens_per_joule": job.gpus.tokens_per_joule,
+        "generated_tokens_per_joule": job.gpus.generated_tokens_per_joule,
+        "gpu_utilization": job.gpus.utilization,
         "waterfall": [_row(job, part) for part in job.waterfall],
         "findings": [asdict(finding) for finding in findings_of(job)],
         "ranks": [
@@ -70,6 +79,25 @@ def report_data(job: Job) -> dict[str, Any]:
             for rank in ranks
         ],
         "left_out": [asdict(file) for file in job.left_out],
+    }
+
+
+def runs_data(runs: Runs) -> dict[str, Any]:
+    return {
+        "runs": [
+            {"folder": each.folder, "in_totals": each.folder not in runs.repeated, **report_data(each.job)}
+            for each in runs.listed
+        ],
+        "totals": {
+            "runs": len(runs.jobs),
+            "wall_seconds": runs.total.seconds,
+            "device_hours": runs.total.device_seconds / 3600,
+            "cost": runs.cost,
+            "runs_without_price": runs.unpriced,
+            "mfu": runs.mfu,
+            "goodput": runs.goodput,
+            "effective_mfu": runs.effective_mfu,
+        },
     }
 
 

@@ -1,5 +1,6 @@
 """The report as one page that needs no script and no network. page.html has all the markup."""
 
+import html
 import math
 from importlib import resources
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from mfu_meter.report.job import Job, Part
 from mfu_meter.report.modules import lines_of
 from mfu_meter.report.rest_of_step import parts_of_rest
 from mfu_meter.report.roofline_plot import Tick, roofline_plot
+from mfu_meter.report.runs import Runs
 from mfu_meter.report.verdict import verdict
 
 # The chart's size and margins, in pixels. The width is that of the page's body.
@@ -38,7 +40,15 @@ class _Chart(NamedTuple):
     height: int = _HEIGHT
 
 
-def report_html(job: Job) -> str:
+def notebook_html(job: Job) -> str:
+    """In a frame, so that neither the page's styles nor the notebook's reach the other."""
+    page = html.escape(report_html(job))
+    style = "width:100%;height:720px;border:0;resize:vertical"
+    return f'<iframe title="mfu_meter report" sandbox="" style="{style}" srcdoc="{page}"></iframe>'
+
+
+def report_html(job: Job, runs: Runs | None = None) -> str:
+    """`runs` puts their table above the job's own report."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
@@ -49,6 +59,7 @@ def report_html(job: Job) -> str:
     has_peak = job.sums.peak_flops is not None
     return page.render(
         job=job,
+        runs=runs,
         sentences=sentences,
         findings=findings_of(job),
         verdict=verdict(job),
