@@ -115,6 +115,15 @@ class Meter:
         """The summary, as text of at most 80 columns."""
         return self._core.report()
 
+    def metrics(self) -> dict[str, float]:
+        """The recent figures for an experiment tracker, as in `wandb.log(meter.metrics())`.
+
+        It never waits for the device. What is unknown is left out.
+        """
+        with self._core.problems.guard("reading the recent figures"):
+            return self._core.recent()
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
         """Put this in each checkpoint, so that goodput covers the whole run across restarts."""
         return self._core.state_dict()
@@ -136,6 +145,13 @@ class Meter:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._core.close_after(error)
+
+    def _repr_html_(self) -> str | None:
+        """What a notebook shows. None makes it fall back on the plain `repr`."""
+        from mfu_meter.report.html import notebook_html  # here, so that a training job does not import jinja2
+
+        job = self._core.job()
+        return None if job is None else notebook_html(job)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

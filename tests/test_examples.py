@@ -26,6 +26,17 @@ def test_each_way_in_counts_the_same_work(name):
     assert re.search(r"MFU [\d.]+% +goodput [\d.]+%", done.stdout)
 
 
+def test_the_tensorboard_example():
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run_python(EXAMPLES / "log_to_tensorboard.py", env={**AS_A_USER, "MFU_METER_PEAK_FLOPS": "1e15"})
+    logged = events.EventAccumulator("runs/tensorboard").Reload()
+    mfu, teraflops, goodput = (
+        logged.Scalars(f"meter/{name}") for name in ("mfu", "tflops_per_second", "goodput")
+    )
+    assert [each.step for each in mfu] == list(range(20, 201, 20)) and 0 < goodput[-1].value <= 1
+    assert [each.value for each in mfu] == approx([each.value / 1000 for each in teraflops], rel=1e-5)
+
+
 def test_the_torchrun_example():
     torchrun(EXAMPLES / "torchrun_ddp.py", env={**AS_A_USER, "CUDA_VISIBLE_DEVICES": ""})
     assert read_job("runs/ddp").sums.model_flops == 3 * 64 * STEP

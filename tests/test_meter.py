@@ -6,6 +6,7 @@ import pickle
 import threading
 import weakref
 from contextlib import nullcontext
+from html.parser import HTMLParser
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from pytest import approx
 
 from mfu_meter import Meter
 from mfu_meter.flops.estimating import estimator
+from tests.support.device import SimulatedDevice, pretend_card
 from tests.support.lin import LIN, Loop, layer, rows
 from tests.support.programs import free_port, run_python
 
@@ -274,3 +276,41 @@ def test_a_step_that_took_another_path_only_once_is_not_called_exact():
             with meter.step(x := rows()):
                 model(model(x) if index == 10 else x).sum().backward()
     assert (meter.snapshot().model_flops, meter.snapshot().flops_exact) == (20 * LIN, False)
+
+
+def test_metrics_are_the_recent_figures_and_leave_out_what_is_unknown(clock):
+    loop, meter = Loop(clock), Meter(peak_flops=10 * LIN)
+    assert meter.metrics() == Meter(enabled=False).metrics() == {}
+    loop.steps(meter, 1, 0)
+    loop.steps(meter, 30, 2)
+    loop.spend(meter, "eval", 20)
+    loop.steps(meter, 20, 1)
+    expected = {"mfu": 0.1, "tflops_per_second": LIN / 1e12, "goodput": 80 / 100}
+    assert meter.metrics() == approx(expected)
+    meter.close()
+    assert meter.metrics() == approx(expected)
+
+
+def test_metrics_do_not_touch_the_device(clock, monkeypatch):
+    pretend_card(monkeypatch, "NVIDIA H200", device=(device := SimulatedDevice(clock)))
+    meter = Meter(peak_flops=10 * LIN)
+    Loop(clock).steps(meter, 10)
+    device.launch(device_seconds=100, host_seconds=0)
+    before = device.calls, clock.now
+    assert meter.metrics()["mfu"] == approx(0.1, rel=0.01) and (device.calls, clock.now) == before
+
+
+def test_a_notebook_gets_the_html_report_in_a_frame_and_no_style_of_its_own(clock):
+    tags = []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    meter = Meter(run='"></iframe><style>', peak_flops=10 * LIN)
+    assert "no step was seen" in meter._repr_html_() and Meter(enabled=False)._repr_html_() is None
+    Loop(clock).steps(meter, 5)
+    parser.feed(meter._repr_html_())
+    ((tag, attributes),) = tags
+    assert (tag, attributes["sandbox"]) == ("iframe", "")
+    assert (
+        "<b>10.0%</b>MFU" in attributes["srcdoc"]
+        and "&lt;/iframe&gt;&lt;style&gt;</h1>" in attributes["srcdoc"]
+    )
