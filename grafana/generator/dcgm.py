@@ -1,11 +1,13 @@
-"""The row that sets dcgm-exporter's figures beside the meter's. They are joined on the GPU's UUID."""
+"""The row of what the cards say: through dcgm-exporter, or else through the meter's own NVML series."""
 
 from grafana_foundation_sdk.builders import dashboard
 
-from grafana.generator.panels import BLUE, GREEN, GREY, ORANGE, PURPLE, chart, coloured
-from grafana.generator.queries import PROCESS, Ranks, over
+from grafana.generator.panels import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, chart, coloured
+from grafana.generator.queries import PROCESS, Ranks, either, over
 
-_ABSENT = "dcgm-exporter has nothing for this run's GPUs"
+_WINDOW = "$__rate_interval"
+_REASONS = {"thermal": RED, "hardware_slowdown": PURPLE, "power_cap": ORANGE}
+_ABSENT = "Neither NVML nor dcgm-exporter has this for the run's GPUs"
 
 
 def dcgm_row(ranks: Ranks) -> dashboard.Row:
@@ -13,25 +15,55 @@ def dcgm_row(ranks: Ranks) -> dashboard.Row:
     # Only while the process lives: afterwards the GPU is another job's.
     gpus = f'label_replace({info} and on ({PROCESS}) {ranks.live()}, "UUID", "$1", "gpu_uuid", "(.+)")'
 
-    def of_gpus(field: str, window: str = "$__rate_interval") -> str:
+    # Each of these gives one value for each card, however many ranks or exporters report it.
+    def from_dcgm(field: str, window: str = _WINDOW) -> str:
         return f"(max by (UUID) (avg_over_time(DCGM_FI_{field}[{window}]))\nand on (UUID) {gpus})"
 
+    def from_nvml(function: str, name: str, window: str = _WINDOW) -> str:
+        return f"max by (UUID) ({gpus}\n* on ({PROCESS}) group_left () {function}({ranks.series(name)}[{window}]))"
+
+    def from_either(dcgm: str, nvml: str) -> str:
+        return f"({either(dcgm, nvml, on='UUID')})"
+
+    def power(window: str) -> str:
+        return from_either(
+            from_dcgm("DEV_POWER_USAGE", window), from_nvml("rate", "gpu_energy_joules_total", window)
+        )
+
+    def throttled(reason: str) -> str:
+        """The share of scrapes in which the worst card gave this reason. Each scrape has one reason's series."""
+
+        def scrapes(*matchers: str) -> str:
+            return (
+                f"sum by ({PROCESS}) (count_over_time({ranks.series('gpu_throttled', *matchers)}[{_WINDOW}]))"
+            )
+
+        given = scrapes(f'reason="{reason}"')
+        share = either(f"{given}\n/ {scrapes()}", f"0 * {scrapes()}", on=PROCESS)
+        return f"max(({share})\nand on ({PROCESS}) {ranks.live()})"
+
     def tokens_per_joule(window: str) -> str:
-        process, watts = ranks.each(PROCESS), of_gpus("DEV_POWER_USAGE", window)
+        process, watts = ranks.each(PROCESS), power(window)
         tokens = over(process.rate("tokens_total", window), process.rate("phase_seconds_total", window))
         by_rank = f"max by (run, rank, UUID) ({gpus}\n* on ({PROCESS}) group_left () ({tokens}))"
         return f"sum by (run) ({by_rank}\nand on (UUID) {watts})\n/ on () group_left () (sum({watts}) > 0)"
 
-    watts = of_gpus("DEV_POWER_USAGE")
+    watts = power(_WINDOW)
+    busy = from_either(
+        f"{from_dcgm('DEV_GPU_UTIL')} / 100", from_nvml("avg_over_time", "gpu_utilization_ratio")
+    )
+    memory = from_either(
+        f"{from_dcgm('DEV_FB_USED')} * 2^20", from_nvml("avg_over_time", "gpu_memory_used_bytes")
+    )
     panels = [
         chart(
             "GPU utilisation beside MFU",
             "**GPU utilisation** only says that some kernel was running, even one that waits for the network, so "
             "it can be 100% at any MFU. **Tensor cores active** is closer: far above MFU, they do work that is not "
-            "the model's, such as recomputation.",
+            "the model's, such as recomputation. That line needs dcgm-exporter.",
             {
-                "GPU utilisation": f"avg({of_gpus('DEV_GPU_UTIL')}) / 100",
-                "tensor cores active": f"avg({of_gpus('PROF_PIPE_TENSOR_ACTIVE')})",
+                "GPU utilisation": f"avg({busy})",
+                "tensor cores active": f"avg({from_dcgm('PROF_PIPE_TENSOR_ACTIVE')})",
                 "MFU": ranks.smoothed(ranks.mfu),
             },
             unit="percentunit",
@@ -54,7 +86,7 @@ def dcgm_row(ranks: Ranks) -> dashboard.Row:
         ),
         chart(
             "Tokens per joule",
-            "Tokens per second of wall time over the GPUs' power, on the GPUs that DCGM reports. Higher is better. "
+            "Tokens per second of wall time over the GPUs' power, on the GPUs that report it. Higher is better. "
             "The rest of the node's power is left out.",
             {"tokens per joule": ranks.smoothed(tokens_per_joule)},
             unit="short",
@@ -62,7 +94,28 @@ def dcgm_row(ranks: Ranks) -> dashboard.Row:
             overrides={"tokens per joule": coloured(GREEN)},
         ),
     ]
-    row = dashboard.Row("GPU telemetry (needs dcgm-exporter)").collapsed(True)
+    wide_panels = [
+        chart(
+            "GPU memory in use",
+            "By all processes on a card, with what torch's allocator has cached and not handed out.",
+            {"highest": f"max({memory})", "lowest": f"min({memory})"},
+            unit="bytes",
+            absent=_ABSENT,
+            overrides={"highest": coloured(BLUE), "lowest": coloured(GREY) | {"custom.lineWidth": 1}},
+        ),
+        chart(
+            "Why clocks are held down",
+            "The share of time for each reason, on the card that it affects most. A busy card commonly runs at its "
+            "**power_cap**. **thermal** and **hardware_slowdown** are faults, and the report names the rank.",
+            {reason: throttled(reason) for reason in _REASONS},
+            unit="percentunit",
+            absent="It needs mfu-meter[nvml]",
+            overrides={reason: coloured(colour) for reason, colour in _REASONS.items()},
+        ).max(1),
+    ]
+    row = dashboard.Row("GPU telemetry (needs mfu-meter[nvml] or dcgm-exporter)").collapsed(True)
     for panel in panels:
         row.with_panel(panel.span(8))
+    for panel in wide_panels:
+        row.with_panel(panel.span(12))
     return row
