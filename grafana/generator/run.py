@@ -35,6 +35,7 @@ from grafana.generator.panels import (
     worded,
 )
 from grafana.generator.queries import PROCESS, RANGE, TRAIN_PHASES, Ranks, either, labelled, over
+from grafana.generator.remaining import remaining_panels
 
 # Grafana's own escaping breaks on a name with ' or ". Between backticks, PromQL takes text as it is.
 _THIS_RUN = 'job=~"$job", run=`${run:raw}`'
@@ -67,7 +68,8 @@ def run_dashboard() -> dashboard.Dashboard:
     for panel in (*_glance(), _utilisation(), _wall_time(), _ceiling(), _mbu()):
         board.with_panel(panel)
     board.with_row(dashboard.Row("The whole run"))
-    board.with_panel(_ledger()).with_panel(_goodput())
+    for panel in (*remaining_panels(_CHOSEN), _ledger(), _goodput()):
+        board.with_panel(panel)
     board.with_row(dashboard.Row("Steps and ranks"))
     board.with_panel(_step_time()).with_panel(_step_parts()).with_panel(_ranks()).with_panel(_trust())
     for row in (generation_row, dcgm_row, padding_and_pipeline_row):

@@ -28,7 +28,7 @@ from mfu_meter.goodput.run import Run
 from mfu_meter.goodput.totals import Totals
 from mfu_meter.hardware.peak import main_precision
 from mfu_meter.hardware.sampler import Sampler
-from mfu_meter.hardware.telemetry import Work
+from mfu_meter.hardware.telemetry import LoopProgress
 from mfu_meter.options import Options
 from mfu_meter.snapshot import Details
 from mfu_meter.timing.clocks import Time
@@ -202,11 +202,11 @@ class Measurement:
             with self._problems.guard("starting to sample the GPU"):
                 self._sampler = Sampler(uuid, self._work, self._time.monotonic, self._problems)
 
-    def _work(self) -> Work:
+    def _work(self) -> LoopProgress:
         """For the sampler's thread."""
         reading = self.log.read()
         sums, training = reading.sums, reading.by_kind.get(TRAIN)
-        return Work(
+        return LoopProgress(
             tokens=sums.tokens or 0,
             generated_tokens=sums.generated_tokens or 0,
             has_begun=sums.calls > 0,

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -92,11 +91,6 @@ class MeterCollector(Collector):
         self._user_phases: list[str] = []
         self._rising = Rising()
         self._has_trained = False
-
-    def own_registry(self) -> CollectorRegistry:
-        registry = CollectorRegistry(auto_describe=False)
-        registry.register(self)
-        return registry
 
     def collect(self) -> Iterable[Metric]:
         return self.scrape().collect()

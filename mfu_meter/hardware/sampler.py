@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 
 from mfu_meter.base.problems import Problems, describe
 from mfu_meter.hardware.nvml import Gpu, Unavailable
-from mfu_meter.hardware.telemetry import Tally, Telemetry, Work
+from mfu_meter.hardware.telemetry import LoopProgress, Tally, Telemetry
 
 _PERIOD_SECONDS = 1.0  # NVML's own utilisation covers from a sixth of a second to a whole one
 _STALE_SECONDS = 10.0  # without a sample, after which the driver is taken to hang
@@ -21,7 +21,7 @@ class Sampler:
     """It runs from when it is made until `stop`. Any thread may read `figures`, which never waits."""
 
     def __init__(
-        self, uuid: str, work: Callable[[], Work], now: Callable[[], float], problems: Problems
+        self, uuid: str, work: Callable[[], LoopProgress], now: Callable[[], float], problems: Problems
     ) -> None:
         self.uuid = uuid
         self._work = work

@@ -23,7 +23,7 @@ class Sample(NamedTuple):
     clock_share: float | None = None  # of the multiprocessors' highest clock
 
 
-class Work(NamedTuple):
+class LoopProgress(NamedTuple):
     """Where the process stands as a sample is taken."""
 
     tokens: float = 0
@@ -58,7 +58,7 @@ class Telemetry:
 class _Point(NamedTuple):
     at: float
     joules: float
-    work: Work
+    work: LoopProgress
 
 
 class Tally:
@@ -76,7 +76,7 @@ class Tally:
         self._utilization_sum = self._clock_loss_sum = 0.0
         self._reasons: Counter[str] = Counter()
 
-    def add(self, at: float, sample: Sample, work: Work, *, is_last: bool = False) -> None:
+    def add(self, at: float, sample: Sample, work: LoopProgress, *, is_last: bool = False) -> None:
         # The first sample looks back on the first step, which MFU leaves out too.
         if self._latest is not None and work.is_train_time:
             self._add_to_means(sample)

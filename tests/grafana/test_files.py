@@ -23,6 +23,7 @@ UNITS = {
     "s",
     "flops",
     "Bps",
+    "bytes",
     "watt",
     "currencyUSD",
 }  # by their ids in Grafana

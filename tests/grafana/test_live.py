@@ -14,7 +14,14 @@ from tests.support.programs import ROOT, get, program, prometheus, query, servin
 from tests.support.time import eventually
 
 RUN = "lr=3e-4+warm (é)"  # a name that is not its own regular expression
-DCGM_ONLY = ["Power per GPU", "Tokens per joule"]
+GPU_ONLY = ["Power per GPU", "Tokens per joule", "GPU memory in use", "Why clocks are held down"]
+# These need a card. test_gpus_and_time_left.py has them from a stand-in.
+GPU_SERIES = {
+    "gpu_energy_joules_total": ("counter", set()),
+    "gpu_utilization_ratio": ("gauge", set()),
+    "gpu_memory_used_bytes": ("gauge", set()),
+    "gpu_throttled": ("gauge", {"reason"}),
+}
 # Neither comes about here: nothing is held around `rollout()`, and the pipeline's row has a test of its own.
 UNSEEN_GAUGES = ("held_seconds", "pipeline_bubble_ratio")
 BUBBLE = ["Pipeline bubble"]
@@ -35,14 +42,14 @@ def train(meter, loop, steps):
 def opened(clock, **options):
     clock.epoch = time.time() - clock.now
     loop = Loop(clock)
-    return Meter(loop.model, run=RUN, peak_flops=2e7, price_per_hour=1, **options), loop
+    return Meter(loop.model, run=RUN, peak_flops=2e7, price_per_hour=1, total_steps=10**9, **options), loop
 
 
 def with_every_series(clock):
     """A meter, and a function that runs a round of rollout, step and checkpoint."""
     clock.epoch = time.time() - clock.now
     policy = Policy(clock.sleep)
-    meter = Meter(policy.model, run="rl", peak_flops=2e7, price_per_hour=1, port=0)
+    meter = Meter(policy.model, run="rl", peak_flops=2e7, price_per_hour=1, total_steps=10**9, port=0)
 
     def one_round():
         policy.round(meter)
@@ -68,7 +75,7 @@ def test_the_reference_lists_each_series_with_its_kind_and_labels(clock):
         re.M,
     )
     listed = {name: (kind, set(re.findall(r"\w+", labels))) for name, labels, kind in table}
-    assert listed == exported | dict.fromkeys(UNSEEN_GAUGES, ("gauge", set()))
+    assert listed == exported | GPU_SERIES | dict.fromkeys(UNSEEN_GAUGES, ("gauge", set()))
 
 
 def empty_panels(views):
@@ -87,10 +94,10 @@ def test_on_a_live_scrape_each_named_series_exists_and_each_panel_has_data(clock
         texts = [*expressions("run"), *expressions("fleet"), *(rule["expr"] for rule in RULES)]
         texts += [each["query"] for board in BOARDS.values() for each in board["templating"]["list"]]
         scraped = {labels["__name__"] for labels, _ in query(url, '{job="training"}')}
-        unseen = {f"mfu_meter_{name}" for name in (*UNSEEN_GAUGES, "discovery_only")}
+        unseen = {f"mfu_meter_{name}" for name in (*UNSEEN_GAUGES, *GPU_SERIES, "discovery_only")}
         assert "mfu_meter_timed_flops_total" in series_named_in(texts) - unseen <= scraped
         views = {board: View(url, board, time.time(), 60, 1, run="rl") for board in BOARDS}
-        assert empty_panels(views) == DCGM_ONLY + BUBBLE
+        assert empty_panels(views) == GPU_ONLY + BUBBLE
         meter.__exit__(RuntimeError, RuntimeError(), None)  # a clean close would wait for a scrape
 
 
@@ -103,7 +110,7 @@ def test_on_a_live_scrape_of_training_alone_the_row_for_generation_is_empty_too(
         views = {"run": {"run": RUN}, "fleet": {}}
         views = {board: View(url, board, time.time(), 60, 1, **chosen) for board, chosen in views.items()}
         assert (
-            empty_panels(views) == [panel["title"] for panel in GENERATION_ROW["panels"]] + DCGM_ONLY + BUBBLE
+            empty_panels(views) == [panel["title"] for panel in GENERATION_ROW["panels"]] + GPU_ONLY + BUBBLE
         )
         assert views["run"].number("MFU") == pytest.approx(LIN / 0.02 / 2e7)
         assert views["run"].number("Tokens/s") == pytest.approx(8 / 0.02, rel=0.05)

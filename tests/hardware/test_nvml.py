@@ -13,7 +13,7 @@ from mfu_meter import Meter
 from mfu_meter.base.pipeline import Pipeline
 from mfu_meter.cli import main
 from mfu_meter.hardware import peak, sampler
-from mfu_meter.hardware.telemetry import Sample, Tally, Work
+from mfu_meter.hardware.telemetry import LoopProgress, Sample, Tally
 from mfu_meter.report.as_json import report_data
 from mfu_meter.report.findings import findings_of
 from mfu_meter.report.job import Job
@@ -121,9 +121,9 @@ def test_after_a_resume_joules_and_tokens_are_of_the_same_process(clock, driver)
 
 def test_tokens_count_from_a_sample_that_has_seen_the_first_step_and_without_earlier_prompts():
     tally = Tally()
-    tally.add(0, Sample(joules=0), Work(has_begun=False, trains=False))
-    tally.add(1, Sample(joules=100), Work(tokens=70, generated_tokens=10, trains=False))
-    tally.add(5, Sample(joules=500), Work(tokens=200, generated_tokens=50))
+    tally.add(0, Sample(joules=0), LoopProgress(has_begun=False, trains=False))
+    tally.add(1, Sample(joules=100), LoopProgress(tokens=70, generated_tokens=10, trains=False))
+    tally.add(5, Sample(joules=500), LoopProgress(tokens=200, generated_tokens=50))
     got = tally.figures()
     assert (got.joules, got.token_joules, got.tokens, got.generated_tokens) == (500, 400, 200, 40)
 
@@ -348,7 +348,7 @@ def fork():
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 driver = Driver("libnvidia-ml.so.1")
-pretend_card(pytest.MonkeyPatch(), "NVIDIA H200")
+pretend_card(pytest.MonkeyPatch(), "NVIDIA H200", has_nvml=True)
 meter = Meter(model := layer())
 with meter.step():
     model(rows()).sum().backward()

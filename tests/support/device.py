@@ -1,5 +1,6 @@
 """A simulated asynchronous device: work is queued at once, and runs in order on a fake clock."""
 
+import sys
 import weakref
 
 import numpy
@@ -67,8 +68,10 @@ class _Event:
         return float(numpy.float32((later.at - self.at) * 1000 * self.device.rate))
 
 
-def pretend_card(monkeypatch, name, sm_count=None, device=None):
+def pretend_card(monkeypatch, name, sm_count=None, device=None, *, has_nvml=False):
     """Work on the CPU is taken for this card's, and timed by `device`, or else by the host."""
+    if not has_nvml:  # a real driver would not know its UUID
+        monkeypatch.setitem(sys.modules, "pynvml", None)
     use = peak.Peaks.set_devices
     monkeypatch.setattr(peak.Peaks, "set_devices", lambda self, devices: use(self, {torch.device("cuda", 0)}))
     monkeypatch.setattr(peak, "describe_device", lambda used: DeviceInfo(used, name, sm_count, "GPU-1234"))

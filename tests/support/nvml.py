@@ -60,7 +60,7 @@ def installed_driver(monkeypatch, folder, *flags):
     monkeypatch.setattr(sampler, "_PERIOD_SECONDS", 3600)
     monkeypatch.setattr(sampler, "_STALE_SECONDS", 3600)
     monkeypatch.setattr(sampler, "_CLOSING_SECONDS", 60)  # for a busy machine
-    pretend_card(monkeypatch, "A stand-in")
+    pretend_card(monkeypatch, "A stand-in", has_nvml=True)
     return driver
 
 
