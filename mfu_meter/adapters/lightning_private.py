@@ -9,12 +9,13 @@ from typing import Any
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 TRAINER_MODULES = tuple(f"{package}.trainer.trainer" for package in _PACKAGES)
-# These start the other ranks by running the script again, with the command that this function of theirs gives.
+# These start the other ranks by running the script again, with the command that these functions of theirs give.
 LAUNCHER_MODULES = tuple(
     f"{package}.strategies.launchers.subprocess_script"
     for package in (*_PACKAGES, "lightning.fabric", "lightning_fabric")
 )
 LAUNCH_COMMAND = "_basic_subprocess_cmd"
+HYDRA_LAUNCH_COMMAND = "_hydra_subprocess_cmd"  # which gives the working directory too
 
 
 def logging_step(trainer: Any) -> int:

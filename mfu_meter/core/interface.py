@@ -130,4 +130,10 @@ class InferringCore(Core, Protocol):
     def note_missed_pass(self) -> None:
         """A pass that belongs to a step ran outside it. Enough of those make the count inexact."""
 
+    def confirm(self) -> None:
+        """A tentative core has a run, so it opens its folder and its ways out.
+
+        It does so by itself at its first step, if it expects training or meters inference.
+        """
+
     def skip_summary(self) -> None: ...

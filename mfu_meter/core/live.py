@@ -41,8 +41,10 @@ class LiveCore:
         options: Options,
         created_at: float | None,
         late_folder: Callable[[str], Path] | None,
+        is_tentative: bool,
     ) -> None:
         self.options = options
+        self._is_tentative = is_tentative
         self.problems = Problems(options.strict)
         self.models = Models(models)
         self.closing = Cleanup()
@@ -75,6 +77,15 @@ class LiveCore:
         self._measurement.start()
         with self.problems.guard("watching for sys.exit"):
             exit_calls.exits.use(self.closing, self._exit_called)
+        if not self._is_tentative:
+            self._open_ways_out()
+
+    def confirm(self) -> None:
+        if self._is_tentative:
+            self._is_tentative = False
+            self._open_ways_out()
+
+    def _open_ways_out(self) -> None:
         if self.options.run_dir:
             self._storage.open_folder(self.options.run_dir)
         with self.problems.guard("starting the exporters"):

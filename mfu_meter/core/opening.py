@@ -23,12 +23,16 @@ def open_core(
     *,
     created_at: float | None = None,
     late_folder: Callable[[str], Path] | None = None,
+    is_tentative: bool = False,
 ) -> InferringCore | NullCore:
-    """`created_at` backdates the start. `late_folder` gives a `run_dir` once the run's name is known."""
+    """`created_at` backdates the start. `late_folder` gives a `run_dir` once the run's name is known.
+
+    A tentative core shows nothing outside the process until it is sure to have a run: see `InferringCore.confirm`.
+    """
     if not (options.enabled and version.is_supported()):
         return NullCore()
     open_cores.make_way_for(models, options)
-    core = LiveCore(models, options, created_at, late_folder)
+    core = LiveCore(models, options, created_at, late_folder, is_tentative)
     open_cores.add(core)
     # Registered anew, so that it runs before the exit handlers of whatever was set up earlier.
     atexit.unregister(_close_at_exit)

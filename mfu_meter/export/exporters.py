@@ -45,7 +45,9 @@ class Exporters:
         if options.port is not None:
             try:
                 port = options.port and options.port + rank_info.local_rank  # 0 stays 0: any free port
-                self.server = Server(collector.own_registry(), options.host, port, problems)
+                self.server = Server(
+                    collector.own_registry(), options.host, port, problems, rank_info.spare_ports
+                )
             except OSError as error:
                 message = f"cannot listen on host={options.host!r} ({describe(error)}), so nothing is served."
                 problems.count(f"{message} Use one of this machine's addresses.", key="listening")

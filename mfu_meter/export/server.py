@@ -57,10 +57,19 @@ class _Listener(socketserver.TCPServer):
         self.socket.setblocking(False)
 
 
+def _listen_on_first_free(family: socket.AddressFamily, address: str, port: int, spares: int) -> _Listener:
+    for each in range(port, port + spares):
+        with suppress(OSError):
+            return _Listener(family, address, each)
+    return _Listener(family, address, port + spares)
+
+
 class Server:
     """Its own thread does all the serving. Any thread may call `linger` and `close`, in any order."""
 
-    def __init__(self, registry: CollectorRegistry, host: str, port: int, problems: Problems) -> None:
+    def __init__(
+        self, registry: CollectorRegistry, host: str, port: int, problems: Problems, spare_ports: int = 0
+    ) -> None:
         self._registry = registry
         self._scrapes: tuple[float, ...] = ()  # the times of Prometheus's last two scrapes
         self._closed_at = self._deadline = math.inf
@@ -75,7 +84,7 @@ class Server:
         port_error = None
         with sockets_lock:
             try:
-                self._listener = _Listener(family, str(address[0]), port)
+                self._listener = _listen_on_first_free(family, str(address[0]), port, spare_ports)
             except (OSError, OverflowError) as error:
                 self._listener, port_error = _Listener(family, str(address[0]), 0), error
             self._wake, self._waker = socket.socketpair()

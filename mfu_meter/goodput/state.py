@@ -23,3 +23,6 @@ class Ledger(State):
     # The progress at the last checkpoint, if checkpoints carry no meter state to say so themselves.
     at_last_checkpoint: Progress | None = None
     history: list[Block] = field(default_factory=list)
+    # Digests of the Slurm job or Hydra sweep that the run is part of, and of which of its programs it is.
+    series: str | None = None
+    program: str | None = None

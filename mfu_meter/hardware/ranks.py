@@ -33,6 +33,7 @@ class RankInfo:
     launch: str  # the same on all ranks, and new each time the job starts
     default_run: str  # the run's name, unless the user gives one
     is_final: bool  # False until the process group exists
+    spare_ports: int = 0  # how many more to try after its own, if `local_rank` is only a guess
 
 
 def detect_rank(earlier: RankInfo | None = None) -> RankInfo:

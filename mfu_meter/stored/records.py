@@ -59,6 +59,8 @@ class LedgerRecord(StateRecord):
     before_launch: TotalsRecord | None
     at_last_checkpoint: ProgressRecord | None
     history: list[BlockRecord]
+    series: str | None = None
+    program: str | None = None
 
 
 @dataclass(frozen=True)
