@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from mfu_meter.core.process import open_cores
+from mfu_meter.goodput.names import TakenNumbers
 from mfu_meter.timing import clocks
 from tests.support import device_thread
 from tests.support.time import FakeTime
@@ -34,7 +35,8 @@ def pytest_runtest_setup(item):
 def isolated(monkeypatch, tmp_path):
     """Each test has its own folder, no launcher's variables, and quiet, strict meters that serve nothing."""
     for name in list(os.environ):
-        if name.startswith(("MFU_METER_", "SLURM_")) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        is_launchers = name.startswith(("SLURM_", "KUBERNETES_", "MASTER_"))
+        if is_launchers or name.startswith("MFU_METER_") or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("MFU_METER_PORT", "none")
     monkeypatch.setenv("MFU_METER_SUMMARY", "0")
@@ -42,6 +44,7 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr("mfu_meter.goodput.run.taken_numbers", TakenNumbers())
     monkeypatch.chdir(tmp_path)
     yield
     for left_open in open_cores.newest_first():

@@ -4,6 +4,7 @@ import argparse
 import os
 import runpy
 import sys
+import time
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
@@ -45,7 +46,7 @@ def main(arguments: argparse.Namespace) -> int:
     # `runpy` would take the script's module away again, before exit handlers that pickle its classes have run.
     _replaced.append(sys.modules["__main__"])
     module = sys.modules["__main__"] = ModuleType("__main__")
-    with Instrumenter(options):
+    with Instrumenter(options, time.time()):
         if arguments.is_module:
             runpy._run_module_as_main(script)  # type: ignore[attr-defined]  # noqa: SLF001
         else:

@@ -54,7 +54,7 @@ class LiveCore:
         epoch = time.wall() - now
         started = now if created_at is None else min(created_at - epoch, now)
         self._measurement = Measurement(self.models, options, self.problems, time, started)
-        self._run = Run(options, self.problems, started + epoch)
+        self._run = Run(options, self.problems, started + epoch, is_tentative)
         late_folder = None if options.run_dir else late_folder
         self._storage = Storage(self._run, self._measurement, self.details, self.problems, late_folder)
         self._exporters: Exporters | None = None
@@ -83,7 +83,10 @@ class LiveCore:
     def confirm(self) -> None:
         if self._is_tentative:
             self._is_tentative = False
+            self._run.join_job()
             self._open_ways_out()
+            if self.loop.steps_begun:
+                self._resolve_resume()
 
     def _open_ways_out(self) -> None:
         if self.options.run_dir:
@@ -187,7 +190,11 @@ class LiveCore:
                 self._resolve_resume()
 
     def _before_first_step(self) -> None:
-        self._resolve_resume()
+        if self.loop.trains or self.options.no_grad == "work":
+            with self.problems.guard("opening the ways out"):
+                self.confirm()
+        if not self._is_tentative:
+            self._resolve_resume()
         self._measurement.before_first_step()
 
     def _resolve_resume(self) -> None:
@@ -264,6 +271,8 @@ class LiveCore:
             action()
 
     def _freeze(self, failed: bool) -> None:
+        if self._storage.writer:
+            self._storage.writer.catch_up_with_leader()
         self._final = replace(self.details(), closed=True, finished=not failed)
 
     def _flush(self, failed: bool) -> None:

@@ -81,6 +81,8 @@ class OpenCores:
 
     def disown_all(self) -> None:
         """In a forked child. It keeps its parent's cores for good, since CUDA aborts a child that frees an event."""
+        self.has_had_any = False
+        self._before_next.clear()
         for core in self.newest_first():
             self._inherited.append(core)
             self.discard(core)

@@ -4,17 +4,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from mfu_meter.base.background import within
 from mfu_meter.base.problems import Problems
 from mfu_meter.base.versioned_json import Unreadable
 from mfu_meter.core.exit_status import in_signal_handler
 from mfu_meter.core.measurement import ENDING_PATIENCE_SECONDS, Measurement
 from mfu_meter.goodput.run import Run
+from mfu_meter.run_dir.folder import Folder
 from mfu_meter.run_dir.writer import RunDirWriter
 from mfu_meter.snapshot import Details
 from mfu_meter.stored.formats import state_as_dict, state_from_dict
 from mfu_meter.timing.phases import CHECKPOINT
 
 _SAVING_PATIENCE_SECONDS = 120  # a save waits for the device anyway, and its state should hold every step
+_READ_SECONDS = 1  # for which a run waits to hear whether its name is taken
 _NO_STATE = "the checkpoint holds no meter state, so nothing is known of the time before it."
 
 
@@ -43,8 +46,11 @@ class Storage:
     def resolve_resume(self) -> None:
         """No checkpoint is still to come, so decide which run this is."""
         self._run.resolve_resume()
-        if self.writer is None and self._late_folder is not None:
-            self.open_folder(self._late_folder(self._run.name))
+        if self.writer is None and (folder_of := self._late_folder):
+            self._run.skip_finished_names(
+                lambda name: within(_READ_SECONDS, Folder(folder_of(name)).read_ledger)
+            )
+            self.open_folder(folder_of(self._run.name))
         self._write_soon()
 
     def state_dict(self, *, is_open: bool) -> dict[str, Any]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from mfu_meter.base.problems import Problems
+from mfu_meter.goodput.names import number_in, numbered, taken_numbers
 from mfu_meter.goodput.resume import LastLaunch, Past, past_of, with_all_ranks
 from mfu_meter.goodput.state import Ledger, State
 from mfu_meter.goodput.totals import Progress, Totals
-from mfu_meter.hardware.ranks import RankInfo, detect_rank
+from mfu_meter.hardware.ranks import RankInfo, detect_rank, with_latest_launch
 from mfu_meter.options import Options
 from mfu_meter.timing.history import Block
 from mfu_meter.timing.reading import Reading
@@ -27,8 +29,12 @@ class _Rollback(NamedTuple):
 class Run:
     """The ledger arrives from a background thread and the checkpoint from the user, in either order."""
 
-    def __init__(self, options: Options, problems: Problems, started_at: float) -> None:
-        self.rank_info: RankInfo = detect_rank()
+    def __init__(
+        self, options: Options, problems: Problems, started_at: float, is_tentative: bool = False
+    ) -> None:
+        # Another rank may have no tentative meter, so such a one takes no launch from the store until `join_job`.
+        self.rank_info: RankInfo = detect_rank(uses_store=not is_tentative)
+        self._number = taken_numbers.highest(self.rank_info) + 1  # among the runs of its default name
         self.past = Past()
         self.is_resolved = False  # a checkpoint was loaded, or a step has begun without one
         self.awaits_ledger = False
@@ -37,7 +43,8 @@ class Run:
         self._started_at = started_at
         self._lock = threading.RLock()
         self._ledger: Ledger | None = None
-        self._last_launch: LastLaunch | None = None
+        self._other_programs: Ledger | None = None  # only a checkpoint can show that this run continues it
+        self._last_launches: dict[str, LastLaunch] = {}  # by the launch of each ledger
         self._state: State | None = None
         self._leader: Ledger | None = None  # rank 0's of this launch, whose word on the past is final
         self._rollback: _Rollback | None = None
@@ -46,7 +53,7 @@ class Run:
 
     @property
     def name(self) -> str:
-        return self._options.run or self.past.run or self.rank_info.default_run
+        return self._options.run or self.past.run or numbered(self.rank_info.default_run, self._number)
 
     @property
     def run_id(self) -> str:
@@ -56,26 +63,58 @@ class Run:
     def follows_leader(self) -> bool:
         return self._leader is not None
 
-    def found(self, ledger: Ledger | None) -> None:
-        """What the run's folder holds, from the writer's thread."""
+    def join_job(self) -> None:
+        self.rank_info = detect_rank()
+
+    def is_of_another_program(self, ledger: Ledger) -> bool:
+        own = self.rank_info.program
+        return own is not None and ledger.program not in (None, own.digest)
+
+    def found(self, ledger: Ledger | None, earlier: Ledger | None = None) -> None:
+        """What the run's folder holds, from the writer's thread.
+
+        `earlier` is this program's own ledger, if another program has used the folder since.
+        """
         with self._lock:
             self.awaits_ledger = False
             if ledger is None or self.rank_info.rank == 0 or not self._is_of_this_launch(ledger):
-                self._ledger = ledger
+                # In a later series, a command that the folder has not seen may be the old one with other flags.
+                is_others = (
+                    ledger and self.is_of_another_program(ledger) and (earlier or self._is_of_series(ledger))
+                )
+                self._ledger, self._other_programs = (earlier, ledger) if is_others else (ledger, None)
             elif ledger.before_launch is not None:
                 self._leader = ledger
             self._work_out_past()
 
-    def found_ranks(self, last_launch: LastLaunch) -> None:
+    def found_ranks(self, ledger: Ledger, last_launch: LastLaunch) -> None:
         """From the writer's thread, after the ledger."""
         with self._lock:
-            self._last_launch = last_launch
+            self._last_launches[ledger.launch] = last_launch
             self._work_out_past()
 
     def resolve_resume(self) -> None:
         with self._lock:
-            self.rank_info, self.is_resolved = detect_rank(self.rank_info), True
+            self._take_rank_info(detect_rank(self.rank_info))
+            if not self.is_resolved:  # another meter may have taken a number since this one opened
+                self._number = taken_numbers.highest(self.rank_info) + 1
+            self.is_resolved = True
             self._work_out_past()
+
+    def check_launch(self) -> None:
+        """After a step, by when every rank has joined."""
+        latest = with_latest_launch(self.rank_info)
+        with self._lock:
+            self._take_rank_info(latest)
+            self._work_out_past()
+
+    def skip_finished_names(self, ledger_of: Callable[[str], Ledger | None]) -> None:
+        """For a run whose folder is named after it: an earlier process of this Slurm job may have had the name."""
+        while self.rank_info.program and not (self._options.run or self.past.run):
+            ledger = ledger_of(self.name)
+            if not (ledger and ledger.finished and self._is_of_series(ledger)):
+                return
+            self._number += 1
 
     def load(self, state: State, reading: Reading) -> None:
         with self._lock:
@@ -123,13 +162,24 @@ class Run:
     def ledger(self, reading: Reading, now: float, finished: bool) -> Ledger:
         with self._lock:
             past, at_last_checkpoint = self.past, self._at_last_checkpoint or self.past.at_last_checkpoint
+            program = self.rank_info.program
             return Ledger(
                 *(self.name, self.run_id, self.rank_info.launch, now, self.totals(reading)),
                 finished=finished and self.is_resolved,
                 before_launch=past.totals if self.is_resolved else None,
                 at_last_checkpoint=None if self._saves_state else at_last_checkpoint,
                 history=self.history(reading),
+                series=program.series if program else None,
+                program=program.digest if program else None,
             )
+
+    def _take_rank_info(self, info: RankInfo) -> None:
+        if info.launch != self.rank_info.launch:
+            self._leader = None  # it was of the launch before
+        self.rank_info = info
+
+    def _is_of_series(self, ledger: Ledger) -> bool:
+        return self.rank_info.program is not None and ledger.series == self.rank_info.program.series
 
     def _is_of_this_launch(self, record: State) -> bool:
         # Without a process group, a launch is named from variables that a restart may leave as they were.
@@ -144,11 +194,18 @@ class Run:
     def _work_out_past(self) -> None:
         if self._leader is not None and self._leader.before_launch is not None:
             self.past = Past(self._leader.run, self._leader.run_id, self._leader.before_launch)
-            return
-        options = self._options
-        past = past_of(self._ledger, self._state, self._started_at, options.run, options.price_per_hour)
-        self.past = (
-            with_all_ranks(past, self._ledger, self._state, self._last_launch) if self._ledger else past
-        )
+        else:
+            self._work_out_own_past()
+        if self.is_resolved:
+            taken_numbers.take(self.rank_info, self.name)
+
+    def _work_out_own_past(self) -> None:
+        options, state, others = self._options, self._state, self._other_programs
+        ledger = others if state and others and state.run_id == others.run_id else self._ledger
+        past = past_of(ledger, state, self._started_at, options.run, options.price_per_hour)
+        last = self._last_launches.get(ledger.launch) if ledger else None
+        self.past = with_all_ranks(past, ledger, state, last) if ledger else past
+        if ledger and ledger.finished and self._is_of_series(ledger):
+            self._number = max(self._number, number_in(ledger.run, self.rank_info.default_run) + 1)
         if self.past.assumed and self.is_resolved and not self.awaits_ledger and self.rank_info.rank == 0:
             self._problems.warn("; ".join(self.past.assumed) + ".")

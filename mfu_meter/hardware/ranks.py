@@ -1,28 +1,17 @@
-"""Which rank this process is, and a name for its job that all ranks arrive at without a collective."""
+"""Which rank this process is, of which launch, and a name for its run that all ranks arrive at."""
 
-import itertools
 import os
-import re
-import secrets
-import sys
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from torch import distributed
 
-from mfu_meter.base.background import within
-from mfu_meter.base.files import digest
-from mfu_meter.base.text import as_text
-from mfu_meter.torch_glue import private
+from mfu_meter.hardware import launch as launches
+from mfu_meter.hardware import launcher
+from mfu_meter.hardware.launcher import number
+from mfu_meter.hardware.program import Program, detect_program, script_name, slurm_run_name
 
-_STORE_SECONDS = 10  # a live store answers at once; torch's own timeout for a dead one is many minutes
-_FIRST_SPECIAL_STEP = 2**31  # Slurm numbers a job's batch, extern and interactive steps just under 2**32
-# Slurm's default job names, which say nothing about the run. The script's name is used in their place.
-_GENERIC_JOB_NAMES = frozenset(
-    {"", "bash", "sh", "zsh", "interactive", "sbatch", "wrap", "python", "python3"}
-)
-_meters_in_job = itertools.count()  # so that each meter of a sweep gets a launch of its own
+_MOST_RANKS_ON_A_HOST = 64
+_LOOPBACK = ("localhost", "127.", "::1", "[::1]")
 
 
 @dataclass(frozen=True)
@@ -34,77 +23,82 @@ class RankInfo:
     default_run: str  # the run's name, unless the user gives one
     is_final: bool  # False until the process group exists
     spare_ports: int = 0  # how many more to try after its own, if `local_rank` is only a guess
+    program: Program | None = None
+    launch_key: str | None = None  # if the launch is from the group's store
 
 
-def detect_rank(earlier: RankInfo | None = None) -> RankInfo:
+def detect_rank(earlier: RankInfo | None = None, *, uses_store: bool = True) -> RankInfo:
     """Read the rank from the process group, or else from the launcher's variables.
 
     Call it again with the `earlier` result at the first step, in case the group was made after the meter.
     """
-    if earlier is not None and (earlier.is_final or not _has_group()):
-        return earlier
+    has_group = launches.has_group()
+    if earlier is not None and (earlier.is_final or not has_group):
+        return with_latest_launch(earlier)
     rank, world_size = _rank_and_size()
+    key = launches.next_key() if has_group and uses_store and world_size > 1 else None
     if world_size == 1:
-        launch = earlier.launch if earlier else secrets.token_hex(8)
+        launch = earlier.launch if earlier else launches.new_launch()
+    elif key and (joined := launches.join(key, rank)):
+        launch = joined
     else:
-        launch = (_has_group() and within(_STORE_SECONDS, _launch_from_store)) or _launch_from_environment()
-    # Ranks that were spawned by hand have no variable for it, and are nearly always on one host.
-    local_rank = _number("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK") if world_size > 1 else 0
-    local_rank = rank if local_rank is None else local_rank
-    return RankInfo(rank, local_rank, world_size, launch, _default_run(launch), _has_group())
+        launch, key = launches.from_environment(), None
+    program, local_rank = detect_program(world_size), _local_rank(rank, world_size)
+    spare_ports = min(world_size, _MOST_RANKS_ON_A_HOST) - 1 if local_rank is None else 0
+    name = _default_run(launch, program, is_shared=key is not None)
+    return RankInfo(rank, local_rank or 0, world_size, launch, name, has_group, spare_ports, program, key)
 
 
-def _has_group() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
+def with_latest_launch(info: RankInfo) -> RankInfo:
+    """Only torchrun's store outlives a launch, so only there can a rank have joined the one before."""
+    if info.launch_key is None or not launcher.is_under_torchrun():
+        return info
+    launch = launches.rejoin(info.launch_key, info.rank, info.launch)
+    if launch == info.launch:
+        return info
+    return replace(info, launch=launch, default_run=_default_run(launch, info.program, is_shared=True))
 
 
 def _rank_and_size() -> tuple[int, int]:
-    if _has_group():
+    if launches.has_group():
         return distributed.get_rank(), distributed.get_world_size()
-    # A batch script's own shell has SLURM_NTASKS too, but it is one process, and has no step.
-    slurm_tasks = ("SLURM_STEP_NUM_TASKS",) if _is_batch_shell() else ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     for rank, size in (
-        (_number("RANK"), _number("WORLD_SIZE")),
-        (_number("SLURM_PROCID"), _number(*slurm_tasks)),
-        (_number("OMPI_COMM_WORLD_RANK"), _number("OMPI_COMM_WORLD_SIZE")),
+        (number("RANK"), number("WORLD_SIZE")),
+        (number("SLURM_PROCID"), launcher.slurm_tasks()),
+        (number("OMPI_COMM_WORLD_RANK"), number("OMPI_COMM_WORLD_SIZE")),
     ):
         if rank is not None:
             return rank, max(size or 1, rank + 1)
     return 0, 1
 
 
-def _is_batch_shell() -> bool:
-    return "SLURM_SUBMIT_DIR" in os.environ and "SLURM_STEP_ID" not in os.environ
+def _local_rank(rank: int, world_size: int) -> int | None:
+    """None if nothing says how many ranks share this host."""
+    if world_size == 1:
+        return 0
+    if (local_rank := number("LOCAL_RANK")) is not None:
+        return local_rank
+    # These count only if that launcher started the ranks. All that one of its tasks starts inherit the task's.
+    for local_rank, its_rank, its_size in (
+        (number("SLURM_LOCALID"), number("SLURM_PROCID"), launcher.slurm_tasks()),
+        (number(f"OMPI_COMM_WORLD_{name}") for name in ("LOCAL_RANK", "RANK", "SIZE")),
+    ):
+        if local_rank is not None and its_rank == rank and its_size in (None, world_size):
+            return local_rank
+    return rank if _is_on_one_host() else None
 
 
-def _number(*names: str) -> int | None:
-    texts = (os.environ.get(name, "").strip() for name in names)
-    return next((int(text) for text in texts if text.isdecimal()), None)
+def _is_on_one_host() -> bool:
+    if "SLURM_JOB_ID" in os.environ:
+        return launcher.slurm_step() is None or number("SLURM_STEP_NUM_NODES", "SLURM_NNODES") == 1
+    if "KUBERNETES_SERVICE_HOST" in os.environ and not launcher.worker_name():
+        return False
+    address = os.environ.get("MASTER_ADDR", "").strip()
+    # With neither variable, the script has spawned its ranks and told them of each other.
+    return address.startswith(_LOOPBACK) if address else "RANK" not in os.environ
 
 
-def _launch_from_store() -> str:
-    """A random id, shared through the group's store. The first rank to ask sets it, so none waits."""
-    key = f"mfu_meter/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meters_in_job)}"
-    return str(private.default_store().compare_set(key, "", secrets.token_hex(8)).decode())
-
-
-def _launch_from_environment() -> str:
-    """A hash of what the launcher tells all ranks alike, for when there is no store."""
-    names = "SLURM_JOB_ID SLURM_STEP_ID SLURM_RESTART_COUNT TORCHELASTIC_RUN_ID TORCHELASTIC_RESTART_COUNT"
-    facts = [os.environ.get(name) for name in (*names.split(), "MASTER_ADDR", "MASTER_PORT")]
-    if "TORCHELASTIC_RUN_ID" in os.environ and _number("LOCAL_WORLD_SIZE") == _number("WORLD_SIZE"):
-        facts.append(str(os.getppid()))  # one torchrun started them all
-    return digest(repr(facts), 16)
-
-
-def _default_run(launch: str) -> str:
-    script = "run"
-    with suppress(IndexError, ValueError):
-        path = Path(sys.argv[0])
-        stem = path.parent.name if path.name == "__main__.py" else path.stem
-        script = as_text(stem) if re.match(r"\w", stem) else script
-    if job := os.environ.get("SLURM_JOB_ID"):  # stays the same when the job is requeued
-        name, step = os.environ.get("SLURM_JOB_NAME", ""), _number("SLURM_STEP_ID")
-        name = script if name in _GENERIC_JOB_NAMES else as_text(name)
-        return f"{name}-{job}.{step}" if step and step < _FIRST_SPECIAL_STEP else f"{name}-{job}"
-    return f"{script}-{launch[:6]}"
+def _default_run(launch: str, program: Program | None, *, is_shared: bool) -> str:
+    if name := slurm_run_name(program):
+        return launches.offer(launch, "name", name) if is_shared else name  # the ranks' commands may differ
+    return f"{script_name()}-{launch[:6]}"

@@ -2,7 +2,7 @@
 
 ledger.json                  the whole run, from rank 0
 ranks/<launch>-<rank>.json   each rank's latest snapshot
-earlier/<time>/              finished runs that used this folder before
+earlier/<time>/              runs that used this folder before: finished ones, and those of other programs
 job-<launch>/                a job that started while another held the lock
 """
 
@@ -24,6 +24,7 @@ from mfu_meter.snapshot import Details
 from mfu_meter.stored.formats import Stored, decode, encode
 
 _LARGEST_BYTES = 16 * 2**20  # our files have tens of kB, so a larger one is not read into memory
+_MOST_RUNS_IN_A_SECOND = 10  # whose folders in `earlier/` do not sort by time
 # The descriptor of each lock file that this process holds, or -1 while it is being opened. A POSIX lock does not
 # exclude its own process, and opening and closing the file a second time would release it.
 _held: dict[Path, int] = {}
@@ -81,16 +82,41 @@ class Folder:
             replace_file(target, original, durable=True)
         return target
 
-    def archive(self, launch: str) -> None:
-        target = self.path / "earlier" / _stamp()
+    def archive(self, ledger: Ledger) -> None:
+        # The program is in the name, so that finding its run does not take reading those of a whole sweep.
+        target = (
+            self.path
+            / "earlier"
+            / (f"{_stamp()}-{file_name(ledger.program)}" if ledger.program else _stamp())
+        )
         (target / "ranks").mkdir(parents=True)
-        for path in [self.ledger_path, *self._rank_paths(launch)]:
+        for path in [self.ledger_path, *self._rank_paths(ledger.launch)]:
             path.rename(target / path.relative_to(self.path))
+
+    def archived(self, program: str) -> "tuple[Folder, Ledger] | None":
+        """The latest of that program's runs in `earlier/`."""
+        runs = []
+        for path in sorted(self.path.glob(f"earlier/*-{program}"))[-_MOST_RUNS_IN_A_SECOND:]:
+            with suppress(Unreadable, OSError):
+                if ledger := Folder(path).read_ledger():
+                    runs.append((Folder(path), ledger))
+        return max(runs, key=lambda run: run[1].saved_at, default=None)
+
+    def remove_run(self, launch: str) -> None:
+        """For an archived run that has been taken up again. Any other file in its folder stays."""
+        with suppress(OSError):
+            for path in [self.ledger_path, *self._rank_paths(launch)]:
+                path.unlink()
+            (self.path / "ranks").rmdir()
+            self.path.rmdir()
 
     def write_rank(self, details: Details) -> None:
         if details.rank:  # reports read the history, which is most of the file, from rank 0 alone
             details = replace(details, history=[], reading=replace(details.reading, blocks=[]))
         replace_file(self._rank_path(details), encode(details))
+
+    def remove_rank(self, details: Details) -> None:
+        self._rank_path(details).unlink(missing_ok=True)
 
     def read_ranks(self) -> RankFiles:
         """The rank files of the latest launch."""

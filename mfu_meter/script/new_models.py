@@ -20,7 +20,9 @@ class NewModels:
     Only until then is `nn.Module.__call__` wrapped, so no steady call pays for it.
     """
 
-    def __init__(self, core: InferringCore, search: Callable[[], None]) -> None:
+    def __init__(
+        self, core: InferringCore, search: Callable[[], None], *, are_all_found: bool = False
+    ) -> None:
         self._core = core
         self._search = search
         self._newest = -1  # the tag of the last module that was new
@@ -36,7 +38,8 @@ class NewModels:
             return admits is not None and admits(model, rows, until)
 
         core.rollouts.before_generation = before_generation
-        self._arm()  # a model that is loaded from a pickle registers nothing
+        if not are_all_found:
+            self._arm()  # a model that is loaded from a pickle registers nothing
 
     @never_compiled
     def _registered(self, module: nn.Module, name: str, parameter: object) -> None:

@@ -2,66 +2,138 @@
 
 import gc
 import time
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 from torch import nn
 from torch.optim import Optimizer
 
 from mfu_meter.adapters.hooks.attach import Hooks
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.base.problems import Problems
 from mfu_meter.core.null import NullCore
 from mfu_meter.core.opening import open_core
 from mfu_meter.core.passes import callable_parts
 from mfu_meter.core.process import open_cores
 from mfu_meter.options import Options
+from mfu_meter.script.first_use import await_first_use
 from mfu_meter.script.new_models import NewModels
+from mfu_meter.script.training_check import TrainingCheck
 from mfu_meter.torch_glue.private import is_initialised
 
 # A search for models walks every object in the process, and some scripts make an optimizer for each sample. So
 # searches may take this long in all, and then this share of the run's time.
 _SEARCH_SECONDS = 20
 _SEARCH_SHARE = 0.005
+_MOST_RUNS_OF_TASKS = 100  # in one worker of a pool. More tasks than that are no folds, and share a run.
 
 
 class PlainLoop:
-    """It opens a core at the first optimizer, or at once for inference, until any other meter opens."""
+    """It opens a core at the first optimizer or the first use of a model, until any other meter opens.
 
-    def __init__(self, options: Options, started_at: float) -> None:
+    That core is tentative until it has steps. So it keeps no port or folder from the script's own meter, or from
+    the workers that do the training.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        started_at: float,
+        problems: Problems,
+        workers_have_meters: Callable[[], bool],
+        when_found: Callable[[], None],
+        *,
+        is_worker: bool,
+    ) -> None:
+        self.has_stood_down = open_cores.has_had_any
         self._options = options
         self._started_at = started_at
+        self._problems = problems
+        self._workers_have_meters = workers_have_meters
+        self._when_found = when_found
+        self._is_worker = is_worker
         self._hooks: Hooks | None = None
+        self._check: TrainingCheck | None = None  # if it was a model's use that opened the core
+        self._awaiting = Cleanup()
+        self._is_opening = self._has_new_optimizer = False
         self._searched_seconds = 0.0
-        self._has_stood_down = open_cores.has_had_any
+        self._runs = 0
 
     def found(self, optimizer: Optimizer) -> None:
-        if self._has_stood_down:
+        self._stop_awaiting()
+        if self.has_stood_down:
             return
-        hooks = self._hooks = self._hooks or self._open()
+        if self._check and not self._check.trains and self._options.no_grad != "work":
+            self._close_quietly()  # those passes were only part of setting up
+        hooks = self._hooks or self._open()
         if hooks is None:
             return
+        self._has_new_optimizer = True
         hooks.finder.expect(optimizer)
         hooked = [model for each in hooks.finder.trained.hooked if (model := each.model()) is not None]
-        weights = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-        weights -= {id(weight) for model in hooked for weight in model.parameters()}
+        weights = _weight_ids(optimizer) - {id(weight) for model in hooked for weight in model.parameters()}
         if weights:
             self._search(hooks)
 
     def await_models(self) -> None:
-        """For a script that may have no optimizer."""
-        hooks = self._hooks = None if self._has_stood_down else self._open()
-        if hooks is not None:
+        """For a script that may only infer."""
+        if not self.has_stood_down and (hooks := self._open()):
             NewModels(hooks.core, partial(self._search, hooks))
+
+    def await_use(self) -> None:
+        """For models whose optimizer may never be made, or was made in another process."""
+        if not (self.has_stood_down or self._hooks):
+            open_cores.before_next_opens(self._another_opens)
+            await_first_use(self._awaiting, self._used, must_train=self._options.no_grad != "work")
+
+    def task_ended(self, *, failed: bool) -> None:
+        """A pool's task is a run, unless it only went on with an optimizer that the worker had."""
+        has_optimizer = self._hooks and self._hooks.finder.trained.optimizers
+        is_run = self._has_new_optimizer or (self._check and self._check.trains and not has_optimizer)
+        if is_run and self._runs < _MOST_RUNS_OF_TASKS:
+            self.end_run(failed=failed)
+
+    def end_run(self, *, failed: bool) -> None:
+        """What the script trains next is another run."""
+        if self._hooks is not None:
+            self._hooks.core.close(failed=failed)
+            self._hooks, self._check, self._has_new_optimizer = None, None, False
+            self._started_at, self._runs = time.time(), self._runs + 1
+            self.await_use()
 
     def stand_down(self) -> bool:
         """Leave the run to another meter. True the first time."""
-        is_first, self._has_stood_down = not self._has_stood_down, True
-        if self._hooks is not None and self._hooks.core.is_open:
-            self._hooks.finder.explains_no_steps = False
-            self._hooks.core.skip_summary()
-            self._hooks.core.close(failed=not self._hooks.finder.steps)
-        return is_first
+        is_first, self.has_stood_down = not self.has_stood_down, True
+        self._stop_awaiting()
+        self._close_quietly()
+        return is_first and not self._runs
+
+    def _another_opens(self) -> None:
+        if not self._is_opening:
+            self.stand_down()
+
+    def _stop_awaiting(self) -> None:
+        self._awaiting.run()
+        self._when_found()
+
+    def _close_quietly(self) -> None:
+        hooks, self._hooks, self._check = self._hooks, None, None
+        if hooks is not None and hooks.core.is_open:
+            hooks.finder.explains_no_steps = False
+            hooks.core.skip_summary()
+            hooks.core.close(failed=not hooks.finder.steps)
+
+    def _used(self, module: nn.Module | None) -> None:
+        with self._problems.guard("metering the script"):
+            if self.has_stood_down or self._hooks or (hooks := self._open()) is None:
+                return
+            weights = None if module is None else {id(weight) for weight in module.parameters()}
+            optimizers = [each for each in _optimizers() if weights is None or weights & _weight_ids(each)]
+            self._search(hooks)
+            self._check = TrainingCheck(hooks, optimizers)
+            hooks.finder.explains_no_steps = not self._is_worker  # which may only have been there to infer
+            if not optimizers:
+                NewModels(hooks.core, partial(self._search, hooks), are_all_found=True)
 
     def _search(self, hooks: Hooks) -> None:
         began = time.time()
@@ -78,9 +150,13 @@ class PlainLoop:
 
     def _explain_no_steps(self, hooks: Hooks) -> None:
         finder = hooks.finder
+        is_wanted = finder.explains_no_steps and not self._workers_have_meters()
+        finder.explains_no_steps = is_wanted
         finder.finish()
-        if not (finder.steps or hooks.core.loop.last_step_at or self._has_stood_down):
-            hooks.core.skip_summary()
+        if finder.steps or hooks.core.loop.last_step_at:
+            return
+        hooks.core.skip_summary()
+        if is_wanted:
             fix = "Put Meter into the script."
             has_optimizer = hooks.core.loop.trains
             no_model = (
@@ -90,18 +166,30 @@ class PlainLoop:
             hooks.core.problems.warn(f"no step was found: {reason}", key="no steps")
 
     def _open(self) -> Hooks | None:
-        # The folder is left alone until the first step, in case the script opens a meter of its own.
-        run_dir: Path | None = self._options.run_dir
-        options = replace(self._options, run_dir=None)
-        core = open_core(
-            [], options, created_at=self._started_at, late_folder=(lambda run: run_dir) if run_dir else None
-        )
+        self._stop_awaiting()
+        try:
+            self._is_opening = True
+            core = open_core([], self._options, created_at=self._started_at, is_tentative=True)
+        finally:
+            self._is_opening = False
         if isinstance(core, NullCore):
             return None
-        open_cores.before_next_opens(self.stand_down)
-        hooks = Hooks(core)
+        open_cores.before_next_opens(self._another_opens)
+        hooks = self._hooks = Hooks(core)
         core.closing.add(self._explain_no_steps, hooks)
         return hooks
+
+
+def _weight_ids(optimizer: Optimizer) -> set[int]:
+    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+
+
+def _optimizers() -> list[Optimizer]:
+    return [
+        each
+        for each in gc.get_objects()
+        if issubclass(type(each), Optimizer) and "param_groups" in vars(each)
+    ]
 
 
 def _outermost_models() -> Iterator[nn.Module]:

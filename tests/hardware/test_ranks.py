@@ -2,6 +2,8 @@
 
 import json
 import os
+import socket
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from mfu_meter import Meter
 from mfu_meter.cli.arguments import read_job
 from mfu_meter.report.findings import findings_of
 from tests.support.lin import LIN
-from tests.support.programs import run_python, torchrun
+from tests.support.programs import free_port, run_python, torchrun
 
 SCRIPT = Path(__file__).with_name("ranks_script.py")
 
@@ -102,3 +104,49 @@ def test_a_batch_scripts_own_process_is_alone(monkeypatch):
 
 def test_two_jobs_get_two_names(monkeypatch):
     assert rank_info(monkeypatch)[3] != rank_info(monkeypatch)[3]
+
+
+POD = {"RANK": 3, "WORLD_SIZE": 4, "MASTER_ADDR": "job-master-0"}
+BATCH = {"SLURM_JOB_ID": 1, "SLURM_SUBMIT_DIR": "/home", "SLURM_PROCID": 0, "SLURM_LOCALID": 0}
+SRUN = {**BATCH, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_NUM_NODES": 2}
+PORT_OFFSETS = {
+    "a pod": (POD, 0),
+    "a pod that reaches rank 0 by a sidecar": (
+        {**POD, "MASTER_ADDR": "localhost", "KUBERNETES_SERVICE_HOST": "api"},
+        0,
+    ),
+    "a pod under torchrun": ({**POD, "LOCAL_RANK": 1}, 1),
+    "by hand on one host": ({**POD, "MASTER_ADDR": "127.0.0.1"}, 3),
+    "by hand under sbatch": ({**POD, **BATCH}, 3),
+    "srun": ({**POD, **SRUN, "SLURM_PROCID": 3, "SLURM_LOCALID": 1}, 1),
+    "mpirun": (
+        {f"OMPI_COMM_WORLD_{name}": n for name, n in {"RANK": 3, "SIZE": 4, "LOCAL_RANK": 1}.items()},
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", PORT_OFFSETS)
+def test_the_port_of_a_rank(monkeypatch, case):
+    variables, offset = PORT_OFFSETS[case]
+    for name, text in variables.items():
+        monkeypatch.setenv(name, str(text))
+    with Meter(port=(port := free_port()) - offset) as meter:
+        assert meter.port == port
+
+
+def test_ranks_that_turn_out_to_share_a_host_take_the_next_ports(monkeypatch, warnings):
+    base = next(port for port in iter(free_port, None) if can_bind(port + 1))
+    for name, text in POD.items():
+        monkeypatch.setenv(name, str(text))
+    with Meter(port=base) as one:
+        monkeypatch.setenv("RANK", "2")
+        with Meter(port=base) as other:
+            assert (one.port, other.port, warnings()) == (base, base + 1, [])
+
+
+def can_bind(port):
+    with socket.socket() as probe, suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return True
+    return False

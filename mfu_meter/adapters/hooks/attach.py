@@ -77,7 +77,7 @@ class Hooks:
         saves = SaveFinder(core, finder)
         until = core.closing
         self._passes = Passes(finder, core.loop, core.problems, until)
-        safely = self._passes.safely
+        safely = self.safely = self._passes.safely
         until.add(finder.finish)
         core.rollouts.before_generation, core.rollouts.before_rollout = (
             finder.before_generation,

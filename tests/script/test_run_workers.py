@@ -1,0 +1,135 @@
+"""`mfu-meter run` on scripts that train in workers of their own, or with no optimizer, in real processes."""
+
+from pathlib import Path
+
+from mfu_meter.cli.arguments import read_job
+from tests.support.lin import LIN
+from tests.support.programs import free_port, run_python
+
+RUN = ("-m", "mfu_meter", "run", "--run-dir", "run", "--peak-flops", "1e12")
+SETUP = """
+import multiprocessing, os, sys, torch
+from tests.support.lin import layer, rows
+
+def train(steps, model=None, optimizer=None):
+    model = model or layer()
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(steps):
+        model(rows()).sum().backward()
+        optimizer.step()
+
+def in_worker(method, target, *args):
+    worker = multiprocessing.get_context(method).Process(target=target, args=args)
+    worker.start()
+    worker.join()
+    return worker.exitcode
+"""
+
+
+def metered(text, *flags):
+    Path("train.py").write_text(SETUP + text)
+    return run_python(*RUN, *flags, "train.py")
+
+
+def runs():
+    """The steps and the status of each, whose every step must have been LIN."""
+    jobs = [read_job(str(path.parent)) for path in Path("run").rglob("ledger.json")]
+    assert all(job.sums.model_flops == len(job.ranks) * job.first.reading.sums.steps * LIN for job in jobs)
+    assert len({job.first.run for job in jobs}) == len(jobs) and not any(job.totals.restarts for job in jobs)
+    return sorted((job.first.reading.sums.steps, job.status) for job in jobs)
+
+
+def test_each_start_method_and_each_task_of_a_pool_is_a_run():
+    """The parent's model and optimizer reach the workers by pickle, or by the fork."""
+    done = metered("""
+class Own(multiprocessing.get_context("fork").Process):
+    def run(self):
+        train(9)
+        sys.exit(3)
+
+if __name__ == "__main__":
+    from concurrent.futures import ProcessPoolExecutor
+    optimizer = torch.optim.SGD((model := layer()).parameters(), lr=0.01)
+    for steps, method in enumerate(["fork", "spawn", "forkserver"], 2):
+        assert in_worker(method, train, steps, model, optimizer) == 0
+    fork = multiprocessing.get_context("fork")
+    with fork.Pool(1) as pool:  # which ends by killing its worker
+        pool.map(train, [5, 6], chunksize=1)
+    with ProcessPoolExecutor(1, fork) as pool:
+        pool.submit(train, 7).result()
+    if os.fork() == 0:
+        train(8, model, optimizer)
+        sys.exit()
+    os.wait()
+    (own := Own()).start()
+    own.join()
+    assert own.exitcode == 3 and "run" not in vars(own)
+""")
+    assert runs() == [*((steps, "finished") for steps in range(2, 9)), (9, "failed")]
+    assert "no step was found" not in done.stderr
+
+
+def test_spawned_ranks_are_one_run_with_a_port_each():
+    text = """
+def main(rank):
+    torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
+    train(6, torch.nn.parallel.DistributedDataParallel(layer()))
+    from mfu_meter.core.process import open_cores
+    print(rank, open_cores.newest_first()[0].port, flush=True)
+    torch.distributed.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.optim.SGD(layer().parameters())  # for which the parent must not keep rank 0's port
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+"""
+    done = metered(text, "--port", port := free_port())
+    ports = dict(map(str.split, done.stdout.splitlines()))
+    assert ports["0"] == str(port) != ports["1"]
+    assert (runs(), len(read_job("run").ranks)) == ([(6, "finished")], 2)
+
+
+def test_workers_that_load_or_only_infer_are_no_runs():
+    done = metered("""
+class Data(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+    def __getitem__(self, index):
+        train(3)  # as a dataset of adversarial examples might
+        from mfu_meter.core.process import open_cores
+        return len(open_cores)
+
+optimizer = torch.optim.SGD((model := layer()).parameters(), lr=0.01)
+assert in_worker("fork", lambda: [model(rows()) for _ in range(3)]) == 0
+for meters_in_worker in torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="fork"):
+    assert not meters_in_worker
+    train(1, model, optimizer)
+""")
+    assert (runs(), "mfu_meter: " in done.stderr) == ([(4, "finished")], False)
+
+
+BY_HAND = """
+torch.manual_seed(0)
+def by_hand(steps, backward):
+    model = layer()
+    for _ in range(steps):
+        gradient = backward(model(rows()).sum(), model.weight)
+        with torch.no_grad():
+            model.weight -= 0.01 * gradient
+        model.zero_grad()
+    print(model.weight.sum().item().hex(), torch.rand(1).item(), flush=True)
+
+def checks_first():
+    (model := layer())(rows(16)).sum().backward()
+    train(5, model)
+
+layer()  # so the meter is imported once, before the forks
+assert in_worker("fork", by_hand, 4, lambda loss, weight: torch.autograd.grad(loss, weight)[0]) == 0
+assert in_worker("fork", checks_first) == 0
+by_hand(6, lambda loss, weight: loss.backward() or weight.grad)
+"""
+
+
+def test_a_loop_with_no_optimizer_is_metered_from_its_first_step_and_is_unchanged():
+    done = metered(BY_HAND)
+    assert runs() == [(4, "finished"), (5, "finished"), (6, "finished")]
+    assert done.stdout == run_python("train.py").stdout and "no step was found" not in done.stderr
