@@ -29,7 +29,7 @@ def new_launch() -> str:
 
 def next_key() -> str:
     """Where the group's store holds the launch of this process's next meter. Each fold or trial has its own."""
-    group = distributed.group.WORLD
+    group = distributed.group.WORLD or distributed  # a stand-in for torch's group may have no object
     count = _meters_of_group[group] = _meters_of_group.get(group, 0) + 1
     return f"mfu_meter/{distributed.get_world_size()}/{count}"
 

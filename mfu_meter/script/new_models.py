@@ -11,7 +11,7 @@ from mfu_meter.core.interface import InferringCore
 from mfu_meter.flops.models import tag_of
 from mfu_meter.torch_glue import events
 from mfu_meter.torch_glue.patches import patch
-from mfu_meter.torch_glue.private import is_compiling, never_compiled
+from mfu_meter.torch_glue.private import is_compiling, never_compiled, own_parameters
 
 
 class NewModels:
@@ -46,6 +46,8 @@ class NewModels:
         if is_compiling() or not self._core.is_open:
             return
         with self._core.problems.guard("finding models"):
+            if any(parameter is own for own in own_parameters(module)):  # as in `self.weight -= step`
+                return
             if (tag := tag_of(module)) > self._newest:
                 self._newest = tag
                 self._core.rollouts.look_for_transformers()

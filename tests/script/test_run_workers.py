@@ -35,6 +35,7 @@ def runs():
     """The steps and the status of each, whose every step must have been LIN."""
     jobs = [read_job(str(path.parent)) for path in Path("run").rglob("ledger.json")]
     assert all(job.sums.model_flops == len(job.ranks) * job.first.reading.sums.steps * LIN for job in jobs)
+    assert all(job.flops_exact for job in jobs)
     assert len({job.first.run for job in jobs}) == len(jobs) and not any(job.totals.restarts for job in jobs)
     return sorted((job.first.reading.sums.steps, job.status) for job in jobs)
 
@@ -112,20 +113,20 @@ torch.manual_seed(0)
 def by_hand(steps, backward):
     model = layer()
     for _ in range(steps):
-        gradient = backward(model(rows()).sum(), model.weight)
+        gradient = backward(model(batch := rows()).sum(), model.weight, batch)
         with torch.no_grad():
             model.weight -= 0.01 * gradient
         model.zero_grad()
-    print(model.weight.sum().item().hex(), torch.rand(1).item(), flush=True)
+    print(model.weight.detach().sum().item().hex(), torch.rand(1).item(), flush=True)
 
 def checks_first():
     (model := layer())(rows(16)).sum().backward()
     train(5, model)
 
 layer()  # so the meter is imported once, before the forks
-assert in_worker("fork", by_hand, 4, lambda loss, weight: torch.autograd.grad(loss, weight)[0]) == 0
+assert in_worker("fork", by_hand, 4, lambda loss, *inputs: torch.autograd.grad(loss, inputs)[0]) == 0
 assert in_worker("fork", checks_first) == 0
-by_hand(6, lambda loss, weight: loss.backward() or weight.grad)
+by_hand(6, lambda loss, weight, batch: loss.backward() or weight.grad)
 """
 
 
