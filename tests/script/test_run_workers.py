@@ -35,14 +35,22 @@ def runs():
     """The steps and the status of each, whose every step must have been LIN."""
     jobs = [read_job(str(path.parent)) for path in Path("run").rglob("ledger.json")]
     assert all(job.sums.model_flops == len(job.ranks) * job.first.reading.sums.steps * LIN for job in jobs)
+    assert all(len(job.ranks) == job.first.world_size for job in jobs)
     assert all(job.flops_exact for job in jobs)
     assert len({job.first.run for job in jobs}) == len(jobs) and not any(job.totals.restarts for job in jobs)
     return sorted((job.first.reading.sums.steps, job.status) for job in jobs)
 
 
-def test_each_start_method_and_each_task_of_a_pool_is_a_run():
-    """The parent's model and optimizer reach the workers by pickle, or by the fork."""
-    done = metered("""
+def test_each_worker_each_task_of_a_pool_and_each_group_of_ranks_is_a_run():
+    """In one script, since starting one takes longer than they do. Each run is known by its number of steps."""
+    text = """
+def as_rank(rank):
+    torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
+    train(10, torch.nn.parallel.DistributedDataParallel(layer()))
+    from mfu_meter.core.process import open_cores
+    print(rank, open_cores.newest_first()[0].port, flush=True)
+    torch.distributed.destroy_process_group()
+
 class Own(multiprocessing.get_context("fork").Process):
     def run(self):
         train(9)
@@ -62,31 +70,16 @@ if __name__ == "__main__":
         train(8, model, optimizer)
         sys.exit()
     os.wait()
+    torch.multiprocessing.start_processes(as_rank, nprocs=2, start_method="fork")
     (own := Own()).start()
     own.join()
     assert own.exitcode == 3 and "run" not in vars(own)
-""")
-    assert runs() == [*((steps, "finished") for steps in range(2, 9)), (9, "failed")]
-    assert "no step was found" not in done.stderr
-
-
-def test_spawned_ranks_are_one_run_with_a_port_each():
-    text = """
-def main(rank):
-    torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
-    train(6, torch.nn.parallel.DistributedDataParallel(layer()))
-    from mfu_meter.core.process import open_cores
-    print(rank, open_cores.newest_first()[0].port, flush=True)
-    torch.distributed.destroy_process_group()
-
-if __name__ == "__main__":
-    torch.optim.SGD(layer().parameters())  # for which the parent must not keep rank 0's port
-    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
 """
     done = metered(text, "--port", port := free_port())
+    assert runs() == [*((steps, "finished") for steps in range(2, 9)), (9, "failed"), (10, "finished")]
     ports = dict(map(str.split, done.stdout.splitlines()))
-    assert ports["0"] == str(port) != ports["1"]
-    assert (runs(), len(read_job("run").ranks)) == ([(6, "finished")], 2)
+    assert ports["0"] == str(port) != ports["1"]  # though the parent has made an optimizer too
+    assert "no step was found" not in done.stderr
 
 
 def test_workers_that_load_or_only_infer_are_no_runs():
