@@ -42,8 +42,10 @@ class LiveCore:
         options: Options,
         created_at: float | None,
         late_folder: Callable[[str], Path] | None,
+        is_tentative: bool,
     ) -> None:
         self.options = options
+        self._is_tentative = is_tentative
         self.problems = Problems(options.strict)
         self.models = Models(models)
         self.closing = Cleanup()
@@ -53,7 +55,7 @@ class LiveCore:
         epoch = time.wall() - now
         started = now if created_at is None else min(created_at - epoch, now)
         self._measurement = Measurement(self.models, options, self.problems, time, started)
-        self._run = Run(options, self.problems, started + epoch)
+        self._run = Run(options, self.problems, started + epoch, is_tentative)
         late_folder = None if options.run_dir else late_folder
         self._storage = Storage(self._run, self._measurement, self.details, self.problems, late_folder)
         self._exporters: Exporters | None = None
@@ -76,6 +78,18 @@ class LiveCore:
         self._measurement.start()
         with self.problems.guard("watching for sys.exit"):
             exit_calls.exits.use(self.closing, self._exit_called)
+        if not self._is_tentative:
+            self._open_ways_out()
+
+    def confirm(self) -> None:
+        if self._is_tentative:
+            self._is_tentative = False
+            self._run.join_job()
+            self._open_ways_out()
+            if self.loop.steps_begun:
+                self._resolve_resume()
+
+    def _open_ways_out(self) -> None:
         if self.options.run_dir:
             self._storage.open_folder(self.options.run_dir)
         with self.problems.guard("starting the exporters"):
@@ -187,7 +201,11 @@ class LiveCore:
             self._storage.start_over()
 
     def _before_first_step(self) -> None:
-        self._resolve_resume()
+        if self.loop.trains or self.options.no_grad == "work":
+            with self.problems.guard("opening the ways out"):
+                self.confirm()
+        if not self._is_tentative:
+            self._resolve_resume()
         self._measurement.before_first_step()
 
     def _resolve_resume(self) -> None:
@@ -264,6 +282,8 @@ class LiveCore:
             action()
 
     def _freeze(self, failed: bool) -> None:
+        if self._storage.writer:
+            self._storage.writer.catch_up_with_leader()
         self._final = replace(self.details(), closed=True, finished=not failed)
 
     def _flush(self, failed: bool) -> None:

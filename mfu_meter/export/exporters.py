@@ -69,7 +69,7 @@ class Exporters:
             try:
                 port = options.port and options.port + rank_info.local_rank  # 0 stays 0: any free port
                 served = _Served(collector, self._exit_wait_seconds, self._is_discovery_only)
-                self.server = Server(served, options.host, port, problems)
+                self.server = Server(served, options.host, port, problems, rank_info.spare_ports)
             except OSError as error:
                 message = f"cannot listen on host={options.host!r} ({describe(error)}), so nothing is served."
                 problems.count(f"{message} Use one of this machine's addresses.", key="listening")

@@ -11,7 +11,7 @@ from mfu_meter.core.interface import InferringCore
 from mfu_meter.flops.models import tag_of
 from mfu_meter.torch_glue import events
 from mfu_meter.torch_glue.patches import patch
-from mfu_meter.torch_glue.private import is_compiling, never_compiled
+from mfu_meter.torch_glue.private import is_compiling, never_compiled, own_parameters
 
 
 class NewModels:
@@ -20,7 +20,9 @@ class NewModels:
     Only until then is `nn.Module.__call__` wrapped, so no steady call pays for it.
     """
 
-    def __init__(self, core: InferringCore, search: Callable[[], None]) -> None:
+    def __init__(
+        self, core: InferringCore, search: Callable[[], None], *, are_all_found: bool = False
+    ) -> None:
         self._core = core
         self._search = search
         self._newest = -1  # the tag of the last module that was new
@@ -36,13 +38,16 @@ class NewModels:
             return admits is not None and admits(model, rows, until)
 
         core.rollouts.before_generation = before_generation
-        self._arm()  # a model that is loaded from a pickle registers nothing
+        if not are_all_found:
+            self._arm()  # a model that is loaded from a pickle registers nothing
 
     @never_compiled
     def _registered(self, module: nn.Module, name: str, parameter: object) -> None:
         if is_compiling() or not self._core.is_open:
             return
         with self._core.problems.guard("finding models"):
+            if any(parameter is own for own in own_parameters(module)):  # as in `self.weight -= step`
+                return
             if (tag := tag_of(module)) > self._newest:
                 self._newest = tag
                 self._core.rollouts.look_for_transformers()
