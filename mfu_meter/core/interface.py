@@ -149,4 +149,10 @@ class InferringCore(Core, Protocol):
         It does so by itself at its first step, if it expects training or meters inference.
         """
 
+    def start_exporting(self) -> None:
+        """For a tentative core that will most likely have a run, so that its start-up can be watched."""
+
+    def give_up_port(self) -> None:
+        """A tentative core stops exporting until it is confirmed, since a worker may be the one that trains."""
+
     def skip_summary(self) -> None: ...

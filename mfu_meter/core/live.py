@@ -92,8 +92,18 @@ class LiveCore:
     def _open_ways_out(self) -> None:
         if self.options.run_dir:
             self._storage.open_folder(self.options.run_dir)
+        self.start_exporting()
+
+    def start_exporting(self) -> None:
         with self.problems.guard("starting the exporters"):
-            self._exporters = Exporters(self.options, self._run.rank_info, self.details, self.problems)
+            if self._exporters is None:
+                self._exporters = Exporters(self.options, self._run.rank_info, self.details, self.problems)
+
+    def give_up_port(self) -> None:
+        if self._is_tentative and (exporters := self._exporters):
+            self._exporters = None
+            exporters.stop_serving(linger=False)
+            finish_all(exporters.workers, _CLOSING_SECONDS)
 
     @property
     def is_open(self) -> bool:

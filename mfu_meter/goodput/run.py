@@ -64,7 +64,8 @@ class Run:
         return self._leader is not None
 
     def join_job(self) -> None:
-        self.rank_info = detect_rank()
+        if (info := detect_rank()).world_size > 1:
+            self.rank_info = info
 
     def is_of_another_program(self, ledger: Ledger) -> bool:
         own = self.rank_info.program

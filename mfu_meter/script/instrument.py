@@ -100,8 +100,13 @@ class Instrumenter:
     # Workers
 
     def _for_worker(self) -> Callable[[], Instrumenter]:
+        return functools.partial(_in_worker, self._options, time.time(), self._worker_starts())
+
+    def _worker_starts(self) -> workers.Witness:
+        if self._loop:
+            self._loop.worker_starts()
         self._witness = self._witness or workers.Witness()
-        return functools.partial(_in_worker, self._options, time.time(), self._witness)
+        return self._witness
 
     def _workers_have_meters(self) -> bool:
         return not self._is_worker and self._witness is not None and self._witness.was_told()
@@ -117,7 +122,7 @@ class Instrumenter:
         def fork() -> int:
             if not workers.is_starting_loader_worker():
                 with self._problems.guard("following a worker"):
-                    self._witness = self._witness or workers.Witness()
+                    self._worker_starts()
             pid = original()  # type: ignore[misc]
             if pid == 0:
                 with self._problems.guard("following a worker"):
@@ -194,6 +199,7 @@ class Instrumenter:
             self._workers_have_meters,
             self._models_found,
             is_worker=self._is_worker,
+            has_workers=self._witness is not None,
         )
         return self._loop
 

@@ -25,13 +25,14 @@ from mfu_meter.torch_glue.private import is_initialised
 # searches may take this long in all, and then this share of the run's time.
 _SEARCH_SECONDS = 20
 _SEARCH_SHARE = 0.005
-_MOST_RUNS_OF_TASKS = 100  # in one worker of a pool. More tasks than that are no folds, and share a run.
+_MOST_RUNS = 100  # in one process. More tasks or models than that are no folds, and share a run.
+_FEWEST_STEPS_OF_A_FOLD = 10  # a script that fits a model to each sample in a few steps is one run
 
 
 class PlainLoop:
     """It opens a core at the first optimizer or the first use of a model, until any other meter opens.
 
-    That core is tentative until it has steps. So it keeps no port or folder from the script's own meter, or from
+    That core is tentative until it has steps. So it keeps no folder from the script's own meter, and no port from
     the workers that do the training.
     """
 
@@ -44,6 +45,7 @@ class PlainLoop:
         when_found: Callable[[], None],
         *,
         is_worker: bool,
+        has_workers: bool,
     ) -> None:
         self.has_stood_down = open_cores.has_had_any
         self._options = options
@@ -52,6 +54,7 @@ class PlainLoop:
         self._workers_have_meters = workers_have_meters
         self._when_found = when_found
         self._is_worker = is_worker
+        self._is_alone = not (is_worker or has_workers)  # so no other process can need its port
         self._hooks: Hooks | None = None
         self._check: TrainingCheck | None = None  # if it was a model's use that opened the core
         self._awaiting = Cleanup()
@@ -60,6 +63,8 @@ class PlainLoop:
         self._runs = 0
 
     def found(self, optimizer: Optimizer) -> None:
+        if self._has_finished_a_fold():
+            self.end_run(failed=False)
         self._stop_awaiting()
         if self.has_stood_down:
             return
@@ -70,6 +75,7 @@ class PlainLoop:
             return
         self._has_new_optimizer = True
         hooks.finder.expect(optimizer)
+        self._export_start_up(hooks)
         hooked = [model for each in hooks.finder.trained.hooked if (model := each.model()) is not None]
         weights = _weight_ids(optimizer) - {id(weight) for model in hooked for weight in model.parameters()}
         if weights:
@@ -79,6 +85,12 @@ class PlainLoop:
         """For a script that may only infer."""
         if not self.has_stood_down and (hooks := self._open()):
             NewModels(hooks.core, partial(self._search, hooks))
+            self._export_start_up(hooks)
+
+    def worker_starts(self) -> None:
+        self._is_alone = False
+        if self._hooks is not None:
+            self._hooks.core.give_up_port()
 
     def await_use(self) -> None:
         """For models whose optimizer may never be made, or was made in another process."""
@@ -90,7 +102,7 @@ class PlainLoop:
         """A pool's task is a run, unless it only went on with an optimizer that the worker had."""
         has_optimizer = self._hooks and self._hooks.finder.trained.optimizers
         is_run = self._has_new_optimizer or (self._check and self._check.trains and not has_optimizer)
-        if is_run and self._runs < _MOST_RUNS_OF_TASKS:
+        if is_run and self._runs < _MOST_RUNS:
             self.end_run(failed=failed)
 
     def end_run(self, *, failed: bool) -> None:
@@ -107,6 +119,21 @@ class PlainLoop:
         self._stop_awaiting()
         self._close_quietly()
         return is_first and not self._runs
+
+    def _export_start_up(self, hooks: Hooks) -> None:
+        if self._is_alone:
+            hooks.core.start_exporting()
+
+    def _has_finished_a_fold(self) -> bool:
+        """Whether the script has trained its models and dropped them all. With any still there, it may go on."""
+        hooks = self._hooks
+        if hooks is None or hooks.finder.steps < _FEWEST_STEPS_OF_A_FOLD or self._runs >= _MOST_RUNS:
+            return False
+        began = time.time()
+        if hooks.core.models.are_alive and self._searched_seconds < _SEARCH_SECONDS / 2:
+            gc.collect()  # a model in a reference cycle is not dead until then
+        self._searched_seconds += time.time() - began
+        return not hooks.core.models.are_alive
 
     def _another_opens(self) -> None:
         if not self._is_opening:

@@ -127,3 +127,38 @@ def test_a_loop_with_no_optimizer_is_metered_from_its_first_step_and_is_unchange
     done = metered(BY_HAND)
     assert runs() == [(4, "finished"), (5, "finished"), (6, "finished")]
     assert done.stdout == run_python("train.py").stdout and "no step was found" not in done.stderr
+
+
+def test_folds_are_runs_and_the_clients_of_one_model_are_not():
+    text = """
+for steps in (11, 12):
+    train(steps)
+shared = layer()
+for _ in range(3):
+    train(10)
+"""
+    metered(text)
+    assert runs() == [(11, "finished"), (12, "finished"), (30, "finished")]
+
+
+def test_start_up_is_served_until_a_worker_may_need_the_port():
+    text = """
+import urllib.request
+def served():
+    try:
+        text = urllib.request.urlopen(f"http://127.0.0.1:{os.environ['MFU_METER_PORT']}/metrics").read().decode()
+    except OSError:
+        return print("nothing", flush=True)
+    print(next(line for line in text.splitlines() if line.startswith("mfu_meter_steps_total")).split()[-1], flush=True)
+
+model = layer()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+served()
+in_worker("fork", lambda: (train(2), served()))
+served()
+train(3, model, optimizer)
+served()
+"""
+    Path("train.py").write_text(SETUP + text)
+    done = run_python(*RUN, "train.py", env={"MFU_METER_PORT": str(free_port())})
+    assert done.stdout.split() == ["0.0", "2.0", "nothing", "3.0"]
