@@ -77,6 +77,9 @@ class Core(Protocol):
 
     def load_state_dict(self, data: object) -> None: ...
 
+    def start_over(self) -> None:
+        """Training goes back to where this core found it, so the steps so far are `lost`. It is no restart."""
+
     def close(self, failed: bool | None = None) -> None:
         """None leaves it to the core to judge how the run ended, from where the caller is."""
 

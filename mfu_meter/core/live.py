@@ -175,6 +175,10 @@ class LiveCore:
             if self._storage.load_state_dict(data):
                 self._resolve_resume()
 
+    def start_over(self) -> None:
+        with self.problems.guard("booking the steps so far as lost"):
+            self._storage.start_over()
+
     def _before_first_step(self) -> None:
         self._resolve_resume()
         self._measurement.before_first_step()

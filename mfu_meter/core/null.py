@@ -84,6 +84,9 @@ class NullCore:
     def load_state_dict(self, data: object) -> None:
         pass
 
+    def start_over(self) -> None:
+        pass
+
     def close(self, failed: bool | None = None) -> None:
         pass
 

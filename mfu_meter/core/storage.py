@@ -72,6 +72,10 @@ class Storage:
         self._run.load(state, self._measurement.log.read())
         return True
 
+    def start_over(self) -> None:
+        self._wait_for_device()
+        self._run.start_over(self._measurement.log.read())
+
     def checkpoint_saved(self) -> None:
         with self._problems.guard("noting a checkpoint"):
             self._run.checkpoint_saved(self._measurement.log.read())

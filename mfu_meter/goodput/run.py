@@ -88,6 +88,12 @@ class Run:
                     (state.totals if is_own else self.past.totals).kept, self._own(reading).kept
                 )
 
+    def start_over(self, reading: Reading) -> None:
+        """Training is back where this process began it."""
+        with self._lock:
+            if reading.sums.calls:
+                self._rollback = _Rollback(self.past.totals.kept, self._own(reading).kept)
+
     def totals(self, reading: Reading) -> Totals:
         own, rollback = self._own(reading), self._rollback
         totals = self.past.totals.then(own)
