@@ -7,6 +7,7 @@ from torch import nn
 
 VOCABULARY, WIDTH, HIDDEN, LAYERS, HEADS = 96, 32, 48, 2, 2
 EXPERTS, CHOSEN = 4, 2
+RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
 
 
 def decoder(family="Llama", **settings):
@@ -26,6 +27,12 @@ def decoder(family="Llama", **settings):
     }
     config = getattr(transformers, f"{family}Config")(**{**sizes, **settings})
     return getattr(transformers, f"{family}ForCausalLM")(config).eval()
+
+
+def static_cache(model, rows, length, kind="StaticCache"):
+    """Older releases make its tensors at once, and so must be told the rows."""
+    sizes = {"max_cache_len": length, **({"max_batch_size": rows} if RELEASE < (4, 56) else {})}
+    return getattr(transformers, kind)(config=model.config, **sizes)
 
 
 def ids(rows, length):

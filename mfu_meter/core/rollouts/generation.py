@@ -29,6 +29,9 @@ from mfu_meter.torch_glue.private import is_compiling, never_compiled
 Finish = Callable[[Any], None]  # is given what the wrapped method has returned
 _DOING = "following generate()"
 _GUIDED = "with guidance_scale, generate() makes a second pass for each token, whose length is not seen."
+_HIDDEN_WINDOW = (
+    "generate() went past flash attention's sliding window, which caches show only from transformers 4.56 on."
+)
 _STRIDE_SECONDS = 0.25  # after which one ends, so that the figures keep up with a slow model
 
 
@@ -96,9 +99,9 @@ class Generations:
         until.add(setattr, self._loop, "unhooked_thread", None)
         self._loop.unhooked_thread = get_ident()
         until.add(self._calls.drop_to, len(self._calls.levels))
-        decoding = self._open = _Decoding(began, takes_drafts="assistant_model" in kwargs)
+        decoding = self._open = _Decoding(began, takes_drafts=private.takes_drafts(kwargs))
         self._follow(until, decoding, model, is_draft=False)
-        return partial(self._finish, decoding, prompts, kwargs)
+        return partial(self._finish, decoding, model, prompts, kwargs)
 
     def _follow(self, until: Cleanup, decoding: _Decoding, model: nn.Module, *, is_draft: bool) -> None:
         name, thread, is_open = _name_of(model), get_ident(), True
@@ -164,12 +167,15 @@ class Generations:
         decoding.keys_growth = list(map(sub, keys, keys_before))
         return None if any(left for _, left in grown) else tuple(each for each, _ in grown)
 
-    def _finish(self, decoding: _Decoding, prompts: Size, kwargs: Any, result: Any) -> None:
+    def _finish(self, decoding: _Decoding, model: nn.Module, prompts: Size, kwargs: Any, result: Any) -> None:
         if decoding.kind is None or self._loop.thread is None:
             return
         calls, sequences = self._calls, private.sequences_in(result)
         if self._loop.phase is CALL and (counter := calls.levels[-1].counter) is not None:
             counter.paused = True
+        length = sequences.shape[1] - prompts[1] + private.prompt_length(prompts, kwargs)
+        if private.has_passed_hidden_window(model, length):
+            calls.doubt_if_work(_HIDDEN_WINDOW)
         self.generated.add(sequences[:, prompts[1] :], private.endings(kwargs), calls.account, decoding.kind)
         calls.end_call()
         # The rest of a training step may depend on their length.
@@ -280,6 +286,9 @@ def _patch_generate(until: Cleanup) -> None:
     owner = private.generating_class()
     for name in private.DECODING_LOOPS:
         patch(until, owner, name, _following(Generations.decode))
+    for name in private.OLD_DECODING_LOOPS:
+        if hasattr(owner, name):
+            patch(until, owner, name, _following(Generations.decode))
     for name in (*private.TEXT_ENCODERS, private.IMAGE_ENCODER):
         if hasattr(owner, name):
             patch(

@@ -15,6 +15,13 @@ from mfu_meter.core.rollouts.generated import Endings
 MODULE = "transformers.generation.utils"
 # Each is given the model and the prompts' ids, and decodes until all sequences have ended.
 DECODING_LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
+# Likewise, in releases before 4.57, each of which has some of them.
+OLD_DECODING_LOOPS = (
+    "_contrastive_search",
+    "_dola_decoding",
+    "_group_beam_search",
+    "_constrained_beam_search",
+)
 # These run an encoder before that. A release has only some of them.
 TEXT_ENCODERS = (
     "_prepare_text_encoder_decoder_kwargs_for_generation",
@@ -47,6 +54,10 @@ def prompt_length(ids_shape: Size, keywords: Mapping[str, Any]) -> int:
     return ids_shape[1] if embeddings is None else int(embeddings.shape[1])
 
 
+def takes_drafts(keywords: Mapping[str, Any]) -> bool:
+    return "assistant_model" in keywords or "candidate_generator" in keywords  # the latter before 4.57
+
+
 def is_guided(keywords: Mapping[str, Any]) -> bool:
     return keywords["generation_config"].guidance_scale not in (None, 1)
 
@@ -57,6 +68,16 @@ def endings(keywords: Mapping[str, Any]) -> Endings:
     may_stop = any(type(each).__name__ not in _USUAL_CRITERIA for each in keywords["stopping_criteria"])
     end_tokens = list(ends) if isinstance(ends, list | tuple | Tensor) and _has_items(ends) else [ends]
     return Endings([each for each in end_tokens if each is not None], padding if may_stop else None)
+
+
+def has_passed_hidden_window(model: Any, length: int) -> bool:
+    """Before 4.56, flash attention keeps to a window that the cache's lengths do not show."""
+    config = getattr(model, "config", None)
+    if not str(getattr(config, "_attn_implementation", "")).startswith("flash"):
+        return False
+    window = getattr(getattr(config, "text_config", config), "sliding_window", None)
+    has_sliding_layers = hasattr(sys.modules.get("transformers.cache_utils"), "DynamicSlidingWindowLayer")
+    return isinstance(window, int) and length > window and not has_sliding_layers
 
 
 def sequences_in(result: Any) -> Any:

@@ -19,12 +19,14 @@ from tests.support.language import (
     HEADS,
     HIDDEN,
     LAYERS,
+    RELEASE,
     VOCABULARY,
     WIDTH,
     decoder,
     generation_flops,
     ids,
     pass_flops,
+    static_cache,
     train_flops,
 )
 
@@ -48,14 +50,19 @@ def infer(model, **options):
 
 
 def in_window(length, queries):
-    return length if queries > 1 else min(length, WINDOW)
+    """Before 4.56, the usual cache keeps every key, and only the mask has the window."""
+    return length if queries > 1 or RELEASE < (4, 56) else min(length, WINDOW)
 
 
 def in_mixed_layers(length, queries):
     return in_window(length, queries), length
 
 
-MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+MIXED = {
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "cache_implementation": None,  # which was "hybrid" in older releases
+}
 ROUTED = {"num_local_experts": EXPERTS, "num_experts_per_tok": CHOSEN}
 
 
@@ -65,7 +72,12 @@ ROUTED = {"num_local_experts": EXPERTS, "num_experts_per_tok": CHOSEN}
         ("Llama", {}, {}),
         ("Llama", {"attn_implementation": "eager"}, {}),
         ("Mistral", {"sliding_window": WINDOW}, {"keys": in_window}),
-        ("Gemma2", MIXED, {"keys": in_mixed_layers}),
+        pytest.param(
+            "Gemma2",
+            MIXED,
+            {"keys": in_mixed_layers},
+            marks=pytest.mark.skipif(RELEASE < (4, 53), reason="it needs a hybrid cache"),
+        ),
         ("Mixtral", ROUTED, {"experts": True}),
         ("Mixtral", {**ROUTED, "experts_implementation": "grouped_mm"}, {"experts": True}),
     ],
@@ -102,12 +114,65 @@ def test_a_static_cache_costs_its_whole_length():
     expected = 0
     with infer(model := decoder()) as meter:
         for rows, prompt, new in jobs():
-            cache = transformers.StaticCache(model.config, max_cache_len=64 + new)
+            cache = static_cache(model, rows, 64 + new)
             mask = torch.ones(rows, prompt, dtype=torch.long)
             mask[0, 0] = 0
             model.generate(ids(rows, prompt), attention_mask=mask, max_new_tokens=new, past_key_values=cache)
             expected += sum(generation_flops(rows, prompt, new, lambda length, queries, new=new: 64 + new))
     assert meter.snapshot().model_flops == close(expected) and meter.snapshot().flops_exact
+
+
+def test_a_hybrid_cache_costs_its_whole_length_and_its_window():
+    def keys(length, queries):
+        return max(queries, WINDOW), 64
+
+    kind = "StaticCache" if RELEASE >= (4, 56) else "HybridCache"
+    with infer(model := decoder("Gemma2", **MIXED)) as meter:
+        for rows, prompt, new in jobs():
+            model.generate(
+                ids(rows, prompt), max_new_tokens=new, past_key_values=static_cache(model, rows, 64, kind)
+            )
+    expected = sum(sum(generation_flops(*job, keys)) for job in jobs())
+    assert meter.snapshot().model_flops == close(expected) and meter.snapshot().flops_exact
+
+
+@pytest.mark.skipif(RELEASE >= (4, 53), reason="this release has no SinkCache")
+def test_a_sink_cache_stops_growing():
+    with infer(model := decoder()) as meter:
+        model.generate(ids(2, 9), max_new_tokens=60, past_key_values=transformers.SinkCache(30, 2))
+    expected = sum(generation_flops(2, 9, 60, lambda length, queries: min(length, 30)))
+    assert meter.snapshot().model_flops == close(expected) and meter.snapshot().flops_exact
+
+
+@pytest.mark.skipif(RELEASE >= (4, 56), reason="this release does not have them all")
+@pytest.mark.parametrize(
+    ("search", "rows", "heads"),
+    [
+        ({"num_beams": 4, "num_beam_groups": 2, "diversity_penalty": 1.0}, 4, 0),
+        ({"num_beams": 2, "force_words_ids": [[5]]}, 2, 0),
+        ({"dola_layers": [1]}, 1, 1),  # which puts that layer's output through the head too
+    ],
+)
+def test_the_other_searches_of_version_4(search, rows, heads):
+    with infer(model := decoder()) as meter:
+        model.generate(ids(1, 6), max_new_tokens=20, **search)
+    shot = meter.snapshot()
+    assert shot.model_flops == close(sum(generation_flops(rows, 6, 20, logits=1 + heads)))
+    assert (shot.steps, shot.generated_tokens, shot.flops_exact) == (1, 20, True)
+
+
+@pytest.mark.parametrize("new", [WINDOW - 6, WINDOW])
+def test_a_window_that_only_flash_attention_knows_of_is_owned_up_to(monkeypatch, new):
+    """Torch's attention stands in for the kernel, which needs a GPU."""
+    model, attention = (
+        decoder("Mistral", sliding_window=WINDOW),
+        transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS,
+    )
+    monkeypatch.setitem(attention, "flash_stand_in", attention["sdpa"])
+    model.config._attn_implementation_internal = "flash_stand_in"
+    with infer(model) as meter:
+        model.generate(ids(1, 6), max_new_tokens=new)
+    assert meter.snapshot().flops_exact == (6 + new <= WINDOW or RELEASE >= (4, 56))
 
 
 def test_each_beam_is_a_row_and_only_what_is_returned_was_generated():
@@ -161,8 +226,10 @@ def test_without_a_cache_each_pass_is_a_forward():
 
 
 def test_a_prompt_in_chunks_is_all_prefill():
-    with infer(model := decoder()) as meter:
-        model.generate(ids(1, 24), max_new_tokens=3, prefill_chunk_size=8)
+    (model := decoder()).get_compiled_call = lambda config: model  # version 4 would compile them
+    with infer(model) as meter:
+        # It also leaves the prompt's last token to the first pass of decoding.
+        model.generate(ids(1, 24 + (RELEASE < (5, 0))), max_new_tokens=3, prefill_chunk_size=8)
     prefill = meter.snapshot().by_kind["prefill"]
     assert (prefill.calls, prefill.tokens) == (3, 24)
     assert prefill.model_flops == close(sum(pass_flops(1, 8, keys) for keys in (8, 16, 24)))
@@ -183,6 +250,7 @@ def test_a_draft_models_passes_count_and_its_tokens_do_not():
             model.generate(ids(1, prompt), max_new_tokens=20, assistant_model=draft)
     shot = meter.snapshot()
     assert shot.model_flops == close(sum(expected)) and (shot.steps, shot.generated_tokens) == (3, 60)
+    assert shot.by_kind["prefill"].calls == 3 * 2  # of each model
 
 
 @pytest.mark.parametrize("by_generate", [True, False])
@@ -193,7 +261,7 @@ def test_a_compiled_decode_step_is_exact_and_compiles_no_more(by_generate):
         config = transformers.CompileConfig(backend=lambda *graph: backend(*graph), mode=None, fullgraph=True)
         config._compile_all_devices = True
         if not by_generate:
-            model.forward, config = torch.compile(model.forward, backend=backend, fullgraph=True), None
+            model.forward = torch.compile(model.forward, backend=backend, fullgraph=True)
         with infer(model, enabled=is_metered) as meter:
             mask = torch.tensor([[0, 1, 1, 1, 1, 1], [1] * 6])
             outputs = [
@@ -201,8 +269,8 @@ def test_a_compiled_decode_step_is_exact_and_compiles_no_more(by_generate):
                     ids(2, 6),
                     attention_mask=mask,
                     max_new_tokens=new,
-                    past_key_values=transformers.StaticCache(model.config, max_cache_len=32),
-                    compile_config=config,
+                    past_key_values=static_cache(model, 2, 32),
+                    **({"compile_config": config} if by_generate else {}),
                 ).tolist()
                 for new in (20, 7, 13)
             ]
@@ -348,13 +416,14 @@ def test_a_second_thread_that_begins_just_before_the_first_pass_is_left_alone(wa
         modes.append(torch._C._len_torch_dispatch_stack())
 
     def prefill_after_another_request(*args, **kwargs):
-        del model._prefill
+        delattr(model, first)
         (thread := threading.Thread(target=generate)).start()
         thread.join()
-        return model._prefill(*args, **kwargs)
+        return getattr(model, first)(*args, **kwargs)
 
     model, modes = decoder(), []
-    model._prefill = prefill_after_another_request
+    first = "_prefill" if hasattr(model, "_prefill") else "_get_initial_cache_position"
+    setattr(model, first, prefill_after_another_request)
     with way(model) as meter:
         generate()
     (warning,) = warnings()
