@@ -33,11 +33,12 @@ class MFUTrainerCallback(TrainerCallback):
 
     The training logs get `mfu`, `tflops_per_second`, `tokens_per_second` and `goodput`. Its state goes
     into checkpoints, so goodput covers `resume_from_checkpoint`. With `no_grad="work"` it also meters each
-    `Trainer.predict`.
+    `Trainer.predict`. The failed tries of `auto_find_batch_size` are lost work of the same run.
     """
 
     # A live one only during a `train` or a metered `predict`, and never in a pickle.
     _train_core: Core = NullCore()
+    _search: object = None  # the call of `train` which that core meters, if it has `auto_find_batch_size`
 
     def __init__(self, **options: Unpack[Keywords]) -> None:
         self._options = read_options(options)
@@ -46,13 +47,20 @@ class MFUTrainerCallback(TrainerCallback):
         self._await_predictions()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._close(failed=True)  # `auto_find_batch_size` starts over after an error
+        search = huggingface_loop.batch_size_search(args)
+        if search is not None and search is self._search:
+            with self._train_core.problems.guard("following auto_find_batch_size"):
+                huggingface_loop.begin_next_try(
+                    self._train_core, huggingface_loop.calling_instance_of(Trainer)
+                )
+            return
+        self._close(failed=True)  # an earlier `train` may have raised where that could not be seen
         core = self._train_core = open_core(
             [], self._options, created_at=self._birth.pop(), late_folder=run_folder_in(args.output_dir)
         )
         if not core.is_open:
             return
-        self.meter = Meter._of(core)
+        self.meter, self._search = Meter._of(core), search
         with core.problems.guard("hooking into the Trainer"):
             huggingface_loop.wrap_trainer(core, huggingface_loop.calling_instance_of(Trainer), self._close)
         if state.global_step:
@@ -63,7 +71,7 @@ class MFUTrainerCallback(TrainerCallback):
         self._close(failed=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_train_core"}
+        return {name: value for name, value in vars(self).items() if name not in ("_train_core", "_search")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -102,7 +110,7 @@ class MFUTrainerCallback(TrainerCallback):
         return result
 
     def _close(self, *, failed: bool) -> None:
-        core, self._train_core = self._train_core, NullCore()
+        core, self._train_core, self._search = self._train_core, NullCore(), None
         core.close(failed=failed)
 
 

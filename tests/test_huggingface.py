@@ -1,10 +1,16 @@
 """`MFUTrainerCallback` in a real Trainer, on a fake clock. A pass takes 1 s."""
 
+import json
+import pickle
+import weakref
+
 import pytest
 import torch
+from accelerate import Accelerator
 from pytest import approx
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from mfu_meter.adapters import huggingface_loop
 from mfu_meter.huggingface import MFUTrainerCallback
 from tests.support.lin import layer
 
@@ -141,18 +147,151 @@ def test_other_callbacks_are_no_part_of_the_step_in_any_order(clock, callback, o
     assert (callback.meter.snapshot().mfu, callback.meter.snapshot().compute_mfu) == approx((0.05, 0.1))
 
 
-@pytest.mark.skipif(not hasattr(Trainer, "_run_epoch"), reason="this Trainer has no method around its steps")
-def test_an_error_outside_the_training_step_closes_the_meter(callback):
-    class OutOfMemory(TrainerCallback):
-        def on_pre_optimizer_step(self, *args, **kwargs):
-            raise MemoryError
+def out_of_memory(*args, **kwargs):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
 
-    with pytest.raises(MemoryError):
-        train([callback, OutOfMemory()], Model())
-    assert (
+
+def is_closed_as_failed(callback):
+    return (
         "failed after" in " ".join(callback.meter.report().split())
-        and torch._C._len_torch_dispatch_stack() == 0
+        and not torch._C._len_torch_dispatch_stack()
     )
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (TrainerCallback, "on_pre_optimizer_step"),
+        (Accelerator, "clip_grad_norm_"),
+        (torch.optim.SGD, "step"),
+        (torch.nn.utils.rnn, "pad_sequence"),
+        (Trainer, "prediction_step"),
+        (Trainer, "save_model"),
+    ],
+)
+def test_an_error_outside_the_training_step_closes_the_meter(callback, monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: out_of_memory())
+    with pytest.raises(torch.OutOfMemoryError):
+        train(
+            [callback],
+            Model(),
+            optim="sgd",
+            max_grad_norm=1,
+            max_steps=1,
+            eval_strategy="epoch",
+            save_strategy="epoch",
+        )
+    assert is_closed_as_failed(callback)
+
+
+def test_an_error_that_a_callback_catches_leaves_the_meter_open(callback):
+    class Catching(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            with pytest.raises(TypeError):
+                huggingface_loop.calling_instance_of(Trainer).get_batch_samples()
+
+    train([callback, Catching()], Model())
+    assert callback.meter.snapshot().steps == 12 and not is_closed_as_failed(callback)
+
+
+class Hungry(Model):
+    """It runs out of memory above so many rows, once it has taken some steps with them."""
+
+    def __init__(self, sleep, most_rows, after_steps=0):
+        super().__init__(sleep)
+        self.most_rows, self.after_steps, self.rows = most_rows, after_steps, []
+
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        if len(input_ids) > self.most_rows and self.rows.count(len(input_ids)) == self.after_steps:
+            out_of_memory()
+        self.rows.append(len(input_ids))
+        return super().forward(input_ids)
+
+
+# Accelerate halves a batch, or in newer releases takes a tenth off. Both go from 2 rows to 1.
+SEARCH = {"auto_find_batch_size": True, "max_steps": 8, "per_device_train_batch_size": 2}
+
+
+def phases(callback):
+    return [callback.meter.snapshot().seconds[phase] for phase in ("startup", "step", "lost", "downtime")]
+
+
+@pytest.mark.parametrize("run", [None, "named"])
+@pytest.mark.parametrize(("after_steps", "seconds"), [(0, [1, 7, 0, 0]), (4, [1, 8, 3, 0])])
+def test_auto_find_batch_size_is_one_run(clock, tmp_path, warnings, capfd, run, after_steps, seconds):
+    callback = MFUTrainerCallback(run=run, peak_flops=1e9, summary=True)
+    train([callback], Hungry(clock.sleep, 1, after_steps), **SEARCH)
+    snapshot = callback.meter.snapshot()
+    assert (phases(callback), snapshot.restarts, warnings()) == (seconds, 0, [])
+    assert snapshot.goodput == approx(seconds[1] / (8 + after_steps))
+    assert (snapshot.model_flops, snapshot.flops_exact) == ((2 * after_steps + 8) * 16 * PER_TOKEN, True)
+    assert [json.loads(path.read_text())["finished"] for path in tmp_path.rglob("ledger.json*")] == [True]
+    assert "failed" not in "".join(capfd.readouterr())
+
+
+def test_every_failed_try_is_lost(clock, callback):
+    train([callback], model := Hungry(clock.sleep, 1, 2), **{**SEARCH, "per_device_train_batch_size": 4})
+    assert model.rows in ([4, 4, 2, 2, *[1] * 8], [4, 4, 3, 3, 2, 2, *[1] * 8])
+    assert phases(callback) == [1, 8, len(model.rows) - 8 - 1, 0]
+
+
+def test_a_try_that_fails_where_no_wrapper_sees_it_is_lost_too(clock, callback):
+    class FailsOnce(TrainerCallback):
+        def on_train_begin(self, args, state, *rest, **kwargs):
+            if state.train_batch_size == 2:
+                monkeypatch.setattr(
+                    torch, "isinf", lambda loss: out_of_memory() if len(model.rows) == 4 else False
+                )
+            else:
+                monkeypatch.undo()
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        train([callback, FailsOnce()], model := Hungry(clock.sleep, 2), **SEARCH)
+    # The step that failed is `other`.
+    assert (phases(callback), callback.meter.snapshot().seconds["other"]) == ([1, 8, 2, 0], 1)
+
+
+def test_a_search_after_a_resume_keeps_the_checkpoints_steps(clock, callback):
+    saving = {**SEARCH, "save_strategy": "steps", "save_steps": 3}
+    train([callback], Model(clock.sleep), **{**saving, "max_steps": 3})
+    train([resumed := MFUTrainerCallback()], Hungry(clock.sleep, 1, 4), resume=True, **saving)
+    assert (phases(resumed), resumed.meter.snapshot().restarts) == ([2, 2 + 5, 3, 0], 1)
+
+
+@pytest.mark.parametrize("error", [out_of_memory, lambda seconds: 1 / 0])
+def test_a_search_that_gives_up_is_a_failed_run(callback, error):
+    with pytest.raises((RuntimeError, ZeroDivisionError)):
+        train([callback], Model(error), **SEARCH)
+    assert is_closed_as_failed(callback)
+
+
+def test_each_search_is_a_run_of_its_own_and_pickles_meanwhile(clock, callback):
+    class Pickling(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            pickle.dumps(callback)
+
+    trainer, _ = train([callback, Pickling()], Hungry(clock.sleep, 1, 4), **SEARCH)
+    first = callback.meter
+    trainer.train()
+    assert callback.meter is not first and phases(callback) == [1, 7, 0, 0]
+
+
+def test_a_search_trains_as_without_the_meter_and_frees_a_failed_try():
+    def weights(enabled):
+        def keep(module, args, output):
+            alive.append(sum(each() is not None for each in outputs))
+            outputs.append(weakref.ref(output))
+            if len(output) == 2:
+                out_of_memory()
+
+        torch.manual_seed(0)
+        model, outputs, alive = Model(), [], []
+        model.layer.register_forward_hook(keep)
+        train([MFUTrainerCallback(enabled=enabled)], model, **SEARCH)
+        assert alive[:2] == [0, 0]
+        return model.layer.weight
+
+    assert torch.equal(weights(True), weights(False))
 
 
 def test_a_method_that_has_moved_costs_only_its_own_figures(clock, monkeypatch, warnings):

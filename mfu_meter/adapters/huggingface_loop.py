@@ -4,7 +4,7 @@ The Trainer's own methods are wrapped, because no hook is given the batch, and n
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -19,18 +19,30 @@ from mfu_meter.torch_glue.patches import Wrap, patch
 
 # In `trainer_state.json`. Under the callback's class name, a resume could swap the user's callback for a new one.
 _STATE_KEY = "mfu_meter"
+_PARTS_OF_AN_EPOCH = ("get_batch_samples", "training_step", "_maybe_log_save_evaluate")
 
 
 def calling_instance_of(trainer_class: type) -> Any:
     """No hook is given the Trainer, so it is found on the stack."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame in _callers():
         if "self" in frame.f_code.co_varnames and isinstance(
             found := frame.f_locals.get("self"), trainer_class
         ):
             return found
-        frame = frame.f_back
     raise LookupError("the callback was not called by a transformers.Trainer")
+
+
+def batch_size_search(args: Any) -> FrameType | None:
+    """The running call of `train`, if it has `auto_find_batch_size`. All its tries have that in common."""
+    calls = (frame for frame in _callers() if frame.f_code.co_name == "train")
+    return next(calls, None) if getattr(args, "auto_find_batch_size", False) else None
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def saved_state(trainer_state: Any) -> object:
@@ -39,7 +51,7 @@ def saved_state(trainer_state: Any) -> object:
 
 
 def wrap_trainer(core: Core, trainer: Any, close: Callable[..., None]) -> None:
-    """Until the core closes. `close(failed=...)` is called if training raises, which no hook tells of."""
+    """Until the core closes. `close(failed=...)` is called if `train` will raise, which no hook tells of."""
 
     def beginning(original: Callable[..., Any]) -> Callable[..., Any]:
         def training_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -54,16 +66,6 @@ def wrap_trainer(core: Core, trainer: Any, close: Callable[..., None]) -> None:
             return original(*args, **kwargs)
 
         return on_step_end
-
-    def closing_on_error(original: Callable[..., Any]) -> Callable[..., Any]:
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return original(*args, **kwargs)
-            except BaseException as error:
-                close(failed=is_failure(error))
-                raise
-
-        return guarded
 
     def saving(original: Callable[..., Any]) -> Callable[..., Any]:
         def save(*args: Any, **kwargs: Any) -> Any:
@@ -92,8 +94,7 @@ def wrap_trainer(core: Core, trainer: Any, close: Callable[..., None]) -> None:
         (trainer, "predict", in_phase(core, EVAL)),
         (trainer, "log", logging),
         (trainer, "_save_checkpoint", saving),
-        # `train` has begun already. Early releases of version 5 have no method for an epoch.
-        (trainer, "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step", closing_on_error),
+        *_watching_for_errors(core, trainer, close),
     ]
     for owner, name, wrap in wraps:
         with core.problems.guard(f"wrapping the Trainer's {name}"):
@@ -108,6 +109,64 @@ def wrap_prediction(core: Core, trainer: Any) -> None:
     with core.problems.guard("wrapping the Trainer's prediction_step"):
         patch(core.closing, trainer, "prediction_step", as_step(core, position=1, name="inputs"))
     time_fetches(core)
+
+
+def begin_next_try(core: Core, trainer: Any) -> None:
+    """`auto_find_batch_size` has gone back to the first step, or to the checkpoint that it resumed."""
+    _end_try(core)  # in case the error came from where it could not be seen
+    core.models.add(trainer.model_wrapped)
+
+
+def _end_try(core: Core) -> None:
+    core.abandon_step()
+    core.start_over()
+
+
+def _will_try_again(trainer: Any, error: BaseException) -> bool:
+    if not trainer.args.auto_find_batch_size or trainer._train_batch_size <= 1:
+        return False
+    return bool(sys.modules["accelerate.utils.memory"].should_reduce_batch_size(error))
+
+
+def _watching_for_errors(core: Core, trainer: Any, close: Callable[..., None]) -> list[tuple[Any, str, Wrap]]:
+    """`train` has begun already, so what it calls is wrapped instead."""
+    is_inside = False  # one of those, which may still catch the error of another
+
+    def watching(original: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            nonlocal is_inside
+            if is_inside:
+                return original(*args, **kwargs)
+            try:
+                is_inside = True
+                return original(*args, **kwargs)
+            except BaseException as error:
+                goes_on = False
+                with core.problems.guard("following auto_find_batch_size"):
+                    goes_on = _will_try_again(trainer, error)
+                _end_try(core) if goes_on else close(failed=is_failure(error))
+                raise
+            finally:
+                is_inside = False
+
+        return watched
+
+    def watching_updates(original: Callable[..., Any]) -> Callable[..., Any]:
+        watched = watching(original)
+        return lambda optimizer, *args, **kwargs: (watched if optimizer is trainer.optimizer else original)(
+            optimizer, *args, **kwargs
+        )
+
+    if hasattr(trainer, "_run_epoch"):
+        return [(trainer, "_run_epoch", watching)]
+    # Version 4 and early releases of 5 have no method for an epoch.
+    return [
+        *((trainer, name, watching) for name in _PARTS_OF_AN_EPOCH),
+        (trainer.callback_handler, "call_event", watching),
+        (trainer.accelerator, "clip_grad_norm_", watching),
+        # On its class, because an optimizer's attributes go into its copies and pickles.
+        (type(trainer.optimizer), "step", watching_updates),
+    ]
 
 
 def _around_rollouts(core: Core, trainer: Any) -> list[tuple[Any, str, Wrap]]:
