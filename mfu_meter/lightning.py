@@ -27,6 +27,8 @@ else:
             from pytorch_lightning import Callback
         except ModuleNotFoundError:
             raise ModuleNotFoundError("MFUCallback needs Lightning: pip install lightning") from None
+    if other := lightning_private.other_callback_class(Callback):
+        Callback = type("Callback", (Callback, other), {})
 
 _BAR_SECONDS = 0.5  # between updates of the progress bar's MFU, which is as fast as anyone can read it
 _EAGER_BAR_STEPS = 10  # until the first MFU is known, the bar is offered one after each of these steps
@@ -44,6 +46,7 @@ class MFUCallback(Callback):
     _stage = "fit"  # of that core
     _batches_to_log = 0  # before Lightning can next be due to log
     _steps_are_wrapped = True  # otherwise the batch hooks begin and end them
+    _state_before_steps: dict[str, Any] | None = None  # which a `BatchSizeFinder` or the like goes back to
 
     def __init__(self, **options: Unpack[Keywords]) -> None:
         self._options = read_options(options)
@@ -68,6 +71,10 @@ class MFUCallback(Callback):
         if stage != "fit" and not is_prediction:
             return
         self._close(failed=True)
+        if lightning_private.is_tuning(
+            trainer
+        ):  # its steps are undone, and its time is the first fit's startup
+            return
         self._stage = "predict" if is_prediction else "fit"
         created_at = self._birth.pop()
         wants_folder = not (is_prediction or getattr(trainer, "fast_dev_run", False) or trainer.barebones)
@@ -84,6 +91,7 @@ class MFUCallback(Callback):
             wrap_prediction(core, trainer)
             return
         self._bar_due, self._eager_bar_steps = 0.0, _EAGER_BAR_STEPS
+        self._state_before_steps = None
         core.expect_training()
         self._steps_are_wrapped = wrap_loops(core, trainer)
         if self._state:
@@ -134,11 +142,17 @@ class MFUCallback(Callback):
             self._close(failed=False)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state or self.meter.state_dict()
+        state = self._state or self.meter.state_dict()
+        if self._fit_core.is_open and not self._fit_core.loop.steps_begun:
+            self._state_before_steps = state
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = state_dict if isinstance(self._fit_core, NullCore) else {}
-        self._fit_core.load_state_dict(state_dict)
+        if self._fit_core.is_open and state_dict == self._state_before_steps:
+            self._fit_core.start_over()  # that state is from before the core knew which run it continues
+        else:
+            self._fit_core.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_fit_core"}

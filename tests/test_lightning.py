@@ -7,8 +7,9 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from pytest import approx
 
@@ -109,9 +110,8 @@ def test_a_resume_restores_the_run_and_finds_its_ledger(clock, callback, tmp_pat
         trainer(callback, saver, enable_checkpointing=True).fit(Crashing(clock.sleep), batches(10))
     clock.sleep(100)
     resumed = MFUCallback()
-    trainer(resumed, max_steps=8).fit(
-        Lit(clock.sleep), batches(10), ckpt_path=tmp_path / "at-step=5.ckpt", weights_only=True
-    )
+    torch.load(path := tmp_path / "at-step=5.ckpt", weights_only=True)  # as newer releases can be told to
+    trainer(resumed, max_steps=8).fit(Lit(clock.sleep), batches(10), ckpt_path=path)
     snapshot = resumed.meter.snapshot()
     assert (snapshot.run, snapshot.restarts) == (callback.meter.snapshot().run, 1)
     assert [snapshot.seconds[phase] for phase in ("step", "lost", "downtime")] == approx([4 + 2, 2, 100])
@@ -148,6 +148,66 @@ def test_each_fit_has_its_own_meter_and_nothing_stays_patched(clock):
     assert (first.snapshot().steps, callback.meter.snapshot().steps) == (3, 5)
     assert callback.meter.snapshot().wall_seconds == 5
     assert originals == (CombinedLoader.__next__, lightning.Trainer.save_checkpoint)
+
+
+class Tunable(Lit):
+    """It runs out of memory above 8 rows."""
+
+    batch_size, lr = 8, 0.001
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.ones(128, 64), batch_size=self.batch_size)
+
+    def val_dataloader(self):
+        return []
+
+    def training_step(self, batch):
+        if len(batch) > 8:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+        return self.loss(batch)
+
+
+def times(callback, *phases):
+    return [callback.meter.snapshot().seconds[phase] for phase in phases]
+
+
+@pytest.mark.parametrize(
+    ("search", "seconds"),
+    [
+        (lambda tuner, module: tuner.scale_batch_size(module), 3 * 3),  # three steps each of 2, 4 and 8 rows
+        (lambda tuner, module: tuner.lr_find(module, num_training=6, early_stop_threshold=None), 6),
+    ],
+)
+def test_a_tuners_search_is_the_startup_of_the_fit_after_it(
+    clock, callback, tmp_path, warnings, search, seconds
+):
+    fitter, module = trainer(callback, max_steps=5), Tunable(clock.sleep)
+    search(Tuner(fitter), module)
+    fitter.fit(module)
+    assert times(callback, "startup", "step", "lost") == [seconds + 1, 4, 0]
+    assert counts(callback) == (5, 5, 40, 5 * LIN) and callback.meter.snapshot().restarts == 0
+    assert (len(list(tmp_path.glob("mfu_runs/*"))), warnings()) == (1, [])
+
+
+@pytest.mark.parametrize("crashes_first", [False, True])
+@pytest.mark.parametrize(
+    ("finder", "steps"),
+    [
+        (BatchSizeFinder, 3 * 3),
+        (lambda: LearningRateFinder(num_training_steps=6, early_stop_threshold=None), 6),
+    ],
+)
+def test_the_steps_of_a_search_inside_a_fit_are_lost(clock, finder, steps, crashes_first):
+    class Crashing(lightning.Callback):
+        def on_train_epoch_end(self, *args):
+            raise OSError("pre-empted")
+
+    if crashes_first:  # after 1 s of startup and 3 s of steps
+        with pytest.raises(OSError, match="pre-empted"):
+            trainer(MFUCallback(run="named"), Crashing()).fit(Lit(clock.sleep), batches(4))
+    trainer(callback := MFUCallback(run="named"), finder(), max_steps=5).fit(Tunable(clock.sleep))
+    assert times(callback, "startup", "step", "lost") == [1 + crashes_first, 5, steps - 1 + 3 * crashes_first]
+    assert callback.meter.snapshot().restarts == crashes_first
 
 
 def test_an_exception_in_a_counted_step_passes_through(clock, callback):

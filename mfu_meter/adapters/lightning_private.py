@@ -1,10 +1,10 @@
 """Every part of Lightning that the meter leans on and that Lightning does not promise to keep.
 
-It imports no Lightning, since `lightning.pytorch` and `pytorch_lightning` each have classes of their own, and a
-trainer shows which of them is in use.
+It imports no Lightning at first, since `lightning.pytorch` and `pytorch_lightning` each have classes of their own,
+and a trainer shows which of them is in use.
 """
 
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Any
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -24,6 +24,21 @@ def logging_step(trainer: Any) -> int:
 
 def is_accumulating(trainer: Any) -> bool:
     return bool(trainer.fit_loop._should_accumulate())
+
+
+def other_callback_class(known: type) -> type | None:
+    """`pytorch_lightning`'s, if that is installed too and is older than 2.6, and so refuses any other callback."""
+    try:
+        release = tuple(map(int, metadata.version("pytorch-lightning").split(".")[:2]))
+        other = import_module("pytorch_lightning").Callback if (2, 0) <= release < (2, 6) else known
+    except Exception:  # then the program cannot be using it
+        return None
+    return None if other is known else other
+
+
+def is_tuning(trainer: Any) -> bool:
+    """Whether a `Tuner` has started the Trainer, and will stop it once its search is over."""
+    return any(getattr(callback, "_early_exit", False) is True for callback in trainer.callbacks)
 
 
 def step_loops(trainer: Any) -> list[type]:
