@@ -9,8 +9,14 @@ ON_DEVICE_THREAD = tests/flops tests/adapters/hooks/test_attach.py tests/safety/
 	tests/adapters/hooks/test_rollouts.py tests/core/rollouts/test_rollout.py tests/core/test_dropped_updates.py \
 	tests/safety/test_tensor_subclasses.py tests/core/test_batch_values.py \
 	--ignore tests/flops/tracing --ignore tests/flops/counting/test_distributed.py
+# The oldest releases that pyproject.toml accepts, and a PEFT of their time.
+FLOORS = lightning==2.4.0 pytorch-lightning==2.4.0 transformers==4.51.0 accelerate==1.6.0 peft==0.15.2
+FLOORS_VENV ?= .venv-floors
+ON_FLOORS = tests/test_lightning.py tests/test_huggingface.py tests/adapters/test_predict.py \
+	tests/core/rollouts/test_generate.py tests/script/test_run.py::test_each_framework_is_metered_once \
+	-k "not around_a_whole_generation"  # which dynamo takes a minute over there
 
-.PHONY: demo test test-device-thread lint benchmark gpu-check
+.PHONY: demo test test-device-thread test-floors lint benchmark gpu-check
 
 demo: $(VENV)/.base
 	$(VENV)/bin/mfu-meter demo $(ARGS)
@@ -21,6 +27,12 @@ test: $(VENV)/.dev
 # The tests of counting, of modules and of `attach` again, with backward on a thread of its own, as on a GPU.
 test-device-thread: $(VENV)/.dev
 	$(MAKE) test ARGS="--device-thread $(ON_DEVICE_THREAD) $(ARGS)"
+
+# The tests of both callbacks and of generate(), on the oldest Lightning and transformers.
+# Their install compiles no module, so Python must keep those that it compiles.
+test-floors: export PYTHONDONTWRITEBYTECODE =
+test-floors: $(FLOORS_VENV)/.floors
+	$(FLOORS_VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ON_FLOORS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -45,3 +57,9 @@ $(VENV)/.base: pyproject.toml | $(VENV)/pyvenv.cfg
 $(VENV)/.dev: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(VENV)/bin/python -m pip install "$(TORCH)" --editable ".[dev]"
 	touch $@ $(VENV)/.base
+
+$(FLOORS_VENV)/.floors: pyproject.toml Makefile
+	$(PYTHON) -m venv $(FLOORS_VENV)
+	$(FLOORS_VENV)/bin/python -m pip install --no-compile "$(TORCH)" $(FLOORS) pytest pytest-timeout pytest-xdist \
+		--editable ".[lightning,huggingface]"
+	touch $@
