@@ -53,6 +53,7 @@ class MFUTrainerCallback(TrainerCallback):
                 huggingface_loop.begin_next_try(
                     self._train_core, huggingface_loop.calling_instance_of(Trainer)
                 )
+                self._train_core.expect_steps(state.max_steps, state.global_step)
             return
         self._close(failed=True)  # an earlier `train` may have raised where that could not be seen
         core = self._train_core = open_core(
@@ -63,6 +64,7 @@ class MFUTrainerCallback(TrainerCallback):
         self.meter, self._search = Meter._of(core), search
         with core.problems.guard("hooking into the Trainer"):
             huggingface_loop.wrap_trainer(core, huggingface_loop.calling_instance_of(Trainer), self._close)
+            core.expect_steps(state.max_steps, state.global_step)
         if state.global_step:
             with core.problems.guard("loading the meter's state"):
                 core.load_state_dict(huggingface_loop.saved_state(state))

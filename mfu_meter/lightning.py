@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from mfu_meter.adapters import handover, lightning_private
-from mfu_meter.adapters.lightning_loops import wrap_loops, wrap_prediction
+from mfu_meter.adapters.lightning_loops import total_steps, wrap_loops, wrap_prediction
 from mfu_meter.adapters.start_time import StartTime
 from mfu_meter.adapters.trainers import run_folder_in
 from mfu_meter.core.exit_status import is_failure
@@ -71,10 +71,8 @@ class MFUCallback(Callback):
         if stage != "fit" and not is_prediction:
             return
         self._close(failed=True)
-        if lightning_private.is_tuning(
-            trainer
-        ):  # its steps are undone, and its time is the first fit's startup
-            return
+        if lightning_private.is_tuning(trainer):
+            return  # its steps are undone, and its time is the first fit's startup
         self._stage = "predict" if is_prediction else "fit"
         created_at = self._birth.pop()
         wants_folder = not (is_prediction or getattr(trainer, "fast_dev_run", False) or trainer.barebones)
@@ -101,6 +99,9 @@ class MFUCallback(Callback):
         self._batches_to_log = 0
         logs_here = self._fit_core.is_open and trainer.loggers and trainer.is_global_zero
         self._log_every = trainer.log_every_n_steps if logs_here else 0  # type: ignore[attr-defined]
+        with self._fit_core.problems.guard("reading the number of steps"):
+            if self._fit_core.is_open and (total := total_steps(trainer)):
+                self._fit_core.expect_steps(total, trainer.global_step)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int

@@ -301,3 +301,17 @@ def test_a_method_that_has_moved_costs_only_its_own_figures(clock, monkeypatch, 
     assert callback.meter.snapshot().model_flops == 48 * 16 * PER_TOKEN
     assert callback.meter._core.details().totals.checkpoints == 1
     assert ["predict" in warning for warning in warnings()] == [True]
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_the_time_left_goes_by_the_trainers_own_steps(clock, callback, resumes):
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_training_stop = state.global_step == 4
+
+    settings = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    if resumes:  # from a checkpoint without the meter's state
+        train([], Model(), **settings)
+    train([callback, Stop()], Model(clock.sleep), resume="out/checkpoint-1" if resumes else None, **settings)
+    assert "Left about 4.0 s" in " ".join(callback.meter.report().split())
+    assert "4 of 6 optimizer steps" in " ".join(callback.meter.report().split())

@@ -308,3 +308,19 @@ def test_training_is_bit_identical_and_a_meter_that_is_off_leaves_nothing(tmp_pa
     unmetered = weights(False)
     assert not list(tmp_path.iterdir())
     assert all(map(torch.equal, weights(True), unmetered))
+
+
+@pytest.mark.parametrize("is_scheduled", [False, True])
+def test_the_time_left_goes_by_lightnings_estimate_where_that_holds(clock, is_scheduled):
+    from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback
+
+    reports, callback = [], MFUCallback(peak_flops=1e9)
+    reading = LambdaCallback(on_train_epoch_end=lambda *call: reports.append(callback.meter.report()))
+    how = [GradientAccumulationScheduler({1: 2})] if is_scheduled else []
+    settings = {"max_epochs": 3, "accumulate_grad_batches": 1 if is_scheduled else 2}
+    trainer(callback, reading, *how, **settings).fit(Lit(clock.sleep), batches(8))
+    first = " ".join(reports[0].split())
+    if is_scheduled:
+        assert "Left" not in first
+    else:
+        assert "Left about 16.0 s" in first and "4 of 12 optimizer steps" in first

@@ -4,6 +4,7 @@ Hooks would not do: there is none around a fetch or a save, and whether a callba
 step or a validation would depend on its place in the list.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -90,6 +91,19 @@ def wrap_loops(core: Core, trainer: Any) -> bool:
         return True
     steps_cleanup.run()
     return False
+
+
+def total_steps(trainer: Any) -> int | None:
+    """None where Lightning's estimate does not hold, or where asking for it would load the data."""
+    has_schedule = any(hasattr(each, "get_accumulate_grad_batches") for each in trainer.callbacks)
+    if (
+        has_schedule
+        or trainer.train_dataloader is None
+        or not trainer.lightning_module.automatic_optimization
+    ):
+        return None
+    total = trainer.estimated_stepping_batches
+    return int(total) if 0 < total < math.inf else None
 
 
 def wrap_prediction(core: Core, trainer: Any) -> None:

@@ -67,7 +67,7 @@ class Core(Protocol):
     def expect_steps(self, total: int, done: int | None = None) -> None:
         """The whole run's optimizer steps, for the time and money left. The option `total_steps` overrides it.
 
-        `done` is how many were taken before this core opened. Without it, the meter's own state says.
+        `done` is how many a Trainer has taken by now, between steps. Without it, the meter's own state says.
         """
 
     def watch_passes(self) -> None:

@@ -91,7 +91,7 @@ class Measurement:
     def expect_steps(self, total: int, done: int | None) -> None:
         """A Trainer says -1 or infinity for a run without an end."""
         self._total_steps = self._options.total_steps or (int(total) if 0 < total < math.inf else None)
-        self._steps_before = None if done is None else int(done)
+        self._steps_before = None if done is None else int(done) - self.log.read().sums.optimizer_steps
 
     def before_first_step(self) -> None:
         """Not at `start`, since a model may be built on the meta device and then moved."""

@@ -75,7 +75,7 @@ class Pipelines:
         self._in_call, trains = True, private_pipelines.trains(schedule)
         if trains or recorder.log.pipeline is None:  # evaluation may have a schedule of its own
             recorder.log.pipeline = self._records.share.pipeline = private_pipelines.pipeline_of(schedule)
-            recorder.splits_every_step = True
+            recorder.split_every_step()
         batches = private_pipelines.given_batches(args, call.kwargs)
         if self.listener is not None:
             self.listener.before_schedule(batches, trains=trains)

@@ -84,8 +84,9 @@ class Hooks:
             finder.before_rollout,
         )
         core.pipelines.listener = finder
+        with core.problems.guard("watching backward"):
+            events.backward.listen(until, left=safely(finder.after_backward))
         taps = (
-            ("backward", events.backward, lambda call: None, finder.after_backward),
             ("fetches", events.fetch, finder.before_fetch, finder.after_fetch),
             ("loaders", events.loader_start, finder.before_fetch, finder.after_fetch),
             ("saves", events.save, saves.before_save, saves.after_save),

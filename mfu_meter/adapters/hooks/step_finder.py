@@ -191,7 +191,6 @@ class StepFinder:
         if not self._is_ours():
             return
         self.passes += 1
-        self._core.split_every_step()
         if self._step:  # passes by hand, which led to no backward
             self._abandon(was_eval=True)
         if not (trains or self.rollouts.takes_all):
