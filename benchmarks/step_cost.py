@@ -1,6 +1,6 @@
 """All that each way in adds to a step: hooks, and the wrappers around fetching, backward and the optimizer.
 
-python -m benchmarks.step_cost [lightning] [plain] [huggingface] [parts] [--turns 100] [--runs 5]
+python -m benchmarks.step_cost [lightning] [plain] [huggingface] [parts] [--turns 64] [--runs 5]
 """
 
 import argparse
@@ -10,8 +10,9 @@ import os
 import tempfile
 import warnings
 from functools import partial
+from operator import sub
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean, median, quantiles
 
 import lightning
 import torch
@@ -28,8 +29,8 @@ from mfu_meter.huggingface import MFUTrainerCallback
 from mfu_meter.lightning import MFUCallback
 from mfu_meter.torch_glue import events
 
-SHORT_RUN_TURNS = 4
-PARTS = ("MFUCallback", "less fetches", "and backward", "and updates", "and logging", "and recounts")
+SHORT_RUN_TURNS, STRETCH_TURNS = 4, 10
+PARTS = ("MFUCallback", "less recounts", "and fetches", "and backward", "and updates", "and logging")
 LOADER = {"__iter__": lambda self: self, "__next__": lambda self: None}
 # A peak and a bandwidth are given, as a card's come from the table. Measuring a CPU's takes a fraction of a second.
 SETTINGS = {"PORT": "0", "SUMMARY": "0", "PEAK_FLOPS": "1e11", "MEMORY_BANDWIDTH": "1e10"}
@@ -124,11 +125,11 @@ def under_run(turn, steps):
 def fit_without(parts, turn, steps):
     """`MFUCallback` with the first so many of its parts taken out."""
     removals = [
+        lambda: os.environ.update(MFU_METER_EXPLAIN="off", MFU_METER_FLOPS_PER_STEP="1e5"),
         lambda: setattr(lightning_private, "combined_loader", lambda trainer: type("Unused", (), LOADER)),
         lambda: setattr(events.backward, "listen", lambda *listeners: None),
         lambda: [setattr(each, "use", lambda *user: None) for each in (events.updates, events.update_starts)],
         lambda: setattr(MFUCallback, "on_train_batch_end", lightning.Callback.on_train_batch_end),
-        lambda: os.environ.update(MFU_METER_EXPLAIN="off", MFU_METER_FLOPS_PER_STEP="1e5"),
     ]
     for remove in removals[:parts]:
         remove()
@@ -165,13 +166,13 @@ LOOPS = {
 
 
 def steady_microseconds(runs, name, base):
-    """For each run in order of size. It is a mean, and so holds the meter's occasional work too."""
-
-    def of_run(seconds):
-        own, other = (seconds[each][SHORT_RUN_TURNS:-1] for each in (name, base))
-        return mean(own) - (mean(other) if name != base else 0)
-
-    return sorted(of_run(each) / STEPS_IN_A_TURN * 1e6 for each in runs)
+    """The quartiles of the mean step in stretches of turns. Each is long enough to hold the meter's bookkeeping."""
+    means = []
+    for run in runs:
+        own, other = (run[each][SHORT_RUN_TURNS:-1] for each in (name, base))
+        added = own if name == base else list(map(sub, own, other))
+        means += map(mean, zip(*[iter(added)] * STRETCH_TURNS, strict=False))
+    return [each / STEPS_IN_A_TURN * 1e6 for each in quantiles(means, n=4)]
 
 
 def short_run_milliseconds(runs, name, base):
@@ -183,7 +184,7 @@ def short_run_milliseconds(runs, name, base):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("loops", nargs="*", default=list(LOOPS))
-    parser.add_argument("--turns", type=int, default=100)
+    parser.add_argument("--turns", type=int, default=64)
     parser.add_argument("--runs", type=int, default=5, help="processes differ by their memory's layout")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -196,7 +197,7 @@ def main():
         for name in loops:
             steady, sign = steady_microseconds(runs, name, base), " " if name == base else "+"
             print(
-                f"{name:20}{median(steady):{sign}7.1f} us a step ({steady[0]:.0f} to {steady[-1]:.0f}), "
+                f"{name:20}{steady[1]:{sign}7.1f} us a step ({steady[0]:.0f} to {steady[-1]:.0f}), "
                 f"{short_run_milliseconds(runs, name, base):{sign}6.0f} ms for a run of "
                 f"{SHORT_RUN_TURNS * STEPS_IN_A_TURN} steps",
                 flush=True,

@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import time
 
+from mfu_meter.flops.estimating.checkups import Checkups
+
 STEPS_IN_A_TURN = 50
 
 
@@ -11,11 +13,16 @@ class Turn:
     """A loop calls `step` after each of its steps. Its thread's time goes to the parent at the end of each turn."""
 
     def __init__(self, parent):
-        self.parent, self.steps = parent, 0
+        self.parent, self.steps, self.waited = parent, 0, 0.0
+        # The meter's recounts get a share of wall time, and the other loops' turns must not add to that.
+        note = Checkups.note
+        Checkups.note = lambda checkups, step, now: note(checkups, step, now - self.waited)
         self.wait()
 
     def wait(self):
+        began = time.perf_counter()
         self.parent.recv()
+        self.waited += time.perf_counter() - began
         self.began = time.thread_time()
 
     def step(self):
