@@ -1,6 +1,6 @@
 """All that each way in adds to a step: hooks, and the wrappers around fetching, backward and the optimizer.
 
-python -m benchmarks.step_cost [lightning] [plain] [huggingface] [parts] [--turns 64] [--runs 5]
+python -m benchmarks.step_cost [lightning] [plain] [huggingface] [--turns 64] [--runs 5]
 """
 
 import argparse
@@ -24,14 +24,10 @@ from torch.utils.data import DataLoader
 from benchmarks.machine import describe_machine
 from benchmarks.turns import STEPS_IN_A_TURN, take_turns
 from mfu_meter import Meter, attach, cli
-from mfu_meter.adapters import lightning_private
 from mfu_meter.huggingface import MFUTrainerCallback
 from mfu_meter.lightning import MFUCallback
-from mfu_meter.torch_glue import events
 
 SHORT_RUN_TURNS, STRETCH_TURNS = 4, 10
-PARTS = ("MFUCallback", "less recounts", "and fetches", "and backward", "and updates", "and logging")
-LOADER = {"__iter__": lambda self: self, "__next__": lambda self: None}
 # A peak and a bandwidth are given, as a card's come from the table. Measuring a CPU's takes a fraction of a second.
 SETTINGS = {"PORT": "0", "SUMMARY": "0", "PEAK_FLOPS": "1e11", "MEMORY_BANDWIDTH": "1e10"}
 
@@ -122,20 +118,6 @@ def under_run(turn, steps):
         cli.main(["run", str(script)])
 
 
-def fit_without(parts, turn, steps):
-    """`MFUCallback` with the first so many of its parts taken out."""
-    removals = [
-        lambda: os.environ.update(MFU_METER_EXPLAIN="off", MFU_METER_FLOPS_PER_STEP="1e5"),
-        lambda: setattr(lightning_private, "combined_loader", lambda trainer: type("Unused", (), LOADER)),
-        lambda: setattr(events.backward, "listen", lambda *listeners: None),
-        lambda: [setattr(each, "use", lambda *user: None) for each in (events.updates, events.update_starts)],
-        lambda: setattr(MFUCallback, "on_train_batch_end", lightning.Callback.on_train_batch_end),
-    ]
-    for remove in removals[:parts]:
-        remove()
-    fit(MFUCallback, turn, steps)
-
-
 # The first loop of each is what the others are held against, and the second is the same again, as a control.
 LOOPS = {
     "lightning": {
@@ -157,11 +139,6 @@ LOOPS = {
         "control": partial(train, transformers.TrainerCallback),
         "MFUTrainerCallback": partial(train, MFUTrainerCallback),
     },
-    "parts": {
-        "an empty callback": partial(fit, lightning.Callback),
-        "ThroughputMonitor": partial(fit, partial(ThroughputMonitor, lambda batch: len(batch[0]))),
-        **{name: partial(fit_without, number) for number, name in enumerate(PARTS)},
-    },
 }
 
 
@@ -181,16 +158,20 @@ def short_run_milliseconds(runs, name, base):
     return median(each[name] - (each[base] if name != base else 0) for each in totals) * 1e3
 
 
+def quieten():
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    os.environ.update({f"MFU_METER_{name}": value for name, value in SETTINGS.items()})
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("loops", nargs="*", default=list(LOOPS))
     parser.add_argument("--turns", type=int, default=64)
     parser.add_argument("--runs", type=int, default=5, help="processes differ by their memory's layout")
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(1)
-    os.environ.update({f"MFU_METER_{name}": value for name, value in SETTINGS.items()})
+    quieten()
     print(describe_machine(), flush=True)
     for loops in map(LOOPS.get, arguments.loops):
         runs, base = [take_turns(loops, arguments.turns) for _ in range(arguments.runs)], next(iter(loops))
