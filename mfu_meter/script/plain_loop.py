@@ -60,7 +60,7 @@ class PlainLoop:
         self._awaiting = Cleanup()
         self._is_opening = self._has_new_optimizer = False
         self._searched_seconds = 0.0
-        self._runs = 0
+        self._runs = self._steps_at_optimizer = 0
 
     def found(self, optimizer: Optimizer) -> None:
         if self._has_finished_a_fold():
@@ -73,7 +73,7 @@ class PlainLoop:
         hooks = self._hooks or self._open()
         if hooks is None:
             return
-        self._has_new_optimizer = True
+        self._has_new_optimizer, self._steps_at_optimizer = True, hooks.finder.steps
         hooks.finder.expect(optimizer)
         self._export_start_up(hooks)
         hooked = [model for each in hooks.finder.trained.hooked if (model := each.model()) is not None]
@@ -127,7 +127,9 @@ class PlainLoop:
     def _has_finished_a_fold(self) -> bool:
         """Whether the script has trained its models and dropped them all. With any still there, it may go on."""
         hooks = self._hooks
-        if hooks is None or hooks.finder.steps < _FEWEST_STEPS_OF_A_FOLD or self._runs >= _MOST_RUNS:
+        if hooks is None or self._runs >= _MOST_RUNS:
+            return False
+        if hooks.finder.steps - self._steps_at_optimizer < _FEWEST_STEPS_OF_A_FOLD:
             return False
         began = time.time()
         if hooks.core.models.are_alive and self._searched_seconds < _SEARCH_SECONDS / 2:
@@ -203,6 +205,7 @@ class PlainLoop:
             return None
         open_cores.before_next_opens(self._another_opens)
         hooks = self._hooks = Hooks(core)
+        self._steps_at_optimizer = 0
         core.closing.add(self._explain_no_steps, hooks)
         return hooks
 

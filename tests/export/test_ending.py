@@ -24,7 +24,8 @@ from tests.support.time import eventually
 
 # It trains until its input is closed.
 JOB = """
-import select, sys, mfu_meter
+import select, signal, sys, mfu_meter
+signal.signal(signal.SIGINT, signal.default_int_handler)  # which a shell's background job lacks
 meter = mfu_meter.Meter(peak_flops=1e12)
 print(meter.port, flush=True)
 while not select.select([sys.stdin], [], [], 0)[0]:

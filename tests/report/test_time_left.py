@@ -100,7 +100,7 @@ def test_a_released_checkpoint_leaves_it_unknown_until_a_trainer_says_how_far_it
     clock.now = ledger_in(tmp_path / "run")["saved_at"] - clock.epoch + 30
     run = Attempt(clock, json.loads((RELEASED / "state.json").read_text()), total_steps=100).steps(9)
     assert left(run.meter) == (None, None) and "Left unknown, since the run was resumed" in said(run.meter)
-    run.meter._core.expect_steps(500, done=20)
+    run.meter._core.expect_steps(500, done=30)
     assert left(run.meter) == (30, approx(70))  # the user's own total stands
 
 
