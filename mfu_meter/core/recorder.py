@@ -29,6 +29,7 @@ from mfu_meter.timing.phases import (
     IN_STEP,
     OF_A_PROCESS,
     STEP,
+    WAIT,
 )
 from mfu_meter.timing.step import TRAIN, Step
 from mfu_meter.torch_glue.private import never_compiled, next_node_number
@@ -117,6 +118,13 @@ class Recorder:
                 self._extra_batches.append(self.estimator.amounts_in_further(batch))
         except Exception as error:
             self._problems.failed("reading a batch", error)
+
+    def add_gathered(self, gathered: Any) -> None:
+        """The rest of an open training step may depend on the shape of what a rollout in it has brought back."""
+        estimator = self.estimator
+        is_in_step = self.loop.in_step and (self.loop.phase in IN_STEP or self.loop.phase is WAIT)
+        if is_in_step and estimator.kind == TRAIN and not estimator.learner.only_holds_rollouts:
+            self.add_call(gathered, is_new_batch=False)
 
     @never_compiled
     def end_step(self) -> None:

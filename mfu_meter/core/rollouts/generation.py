@@ -20,8 +20,8 @@ from mfu_meter.flops.call_shapes import Call, CallShape, MainInput, ShapeReader,
 from mfu_meter.flops.models import tag_of
 from mfu_meter.flops.peft_adapters import Adapters
 from mfu_meter.timing.marks import CallBegan
-from mfu_meter.timing.phases import CALL, IN_STEP, WAIT
-from mfu_meter.timing.step import DECODE, FORWARD_ONLY, PREFILL, TRAIN
+from mfu_meter.timing.phases import CALL
+from mfu_meter.timing.step import DECODE, FORWARD_ONLY, PREFILL
 from mfu_meter.torch_glue import mode_stack
 from mfu_meter.torch_glue.patches import Shared, Wrap, patch
 from mfu_meter.torch_glue.private import is_compiling, never_compiled
@@ -178,11 +178,7 @@ class Generations:
             calls.doubt_if_work(_HIDDEN_WINDOW)
         self.generated.add(sequences[:, prompts[1] :], private.endings(kwargs), calls.account, decoding.kind)
         calls.end_call()
-        # The rest of a training step may depend on their length.
-        loop, estimator = self._loop, self._recorder.estimator
-        is_in_step = loop.phase in IN_STEP or (loop.in_step and loop.phase is WAIT)
-        if is_in_step and estimator.kind == TRAIN and not estimator.learner.only_holds_rollouts:
-            self._recorder.add_call(sequences, is_new_batch=False)
+        self._recorder.add_gathered(sequences)
 
 
 class _Decoding:

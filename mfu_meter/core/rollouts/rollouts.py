@@ -106,6 +106,8 @@ class Rollouts:
             self.waits.end_rollout()
             if len(self.calls.levels) > self._depth:
                 self.calls.end_rollout()
+            if self._loop.in_step and (calls := self.waits.waits - 1) > 0:
+                self._recorder.add_gathered([[0] * calls])  # a list, whose length is read as a shape
             self.generations.generated.collect()
         except Exception as error:
             self._problems.failed("ending a rollout", error)

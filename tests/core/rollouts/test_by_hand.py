@@ -295,3 +295,15 @@ def test_a_step_without_a_gradient_is_of_the_kind_forward():
         ["forward"],
         5 * FORWARD,
     )
+
+
+def test_a_step_that_trains_on_a_longer_rollout_than_any_before_is_not_priced_as_those():
+    lengths = [9, 9, 10, 9]
+    with Meter(model := Gpt(), peak_flops=1e11) as meter:
+        for new in lengths:
+            with meter.step(prompts := ids(4, 3)):
+                with meter.rollout():
+                    sequences = model.generate(prompts, new, cache=[])
+                model(sequences, sequences).backward()
+    shot, expected = meter.snapshot(), sum(3 * gpt_flops(4, 3 + new, logits=3 + new) for new in lengths)
+    assert shot.by_kind["train"].model_flops == expected or not shot.flops_exact
