@@ -6,9 +6,10 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from threading import get_ident
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -19,16 +20,22 @@ from mfu_meter.flops.counting.fingerprint import new_tag
 from mfu_meter.flops.peft_adapters import Adapters
 from mfu_meter.torch_glue import private
 from mfu_meter.torch_glue.patches import Shared, patch
-from mfu_meter.torch_glue.private import is_compiling
+from mfu_meter.torch_glue.private import is_compiling, tracing_state
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # of a call
 
 
-class ShortCut(Protocol):
+class _ShortCut(Protocol):
     """It is offered each pass first, and says whether it has dealt with it."""
 
-    def begin(self, hooked: HookedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool: ...
-    def end(self, hooked: HookedModel) -> bool: ...
+    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool: ...
+    def end(self) -> bool: ...
+
+
+class PassListener(NamedTuple):
+    before: Callable[[Arguments], None]
+    after: Callable[[], None]
+    raised: Callable[[], None]
 
 
 class _Call(threading.local):
@@ -45,7 +52,7 @@ class HookedModel:
         self.is_trained = False
         # What a pass adds to a step's fingerprint: without a gradient, and with one.
         self.tags = (new_tag(), new_tag())
-        self.short_cut: ShortCut | None = None
+        self.short_cut: _ShortCut | None = None
         self._call = _Call()
         # Evaluation often calls the bare model, past its wrappers.
         self._layers = [weakref.ref(model)]
@@ -72,7 +79,8 @@ class HookedModel:
 
     def state(self) -> tuple[bool, Hashable]:
         """What changes a call's work, besides its arguments."""
-        return getattr(self._layers[-1](), "training", False), self.adapters.state()
+        adapters = self.adapters
+        return getattr(self._layers[-1](), "training", False), adapters.first_layer and adapters.state()
 
     @property
     def is_being_called(self) -> bool:
@@ -87,43 +95,15 @@ class HookedModel:
         layers = {id(layer()) for layer in self._layers}
         return not layers.isdisjoint(map(id, private.modules_being_called()))
 
-    def hook(
-        self,
-        until: Cleanup,
-        loop: LoopState,
-        before: Callable[[Arguments], None],
-        after: Callable[[], None],
-        raised: Callable[[], None],
-    ) -> None:
-        call = self._call
-
-        def entered(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            layer = call.layer
-            # A checkpoint runs the model again in backward, and cuts that call short by an exception.
-            if layer in (None, id(module)) and private.backward_number() == -1 and not private.is_tracing():
-                call.last_raised, call.layer = layer is not None, id(module)
-                if self.short_cut is None or not self.short_cut.begin(self, args, kwargs):
-                    before((args, kwargs))
-
-        def left(module: nn.Module, args: object, output: object) -> None:
-            if call.layer != id(module):
-                return
-            if output is None and _has_just_raised():
-                raised()
-            else:
-                call.layer = None
-                if self.short_cut is None or not self.short_cut.end(self):
-                    after()
-
+    def hook(self, until: Cleanup, loop: LoopState, listener: PassListener) -> None:
         def put_on() -> None:
             for layer in self._layers:
                 if (module := layer()) is not None:
-                    first = module.register_forward_pre_hook(
-                        _Hook(layer, loop, entered), prepend=True, with_kwargs=True
-                    )
+                    entering = _BeforePass(self, self._call, layer, loop, listener)
+                    first = module.register_forward_pre_hook(entering, prepend=True, with_kwargs=True)
                     self._hooks.add(first.remove)
-                    last = module.register_forward_hook(_Hook(layer, loop, left), always_call=True)
-                    self._hooks.add(last.remove)
+                    leaving = _AfterPass(self, self._call, layer, loop, listener)
+                    self._hooks.add(module.register_forward_hook(leaving, always_call=True).remove)
 
         self.put_hooks_on = put_on
         until.add(self.take_hooks_off)
@@ -136,28 +116,61 @@ class HookedModel:
         _kept_out_of_exports.use(until, self)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class _Hook:
     """A forward hook that does nothing while Dynamo traces it, or on a copy of the model."""
 
-    def __init__(self, layer: weakref.ref[nn.Module], loop: LoopState, call: Callable[..., None]) -> None:
-        self._loop = loop
-        self._layer = layer
-        self._call = call
-
-    @private.never_compiled
-    def __call__(self, module: nn.Module, args: Any, more: Any) -> None:
-        if not is_compiling() and self._loop.unhooked_thread != get_ident() and module is self._layer():
-            self._call(module, args, more)
+    hooked: HookedModel
+    call: _Call
+    layer: weakref.ref[nn.Module]
+    loop: LoopState
+    listener: PassListener
 
     def __reduce__(self) -> tuple[Any, ...]:
         # For a class with a `__getstate__` of its own: a built-in that returns None, and needs no package.
         return partial, (sys.audit, "mfu_meter.hook")
 
 
+class _BeforePass(_Hook):
+    __slots__ = ()
+
+    @private.never_compiled
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if is_compiling() or self.loop.unhooked_thread == get_ident() or module is not self.layer():
+            return
+        call, short_cut = self.call, self.hooked.short_cut
+        outer = call.layer
+        if (outer is not None and outer != id(module)) or tracing_state():
+            return
+        if outer is None and short_cut is not None and short_cut.begin(args, kwargs):
+            call.last_raised, call.layer = False, id(module)
+        # A checkpoint runs the model again in backward, and cuts that call short by an exception.
+        elif private.backward_number() == -1:
+            call.last_raised, call.layer = outer is not None, id(module)
+            self.listener.before((args, kwargs))
+
+
+class _AfterPass(_Hook):
+    __slots__ = ()
+
+    @private.never_compiled
+    def __call__(self, module: nn.Module, args: object, output: object) -> None:
+        if is_compiling() or self.call.layer != id(module) or self.loop.unhooked_thread == get_ident():
+            return
+        if module is not self.layer():
+            return
+        if output is None and _has_just_raised():
+            self.listener.raised()
+            return
+        self.call.layer, short_cut = None, self.hooked.short_cut
+        if short_cut is None or not short_cut.end():
+            self.listener.after()
+
+
 def _has_just_raised() -> bool:
     """For a forward hook: whether the module's call is handling an error, and not some caller of the module."""
     traceback = sys.exc_info()[2]
-    return traceback is not None and traceback.tb_frame is sys._getframe(3)
+    return traceback is not None and traceback.tb_frame is sys._getframe(2)
 
 
 def batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -168,7 +181,7 @@ def batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _leaving_hooks_out(original: Callable[[nn.Module], dict[str, Any]]) -> Callable[..., Any]:
-    return lambda module: private.without_hooks(original(module), lambda hook: type(hook) is _Hook)
+    return lambda module: private.without_hooks(original(module), lambda hook: isinstance(hook, _Hook))
 
 
 def _with_hooks_lifted(original: Callable[..., Any]) -> Callable[..., Any]:

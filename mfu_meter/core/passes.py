@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
-from mfu_meter.core.hooked_model import Arguments, HookedModel
+from mfu_meter.core.hooked_model import Arguments, HookedModel, PassListener
 from mfu_meter.core.loop_state import LoopState
 from mfu_meter.flops.counting import graphs
 from mfu_meter.torch_glue.private import never_compiled
@@ -57,7 +57,7 @@ class Passes:
         self._graphs.clear()
         until = self._unhook[hooked] = Cleanup()
         told = self._listener.before_pass, self._listener.after_pass, self._listener.pass_raised
-        hooked.hook(until, self._loop, *(self.safely(partial(each, hooked)) for each in told))
+        hooked.hook(until, self._loop, PassListener(*(self.safely(partial(each, hooked)) for each in told)))
         with self._problems.guard("keeping hooks out of copies"):
             hooked.keep_out_of_exports(until)
 

@@ -9,9 +9,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from mfu_meter.flops import huggingface_caches
+from mfu_meter.torch_glue.private import is_any_autocast_on
 
 _SEQUENCES = ("input_ids", "decoder_input_ids", "inputs_embeds", "decoder_inputs_embeds")
 _ID_TYPES = (torch.int64, torch.int32)
@@ -76,27 +77,31 @@ class ShapeReader:
         self._form: list[Any] = []
         self._sizes: list[int] = []
         self._room = 0  # for items
-        self._length: int | None = None
+        self.length: int | None = None  # its main input's
         self._cached_keys: int | None = None
 
     def read(
         self, caller: Hashable, main: MainInput | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> CallShape:
         """`caller` tells models apart."""
-        modes = torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"), torch.is_grad_enabled()
-        self._form = [caller, modes, *kwargs]
+        self._form = [caller, is_any_autocast_on() and _autocast(), is_grad_enabled(), *kwargs]
         self._sizes = [main.rows if main else 0]
-        self._length, self._cached_keys = main.length if main else None, None
+        self.length, self._cached_keys = main.length if main else None, None
         self._room = _MOST_ITEMS
         self._add((*args, *kwargs.values()), _DEEPEST)
         return CallShape(tuple(self._form), tuple(self._sizes), self._cached_keys)
 
     def reads_as(
-        self, form: list[Any], sizes: list[int], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+        self,
+        form: list[Any],
+        sizes: list[int],
+        length: int | None,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
     ) -> bool:
         """A quick `read`, for a call that is expected to be like the last. `form` leaves out the caller."""
-        modes = torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"), torch.is_grad_enabled()
-        self._form, self._sizes, self._room = [modes, *kwargs], sizes[:1], _MOST_ITEMS
+        self._form = [is_any_autocast_on() and _autocast(), is_grad_enabled(), *kwargs]
+        self._sizes, self.length, self._room = [sizes[0]], length, _MOST_ITEMS
         self._add((*args, *kwargs.values()), _DEEPEST)
         return self._sizes == sizes and self._form == form
 
@@ -139,7 +144,7 @@ class ShapeReader:
         elif isinstance(value, list | tuple):
             self._sizes.append(len(value))
             if value and not isinstance(value[0], int | float | str):
-                is_layers = self._length == 1 and len(value) > _FEW_ITEMS
+                is_layers = self.length == 1 and len(value) > _FEW_ITEMS
                 self._add_items((value[0], value[-1]) if is_layers else value, depth)
         elif not isinstance(value, nn.Module | type):
             members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
@@ -156,10 +161,14 @@ class ShapeReader:
         if self._cache is None or self._cache() is not cache or self._layer_count != len(layers):
             self._layers = huggingface_caches.unlike_layers(layers)
             self._cache, self._layer_count = weakref.ref(cache), len(layers)
-        keys = huggingface_caches.keys_attended_to(layers, self._layers, self._length or 1)
+        keys = huggingface_caches.keys_attended_to(layers, self._layers, self.length or 1)
         self._form += self._layers
         self._sizes += keys
-        self._cached_keys = max(keys, default=0)
+        self._cached_keys = max(keys) if keys else 0
+
+
+def _autocast() -> tuple[bool, bool]:
+    return torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")
 
 
 def _is_word(text: str) -> bool:

@@ -46,12 +46,15 @@ def unlike_layers(layers: Sequence[Any]) -> Layers:
 
 def keys_attended_to(layers: Sequence[Any], unlike: Layers, query_length: int) -> list[int]:
     """Not `get_seq_length`, which knows nothing of windows, and for a static cache is a tensor on the device."""
-    query = _ONE if query_length == 1 else _QueryLength(query_length)
-    try:
-        keys = [layers[index].get_mask_sizes(query)[0] for index in unlike.values()]
-    except TypeError:  # some of version 4's layers
-        keys = [_size_reader(layers[index])(query)[0] for index in unlike.values()]
-    return [int(length) for length in keys if isinstance(length, int)]
+    query, keys = _ONE if query_length == 1 else _QueryLength(query_length), []
+    for index in unlike.values():
+        try:
+            length = layers[index].get_mask_sizes(query)[0]
+        except TypeError:  # some of version 4's layers
+            length = _size_reader(layers[index])(query)[0]
+        if isinstance(length, int):
+            keys.append(int(length))
+    return keys
 
 
 def key_reader(layers: Sequence[Any], unlike: Layers) -> Callable[[], list[int]]:

@@ -16,8 +16,8 @@ class Adapters:
     def __init__(self, model: nn.Module) -> None:
         kind = getattr(sys.modules.get(_MODULE), "BaseTunerLayer", None)
         layers = (each for each in model.modules() if isinstance(each, kind)) if kind else iter(())
-        self._layer: weakref.ref[Any] | None = next(map(weakref.ref, layers), None)
+        self.first_layer: weakref.ref[Any] | None = next(map(weakref.ref, layers), None)
 
     def state(self) -> Hashable:
-        layer = None if self._layer is None else self._layer()
+        layer = None if self.first_layer is None else self.first_layer()
         return None if layer is None else (layer.disable_adapters, layer.merged, *layer.active_adapters)

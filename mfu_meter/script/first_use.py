@@ -9,7 +9,7 @@ from torch import nn
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.torch_glue import events
 from mfu_meter.torch_glue.patches import Call, patch
-from mfu_meter.torch_glue.private import is_compiling, is_tracing, never_compiled
+from mfu_meter.torch_glue.private import is_compiling, never_compiled, tracing_state
 
 
 def await_first_use(until: Cleanup, used: Callable[[nn.Module | None], None], *, must_train: bool) -> None:
@@ -47,6 +47,6 @@ def _is_use(module: nn.Module, must_train: bool) -> bool:
     try:
         if must_train and not (torch.is_grad_enabled() and module.training):
             return False
-        return not is_tracing() and next(module.parameters(), None) is not None
+        return not tracing_state() and next(module.parameters(), None) is not None
     except Exception:  # a module that is not set up, whose own call will say so
         return False

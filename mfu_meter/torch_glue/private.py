@@ -52,8 +52,10 @@ tree_leaves: Callable[..., list[Any]] = find_or_empty("torch.utils._pytree:tree_
 tree_map: Callable[..., Any] = find_or_empty("torch.utils._pytree:tree_map")
 # Public since torch 2.3. On an older one the meter must still import, so that it can warn and switch off.
 is_compiling: Callable[[], bool] = find("torch.compiler:is_compiling", bool)
-# For TorchScript, where reading a shape is recorded, and warned of.
-is_tracing: Callable[[], bool] = find("torch._C:_is_tracing", bool)
+# None unless TorchScript is tracing, where reading a shape is recorded, and warned of.
+tracing_state: Callable[[], object] = find("torch._C:_get_tracing_state", lambda: None)
+# For any type of device. It is far quicker than asking about one, whose name torch has to parse.
+is_any_autocast_on: Callable[[], bool] = find("torch._C:_is_any_autocast_enabled", lambda: True)
 is_dynamo_compiling: Callable[[], bool] = find("torch.compiler:is_dynamo_compiling", bool)
 # Autograd numbers the nodes that each thread makes, in order. So a number alone identifies no node.
 next_node_number: Callable[[], int] = find("torch._C:_autograd._get_sequence_nr", int)

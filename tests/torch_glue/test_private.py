@@ -776,8 +776,19 @@ def test_an_unwrapped_modes_method_is_called_as_it_was_written():
 
 @pytest.mark.filterwarnings("ignore")
 def test_tracing_for_torchscript_is_seen():
-    seen = [private.is_tracing()]
-    torch.jit.trace(lambda x: seen.append(private.is_tracing()) or x.sin(), leaf(), check_trace=False)
+    seen = [bool(private.tracing_state())]
+    torch.jit.trace(
+        lambda x: seen.append(bool(private.tracing_state())) or x.sin(), leaf(), check_trace=False
+    )
+    assert seen == [False, True]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_autocast_on_any_device_is_seen(device):
+    seen = [private.is_any_autocast_on()]
+    torch.set_autocast_enabled(device, True)
+    seen.append(private.is_any_autocast_on())
+    torch.set_autocast_enabled(device, False)
     assert seen == [False, True]
 
 

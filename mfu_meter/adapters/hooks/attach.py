@@ -79,10 +79,9 @@ class Hooks:
         self._passes = Passes(finder, core.loop, core.problems, until)
         safely = self.safely = self._passes.safely
         until.add(finder.finish)
-        core.rollouts.before_generation, core.rollouts.before_rollout = (
-            finder.before_generation,
-            finder.before_rollout,
-        )
+        core.rollouts.has_hooks_on = self._passes.is_watching
+        core.rollouts.before_generation = finder.before_generation
+        core.rollouts.before_rollout = finder.before_rollout
         core.pipelines.listener = finder
         with core.problems.guard("watching backward"):
             events.backward.listen(until, left=safely(finder.after_backward))

@@ -108,9 +108,12 @@ class StepFinder:
             weakref.finalize(new, self._awaited.discard, id(new))
 
     def before_pass(self, hooked: HookedModel, arguments: Arguments, graph: int | None = None) -> None:
+        loop, rollouts = self._loop, self.rollouts
+        if self._core.rollouts.is_users and get_ident() == loop.thread:
+            self._core.rollouts.before_pass(hooked, arguments, graph)
+            return
         if in_backward():
             return
-        loop, rollouts = self._loop, self.rollouts
         trains = hooked.is_trained and torch.is_grad_enabled()
         if trains and self._is_between_steps() and hooked.in_train_mode:  # as most steps begin
             self.passes += 1
@@ -132,7 +135,7 @@ class StepFinder:
 
     def after_pass(self, hooked: HookedModel | None = None) -> None:
         rollouts = self._core.rollouts
-        if hooked and rollouts.calls.open_pass and not rollouts.is_users and rollouts.end_pass(hooked):
+        if hooked and rollouts.calls.open_pass and rollouts.end_pass(hooked):
             return
         if self._step:
             self._step.idle_since = self._core.now()
@@ -295,8 +298,8 @@ class StepFinder:
 
     def interrupted(self) -> None:
         """Ctrl-C came in the middle of one of these methods. The open step is dropped, whatever its state."""
+        self._core.rollouts.drop_pass()
         if get_ident() == self._loop.thread and not self._core.rollouts.is_users:
-            self._core.rollouts.drop_pass()
             self.rollouts.end()
         if self._loop.is_training_thread() and self._owns_step:
             self._abandon()
@@ -458,8 +461,9 @@ class StepFinder:
         return has_become
 
     def _has_been_idle(self, step: _OpenStep) -> bool:
-        """As after Ctrl-C, or a pass by hand in a notebook."""
-        return self._core.now() - step.idle_since > max(_IDLE_STEPS * self._core.step_seconds, _IDLE_SECONDS)
+        """As after Ctrl-C, or a pass by hand in a notebook. A call or a rollout in the step is no idleness."""
+        since = max(step.idle_since, self._loop.last_step_at or step.idle_since)
+        return self._core.now() - since > max(_IDLE_STEPS * self._core.step_seconds, _IDLE_SECONDS)
 
     def _was_evaluation(self, step: _OpenStep, hooked: HookedModel, trains: bool) -> bool:
         if hooked.is_trained and step.in_eval_mode and not self._heuristics.trains_in_eval_mode:

@@ -21,28 +21,29 @@ class CallReader:
         self.shapes = ShapeReader()
         # The latest call decodes, and the one just before was not known as a prefill.
         self.follows_prompt = False
-        self._last: dict[Hashable, tuple[MainInput | None, str]] = {}  # of each model
-        self._last_model: Hashable = None
+        self.is_repeat = False  # the latest call is like its model's last one
+        self.last_model: Hashable = None
+        self._last: dict[Hashable, tuple[MainInput | None, Call]] = {}  # of each model
         self._calls: dict[tuple[str, CallShape], Call] = {}
 
     def read(self, model: Hashable, graph: int | None, arguments: Arguments) -> Call:
         main = main_input_of(*arguments)
         shape = self.shapes.read((model, graph), main, *arguments)
-        before, kind_before = self._last.get(model, (None, FORWARD_ONLY))
-        kind = FORWARD_ONLY
+        before, call_before = self._last.get(model, (None, None))
+        kind, kind_before = FORWARD_ONLY, call_before.kind if call_before else FORWARD_ONLY
         if main is not None and main.length is not None:
             if shape.cached_keys is not None:
                 kind = DECODE if main.length == 1 and shape.cached_keys != 1 else PREFILL
             elif main.length == 1 and before and (kind_before == DECODE or _is_prompt(before, main)):
                 kind = FORWARD_ONLY if arguments[1].get("use_cache") is False else DECODE
-        self.follows_prompt = kind == DECODE and kind_before == FORWARD_ONLY and model == self._last_model
-        if len(self._last) == _MOST_CALLERS:
-            self._last.clear()
-        self._last[model], self._last_model = (main, kind), model
+        self.follows_prompt = kind == DECODE and kind_before == FORWARD_ONLY and model == self.last_model
         if (call := self._calls.get((kind, shape))) is None:
             if len(self._calls) == _MOST_SHAPES:
                 self._calls.clear()
             call = self._calls[kind, shape] = _new_call(kind, shape, main, arguments)
+        if len(self._last) == _MOST_CALLERS:
+            self._last.clear()
+        self._last[model], self.last_model, self.is_repeat = (main, call), model, call is call_before
         return call
 
 

@@ -22,10 +22,10 @@ from mfu_meter.torch_glue import mode_stack, private
 
 _PATIENCE_ROLLOUTS = 8  # after which an earlier call that is still not exact is estimated
 _LONGEST_STRIDE = 64  # calls that share one mark
-FOLD_AFTER_CALL = 256  # marks; a fold of these takes under a millisecond, which the device's queue covers
+FOLD_AFTER_CALL = 1024  # marks; most of a smaller fold's time would go to cache misses
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Level:
     """A rollout, or a run of calls that follow each other with no gap. It is one of the loop's open phases."""
 
@@ -159,6 +159,14 @@ class CallRecorder:
         """Between two calls, from the one that is expected next. It is closed as any level opens or closes."""
         self.stride = self._pricer.open_plan = self._pricer.plan_stride(call, growth, longest)
         return self.stride
+
+    def price_again(self, level: Level) -> bool:
+        """Whether one more like its call can go without a count. If so, the level has the price."""
+        if level.call is None or (record := self._pricer.price_again(level.call)) is None:
+            return False
+        level.record = record
+        self._flops += record.flops or 0
+        return True
 
     def end_call(self) -> None:
         level, loop = self.levels[-1], self._loop

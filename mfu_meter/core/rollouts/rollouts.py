@@ -17,6 +17,7 @@ from mfu_meter.core.rollouts.call_reader import CallReader
 from mfu_meter.core.rollouts.call_recorder import CallRecorder
 from mfu_meter.core.rollouts.generation import Admits, Generations
 from mfu_meter.core.rollouts.repeats import Repeats
+from mfu_meter.core.rollouts.short_cut import WholePath
 from mfu_meter.core.rollouts.turns import Turns
 from mfu_meter.core.rollouts.wait_check import WaitCheck
 from mfu_meter.flops.call_shapes import Call
@@ -29,7 +30,7 @@ _TWO_THREADS = "two threads call the model at once, and only one of them is coun
 
 
 class Rollouts:
-    """Its own hooks go on the models at the first rollout. `attach` has hooks already, and calls `begin_pass`."""
+    """Its own hooks go on the models at the first rollout. Those of `attach` tell it of the passes that they see."""
 
     def __init__(
         self,
@@ -44,8 +45,9 @@ class Rollouts:
         self._reader = CallReader()
         self.no_grad = no_grad
         self.generations = Generations(recorder, calls, self._admits, problems)
-        # These two are for a way in that infers the loop: it is told before a generation that is in no rollout of
-        # the user's, and before such a rollout.
+        # These three are for a way in that infers the loop. It has hooks on some models, and is told before a
+        # generation that is in no rollout of the user's, and before such a rollout.
+        self.has_hooks_on: Callable[[nn.Module], bool] = lambda model: False
         self.before_generation: Admits | None = None
         self.before_rollout: Callable[[], None] | None = None
         self.is_users = False  # a rollout that the user opened is open
@@ -55,7 +57,9 @@ class Rollouts:
         self._until = until
         self.waits = WaitCheck(self._loop, calls)
         self._turns = Turns()
-        self._repeats = Repeats(recorder, calls, self._reader.shapes, self.waits, self._turns)
+        self._repeats = Repeats(
+            WholePath(self._loop, recorder.log, self._reader, calls, self.waits, self._turns)
+        )
         self._repeatable: Call | None = None  # the open call, if hooks have announced it
         self._passes: Passes | None = None
         self._watched: list[object] = []
@@ -115,6 +119,7 @@ class Rollouts:
             self._drop_rollout()
 
     def read_pass(self, hooked: HookedModel, arguments: Arguments, graph: int | None) -> Call:
+        hooked.short_cut = None
         return self._reader.read((hooked.tags[0], *hooked.state()), graph, arguments)
 
     def begin_pass(self, hooked: HookedModel, arguments: Arguments, graph: int | None) -> None:
@@ -277,7 +282,11 @@ class Rollouts:
         passes = self._passes = self._passes or Passes(self, self._loop, self._problems, self._until)
         for part in (part for model in models for part in callable_parts(model)):
             # TorchScript takes no hooks. Such a model's matmuls show in the waits, and are owned up to there.
-            if not (passes.is_watching(part) or isinstance(part, torch.jit.ScriptModule)):
+            if not (
+                self.has_hooks_on(part)
+                or passes.is_watching(part)
+                or isinstance(part, torch.jit.ScriptModule)
+            ):
                 passes.watch(HookedModel(part))
 
     def _move_here(self) -> bool:

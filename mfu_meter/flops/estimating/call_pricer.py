@@ -116,6 +116,14 @@ class CallPricer:
         unchecked.add(point, excess, record.flops or 0)
         return record
 
+    def price_again(self, call: Call) -> Step | None:
+        """For a call that is like its form's last one. None means that `price` must be asked."""
+        form, record, excess = self._known.get(call) or (None, None, 0)
+        if form is None or excess or (form.calls + 1 >= form.next_audit and self.can_count):
+            return None
+        form.calls += 1
+        return record
+
     def plan_stride(self, call: Call, growth: Point, longest: float) -> StridePlan | None:
         """From a call that is about to run, if the next ones are each larger by `growth` and their costs are known."""
         form, point = self._form_of(call), call.shape.sizes

@@ -110,6 +110,104 @@ def test_threads_that_take_turns():
     assert (shot.steps, shot.model_flops, shot.flops_exact) == (180, 180 * FORWARD, True)
 
 
+def actor_critic(way, seed, clock):
+    """Rollouts in which an actor and a critic take turns, and now and then the pattern breaks."""
+    draw, expected, outputs = random.Random(seed), 0, []
+    torch.manual_seed(seed)
+    models = [layer(), layer()]
+    models[1].register_forward_hook(lambda *call: clock.sleep(0.003))
+    optimizer = torch.optim.SGD([each.weight for each in models], lr=1e-4)
+    meter = Meter(models, **OPTIONS) if way == "Meter" else attach(models, optimizer, **OPTIONS)
+    for _ in range(6):
+        with nullcontext() if way == "found" else meter.rollout(), torch.no_grad():
+            for _ in range(60):
+                clock.sleep(0.01)
+                for model in models:
+                    event = draw.randrange(60)
+                    if event == 0:
+                        with pytest.raises(RuntimeError):
+                            model(torch.ones(8, 63))
+                    with torch.autocast("cpu", enabled=event == 1):
+                        outputs.append(model(torch.ones(16 if event == 2 else 8, 64)).float())
+                    expected += 2 * FORWARD if event == 2 else FORWARD
+        batch = torch.ones(256, 64, requires_grad=True)
+        with meter.step(batch) if way == "Meter" else nullcontext():
+            sum(model(batch).sum() for model in models).backward()
+            optimizer.step()
+    meter.close()
+    return meter.snapshot(), expected, torch.cat(outputs)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("way", ["Meter", "attach", "found"])
+def test_models_that_take_turns_read_the_same_with_and_without_their_short_cuts(
+    way, seed, clock, monkeypatch, whole_path
+):
+    quick, expected, outputs = actor_critic(way, seed, clock)
+    assert len(whole_path) < 6 * 120 * (0.45 if way == "found" else 0.3)  # whose first rollout is held
+    monkeypatch.setattr(Repeats, "follow", lambda *args: None)
+    slow, *_ = actor_critic(way, seed, clock)
+    monkeypatch.setenv("MFU_METER_ENABLED", "0")
+    assert torch.equal(actor_critic(way, seed, clock)[2], outputs)
+    assert (quick.by_kind["forward"].calls, quick.by_kind["forward"].model_flops) == (6 * 120, expected)
+    assert quick.flops_exact == slow.flops_exact
+    for name in ("steps", "seconds", "bytes_moved", "mfu", "mbu"):
+        assert getattr(quick, name) == pytest.approx(getattr(slow, name), rel=1e-6), name
+
+
+def test_a_short_cut_leaves_the_audits_to_find_a_change_that_no_argument_shows(warnings):
+    class Deepening(torch.nn.Linear):
+        times = 1
+
+        def forward(self, rows):
+            return [super(Deepening, self).forward(rows) for _ in range(self.times)]
+
+    with attach(model := Deepening(64, 64).eval(), no_grad="work", **OPTIONS) as meter, torch.no_grad():
+        for number in range(1000):
+            model.times = 1 if number < 10 else 2
+            model(torch.ones(8, 64))
+    assert not meter.snapshot().flops_exact and "priced wrongly" in warnings()[0]
+
+
+def test_another_models_call_after_a_prompt_is_not_taken_for_the_prefill():
+    model, other = Gpt().eval(), layer().eval()
+    with attach([model, other], no_grad="work", **OPTIONS) as meter, torch.no_grad():
+        for length in [5, 6] * 20:
+            model(ids(2, length), cache=(cache := []))
+            other(torch.ones(8, 64))
+        model(ids(2, 1), cache=cache)
+    expected = 40 * FORWARD + 20 * (gpt_flops(2, 5) + gpt_flops(2, 6))
+    assert meter.snapshot().by_kind["forward"].model_flops == expected
+
+
+def test_a_pass_that_backward_runs_again_is_no_call():
+    class Rerun(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, rows: rows.clone())
+        backward = staticmethod(lambda ctx, gradient: model(gradient))
+
+    with Meter(model := layer(), **OPTIONS) as meter, meter.rollout():
+        for _ in range(2):
+            with torch.no_grad():
+                for _ in range(10):
+                    model(torch.ones(8, 64))
+            Rerun.apply(torch.ones(8, 64, requires_grad=True)).backward(torch.ones(8, 64))
+    assert meter.snapshot().by_kind["forward"].calls == 20
+
+
+def test_a_long_wait_inside_a_step_of_attach_does_not_drop_the_step(clock):
+    model = layer()
+    with attach(model, optimizer := torch.optim.SGD(model.parameters(), lr=0), **OPTIONS) as meter:
+        for number in range(50):
+            first = model(torch.ones(8, 64))
+            with meter.rollout():
+                clock.sleep(30 if number == 40 else 0.1)
+            (first + model(torch.ones(8, 64))).sum().backward()
+            optimizer.step()
+        assert len(model._forward_pre_hooks) == 1
+    # Two passes in each step, and as much again for the weights' gradient.
+    assert (meter.snapshot().model_flops, meter.snapshot().flops_exact) == (50 * 4 * FORWARD, True)
+
+
 def test_a_model_that_is_not_given_is_still_seen_in_a_later_rollouts_last_wait(warnings):
     policy, reward = layer(), layer()
     with Meter(policy, **OPTIONS) as meter, torch.no_grad():
@@ -192,23 +290,28 @@ def test_an_erratic_loop_reads_the_same_with_and_without_the_short_cut(seed, clo
     }
 
 
-@pytest.mark.parametrize("in_rollout", [False, True])
-def test_ctrl_c_at_each_line_of_the_short_cut(in_rollout):
+@pytest.mark.parametrize("way", ["inference", "rollout", "attach"])
+@pytest.mark.parametrize("decodes", [False, True])
+def test_ctrl_c_at_each_line_of_the_short_cut(way, decodes):
     def generate():
-        with meter.rollout() if in_rollout else nullcontext():
-            model.generate(ids(2, 3), 10, cache=[])
+        with nullcontext() if way == "inference" else meter.rollout(), torch.no_grad():
+            if decodes:
+                model.generate(ids(2, 3), 10, cache=[])
+            for _ in range(0 if decodes else 10):
+                model(torch.ones(8, 64))
 
-    before = installed()
-    with Meter(model := Gpt().eval(), no_grad="work", **OPTIONS) as meter:
+    before, model = installed(), (Gpt() if decodes else layer()).eval()
+    flops, tokens = (generated_flops(2, 3, 10), 20) if decodes else (10 * FORWARD, 0)
+    with (attach if way == "attach" else Meter)(model, no_grad="work", **OPTIONS) as meter:
         for _ in range(3):
             generate()
-        targets = [each for each in targets_in(generate) if each[0][0] in ("repeats.py", "hooked_model.py")]
-        assert len(targets) > 100
+        targets = [each for each in targets_in(generate) if each[0][0] in ("short_cut.py", "hooked_model.py")]
+        assert sum(each[0][0] == "short_cut.py" for each in targets) > 50
         for target in targets:
             Interrupt(target).during(generate)
             earlier = meter.snapshot()
             generate()
             later = meter.snapshot()
-            assert later.model_flops - earlier.model_flops == generated_flops(2, 3, 10), target
-            assert later.generated_tokens - earlier.generated_tokens == 20, target
+            assert later.model_flops - earlier.model_flops == flops, target
+            assert (later.generated_tokens or 0) - (earlier.generated_tokens or 0) == tokens, target
     assert differences_from(before) == []
