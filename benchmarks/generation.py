@@ -11,7 +11,8 @@ import time
 import warnings
 from collections import deque
 from contextlib import nullcontext
-from statistics import median
+from functools import partial
+from statistics import mean, median
 
 import datasets
 import torch
@@ -24,6 +25,7 @@ from mfu_meter import attach
 from mfu_meter.huggingface import MFUTrainerCallback
 
 WORDS, GRPO_STEPS, ROUNDS = 1024, 120, 5
+STRETCHES, PAIRS_IN_A_STRETCH = 15, 4  # a stretch is long enough to hold the booking of its calls
 QUIET = {"port": None, "summary": False, "peak_flops": 1e11}
 
 
@@ -43,6 +45,13 @@ def by_hand(model):
     cache, tokens = transformers.DynamicCache(), torch.ones(2, 16, dtype=torch.long)
     for _ in range(128):
         tokens = model(tokens, cache=cache).logits[:, -1:].argmax(-1)
+
+
+@torch.no_grad()
+def without_a_cache(model):
+    tokens = torch.ones(1, 1, dtype=torch.long)
+    for _ in range(128):
+        tokens = torch.cat([tokens, model(tokens, use_cache=False).logits[:, -1:].argmax(-1)], 1)
 
 
 def metered(model):
@@ -78,26 +87,35 @@ def around_each_pass(generate, watch):
             yield sum(gaps[1:]) / len(gaps[1:])
 
 
-def per_call(generate, watch):
-    plain, watched = around_each_pass(generate, nullcontext), around_each_pass(generate, watch)
-    pairs = [(next(plain), next(watched)) for _ in range(60)]
+def added(plain, watched):
+    """The middle of several stretches, in each of which the two take turns."""
+    stretches = [
+        mean(next(watched) - next(plain) for _ in range(PAIRS_IN_A_STRETCH)) for _ in range(STRETCHES)
+    ]
     watched.close()
-    return median(on - off for off, on in pairs)
+    return median(stretches)
 
 
-@torch.no_grad()
-def per_call_of_a_policy():
-    """A model so small that the meter's code stays in the processor's caches."""
+def per_call(generate, watch):
+    return added(around_each_pass(generate, nullcontext), around_each_pass(generate, watch))
 
-    def seconds(policy):
-        began = time.thread_time()
-        for _ in range(1000):
-            policy(observation)
-        return (time.thread_time() - began) / 1000
 
-    plain, policy, observation = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.ones(1, 4)
-    with metered(policy):
-        return median(seconds(policy) - seconds(plain) for _ in range(60))
+def acting(watch):
+    """For each rollout, a call's mean time. The models are so small that the meter's code stays in the caches."""
+    models = torch.nn.ModuleList([actor := torch.nn.Linear(4, 4), critic := torch.nn.Linear(4, 1)])
+    optimizer = torch.optim.SGD(models.parameters(), lr=0)
+    observation, gathered = torch.ones(1, 4), torch.ones(256, 4)
+    with watch(models, optimizer):
+        while True:
+            began = time.thread_time()
+            with torch.no_grad():
+                for _ in range(256):
+                    actor(observation)
+                    critic(observation)
+            seconds = time.thread_time() - began
+            (actor(gathered).sum() + critic(gathered).sum()).backward()
+            optimizer.step()
+            yield seconds / 512
 
 
 class TakingTurns(transformers.TrainerCallback):
@@ -178,9 +196,11 @@ def main():
         ("generate()", by_generate, metered),
         ("a hand-written loop", by_hand, metered),
         ("that loop with two bare hooks and no meter", by_hand, barely_hooked),
+        ("a hand-written loop with no cache", without_a_cache, metered),
     ):
         print(f"{name}: {per_call(generate, watch) * 1e6:.1f} us more for each call")
-    print(f"a small policy: {per_call_of_a_policy() * 1e6:.1f} us more for each call")
+    seconds = added(acting(lambda *trained: nullcontext()), acting(partial(attach, **QUIET)))
+    print(f"a small actor and critic: {seconds * 1e6:.1f} us more for each call")
     grpo_ratio(is_metered=False)  # the first run pays for imports
     for name, is_metered in (("control", False), ("metered", True)):
         ratios = sorted(grpo_ratio(is_metered=is_metered) for _ in range(ROUNDS if is_metered else 2))

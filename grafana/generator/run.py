@@ -329,6 +329,7 @@ def _ranks() -> table.Panel:
     rank = _ALL.each("rank")
     between = rank.seconds_per_step("data_wait|other", RANGE)
     forward = rank.part_seconds("forward", RANGE)
+    rollouts = over(rank.rate("kind_seconds_total", RANGE, 'kind!="train"'), rank.rate("steps_total", RANGE))
 
     def current(query: str) -> str:
         return f"({query})\nand on (rank) ({_ALL.current()})"
@@ -337,7 +338,11 @@ def _ranks() -> table.Panel:
         return f"({current(query)})\n- scalar(quantile(0.5, {current(query)}))"
 
     # Where forward has collectives (FSDP), the others wait there, and the straggler's own forward is short.
-    slow_forward = either(f"clamp_min({beyond_median(forward)}, 0)", f"0 * {between}", on="rank")
+    # A rank whose rollouts end early waits there too, and that much of its forward is excused.
+    excused = either(f"clamp_max({beyond_median(rollouts)}, 0)", f"0 * {between}", on="rank")
+    slow_forward = either(
+        f"clamp_min({beyond_median(forward)}\n+ ({excused}), 0)", f"0 * {between}", on="rank"
+    )
     late = f"clamp_min({beyond_median(between)}\n+ ({slow_forward}), 0)"
     delay = f"sort_desc({over(late, rank.seconds_per_step(TRAIN_PHASES, RANGE))})"
     seconds = {"unit": "s"}

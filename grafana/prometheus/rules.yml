@@ -112,6 +112,12 @@ groups:
           / ignoring (part) (rate(mfu_meter_split_steps_total[10m]) > 0)
           and process:mfu_meter_live:bool
 
+      - record: process:mfu_meter_rollout_seconds_per_step:ratio_rate10m
+        expr: |
+          sum without (kind) (rate(mfu_meter_kind_seconds_total{kind!="train"}[10m]))
+          / (rate(mfu_meter_steps_total[10m]) > 0)
+          and process:mfu_meter_live:bool
+
       # Eval, checkpoints and users' phases advance while they are open, and get an hour. A step does not.
       # Passes that may be a rollout or evaluation advance the held seconds instead.
       - alert: TrainingStalled
@@ -253,7 +259,8 @@ groups:
             storage. If only one rank waits, check its host and its shards.
 
       # Healthy ranks have the long steps, so a straggler is found by what it does before the all-reduce. A
-      # short forward is no credit: under FSDP the others wait in theirs. Inference has no such waits.
+      # short forward is no credit: under FSDP the others wait in theirs. So does a rank whose rollouts end early,
+      # and that much of its forward is excused. Inference has no such waits.
       - alert: TrainingStraggler
         expr: |
           max by (job, run, rank) (
@@ -264,7 +271,13 @@ groups:
               + (
                 process:mfu_meter_forward_seconds_per_step:ratio_rate10m
                 - on (job, run) group_left ()
-                  quantile by (job, run) (0.5, process:mfu_meter_forward_seconds_per_step:ratio_rate10m) > 0
+                  quantile by (job, run) (0.5, process:mfu_meter_forward_seconds_per_step:ratio_rate10m)
+                + (
+                  process:mfu_meter_rollout_seconds_per_step:ratio_rate10m
+                  - on (job, run) group_left ()
+                    quantile by (job, run) (0.5, process:mfu_meter_rollout_seconds_per_step:ratio_rate10m) < 0
+                  or 0 * process:mfu_meter_between_seconds_per_step:ratio_rate10m
+                ) > 0
                 or 0 * process:mfu_meter_between_seconds_per_step:ratio_rate10m
               )
             )

@@ -41,11 +41,12 @@ def _straggler_among(job: Job, ranks: list[Details]) -> Finding | None:
     sampled = [rank for rank in ranks if rank.sampled_steps >= FEWEST_SAMPLES]
     # Rollouts come first, since the others may wait for a slow one in their own waits, or as forward begins.
     passes = [kind.name for kind in job.passes]
+    rollouts = [*passes, ROLLOUT_WAIT]
     return (
         _slowest_in_rollouts(job, ranks, passes, "its rollouts' passes", _CHECK_PASSES)
-        or _slowest_in_rollouts(job, ranks, [*passes, ROLLOUT_WAIT], "its rollouts", _CHECK_WAITS)
-        or _slowest_rank(job, ranks, _forward_seconds, "forward", _CHECK_DEVICE)
-        or _slowest_rank(job, sampled, _module_seconds, "forward and backward", _CHECK_DEVICE)
+        or _slowest_in_rollouts(job, ranks, rollouts, "its rollouts", _CHECK_WAITS)
+        or _slowest_rank(job, ranks, _forward_seconds, "forward", _CHECK_DEVICE, after=rollouts)
+        or _slowest_rank(job, sampled, _module_seconds, "forward and backward", _CHECK_DEVICE, after=rollouts)
     )
 
 
@@ -58,8 +59,15 @@ def _slowest_in_rollouts(
 
 
 def _slowest_rank(
-    job: Job, ranks: list[Details], working: Callable[[Details], float], what: str, action: str
+    job: Job,
+    ranks: list[Details],
+    working: Callable[[Details], float],
+    what: str,
+    action: str,
+    after: Collection[str] = (),
 ) -> Finding | None:
+    """A rank that is early with the kinds of work in `after` then waits for the others, and is not slow for that."""
+
     def seconds(rank: Details) -> float:
         return wait_seconds(rank) + between_seconds(rank) + working(rank)
 
@@ -67,8 +75,10 @@ def _slowest_rank(
         return None
     *others, slowest = sorted(ranks, key=seconds)
     usual, own = median(map(seconds, others)), seconds(slowest)
-    share = min((own - usual) / train_seconds(job), 1)
-    if share < _STRAGGLER_SHARE or own < _STRAGGLER_RATIO * usual or own - usual < SHORTEST_LOSS_SECONDS:
+    lead = median(_seconds_of_kinds(after, rank) for rank in others) - _seconds_of_kinds(after, slowest)
+    delay = own - usual - max(lead, 0)
+    share = min(delay / train_seconds(job), 1)
+    if share < _STRAGGLER_SHARE or own < _STRAGGLER_RATIO * usual or delay < SHORTEST_LOSS_SECONDS:
         return None
     is_input_bound = working(slowest) - median(map(working, others)) < (own - usual) / 2
     return Finding(

@@ -11,7 +11,17 @@ from mfu_meter.export.collector import MeterCollector
 from mfu_meter.goodput.totals import Totals
 from mfu_meter.snapshot import Details
 from mfu_meter.timing.marks import CallBegan, Generated, Hold, Note, Verdict
-from mfu_meter.timing.phases import AFTER_CALL, CALL, CHECKPOINT, OTHER, STEP, WAIT
+from mfu_meter.timing.phases import (
+    AFTER_BACKWARD,
+    AFTER_CALL,
+    BACKWARD,
+    CALL,
+    CHECKPOINT,
+    FORWARD,
+    OTHER,
+    STEP,
+    WAIT,
+)
 from mfu_meter.timing.step import DECODE, TRAIN, Step
 from mfu_meter.timing.timeline import Timeline
 
@@ -80,10 +90,16 @@ class Scripted:
         self.mark(OTHER, Note.SAVED)
         self._details = replace(self._details, last_checkpoint_at=self._epoch + self.now)
 
-    def train(self, step, times=1):
+    def train(self, step, times=1, *, forward=0):
+        """With the seconds of `forward`, the step is split into its parts."""
         for _ in range(times):
-            self.mark(STEP)
-            self.sleep(step[1])
+            if forward:
+                self.mark(FORWARD)
+                self.sleep(forward)
+            self.mark(BACKWARD if forward else STEP)
+            self.sleep(step[1] - forward)
+            if forward:
+                self.mark(AFTER_BACKWARD)
             self._ended(OTHER, step[0])
 
     def call(self, *passes, generated=0, tokens=None, follows_prompt=False):

@@ -324,6 +324,25 @@ tests:
       - {series: 'mfu_meter_phase_seconds_total{run="fsdp",rank="1",phase="step"}', values: 0+36x30}
       - {series: 'mfu_meter_split_steps_total{run="fsdp",rank="1"}', values: 0+10x30}
       - {series: 'mfu_meter_step_part_seconds_total{run="fsdp",rank="1",part="forward"}', values: 0+2x30}
+      # Rank 0's rollouts take 0.1 s and rank 1's 0.5 s, so rank 0 waits 0.4 s in forward. It is not to blame.
+      - {series: 'mfu_meter_finished{run="rl",rank="0"}', values: 0+0x30}
+      - {series: 'mfu_meter_run_device_seconds{run="rl",rank="0"}', values: 0+60x30}
+      - {series: 'mfu_meter_steps_total{run="rl",rank="0"}', values: 1+60x30}
+      - {series: 'mfu_meter_phase_seconds_total{run="rl",rank="0",phase="data_wait"}', values: 0+0x30}
+      - {series: 'mfu_meter_phase_seconds_total{run="rl",rank="0",phase="step"}', values: 0+60x30}
+      - {series: 'mfu_meter_kind_seconds_total{run="rl",rank="0",kind="decode"}', values: 0+6x30}
+      - {series: 'mfu_meter_kind_seconds_total{run="rl",rank="0",kind="train"}', values: 0+54x30}
+      - {series: 'mfu_meter_split_steps_total{run="rl",rank="0"}', values: 0+10x30}
+      - {series: 'mfu_meter_step_part_seconds_total{run="rl",rank="0",part="forward"}', values: 0+6x30}
+      - {series: 'mfu_meter_finished{run="rl",rank="1"}', values: 0+0x30}
+      - {series: 'mfu_meter_run_device_seconds{run="rl",rank="1"}', values: 0+60x30}
+      - {series: 'mfu_meter_steps_total{run="rl",rank="1"}', values: 1+60x30}
+      - {series: 'mfu_meter_phase_seconds_total{run="rl",rank="1",phase="data_wait"}', values: 0+0x30}
+      - {series: 'mfu_meter_phase_seconds_total{run="rl",rank="1",phase="step"}', values: 0+60x30}
+      - {series: 'mfu_meter_kind_seconds_total{run="rl",rank="1",kind="decode"}', values: 0+30x30}
+      - {series: 'mfu_meter_kind_seconds_total{run="rl",rank="1",kind="train"}', values: 0+30x30}
+      - {series: 'mfu_meter_split_steps_total{run="rl",rank="1"}', values: 0+10x30}
+      - {series: 'mfu_meter_step_part_seconds_total{run="rl",rank="1",part="forward"}', values: 0+2x30}
       # Both wait as long, so neither is a straggler.
       - {series: 'mfu_meter_finished{run="even",rank="0"}', values: 0+0x30}
       - {series: 'mfu_meter_run_device_seconds{run="even",rank="0"}', values: 0+60x30}

@@ -71,7 +71,17 @@ def hangs(rank):
             rank.sleep(END)
 
 
+def uneven(wait, forward):
+    def one(rank):
+        with rank.rollout():
+            rank.sleep(wait)
+        rank.train(work(TRAIN, 15 - wait, mfu=0.4), forward=forward)
+
+    return one
+
+
 RUNS = {
+    "uneven": [uneven(8, 1), uneven(8, 1), uneven(8, 1), uneven(5, 4), uneven(8, 4)],
     "rl": [rounds(TOKEN), rounds(SLOW_TOKEN)],
     "partly-peakless": [rounds(TOKEN), rounds(PEAKLESS_TOKEN)],
     "inference": [inference] * 3,
@@ -207,6 +217,11 @@ def test_rollouts_are_progress_and_no_part_of_a_steps_time(url):
     assert view.shown("Step time")["mean"] == approx(4)
     assert [row["Delay"] for row in view.table("Ranks, straggler first")] == [0, 0]
     assert board(url, "inference").shown("Step time")["mean"] == approx(2 + 6 * 0.5)
+
+
+def test_a_rank_that_waits_in_forward_for_longer_rollouts_delays_no_one(url):
+    delays = {row["Rank"]: row["Delay"] for row in board(url, "uneven").table("Ranks, straggler first")}
+    assert delays == approx({"0": 0, "1": 0, "2": 0, "3": 0, "4": 3 / 15}, abs=0.005)
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,15 @@ def test_a_rank_that_waits_in_its_step_for_a_slow_environment_is_not_the_straggl
     assert "Rank 1" in finding.title and "environments" in finding.action
 
 
+@pytest.mark.parametrize(("step_seconds", "gain"), [(6, None), (14, 4 / 24)])
+def test_a_rank_whose_rollouts_end_early_is_not_slow_for_waiting_in_forward(step_seconds, gain):
+    # Its rollouts take 10 s and the other's 12. Forward is half of a step: 3 or 7 s, against the other's 1.
+    early = rl(wait=8, step=Pace(step_seconds, 0.4, 0.1)).details(0, 2)
+    other = rl(wait=10, step=Pace(step_seconds - 2, 0.4, 0.1), update=step_seconds - 4).details(1, 2)
+    finding = found(early, other).get("straggler")
+    assert (finding and finding.gain) == (gain and approx(gain))
+
+
 def test_ranks_that_never_train_do_not_wait_for_each_other():
     assert (
         found(inference(BY_ARITHMETIC).details(0, 2), inference(BY_ARITHMETIC, between=2).details(1, 2)) == {}
