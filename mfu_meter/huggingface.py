@@ -70,6 +70,9 @@ class MFUTrainerCallback(TrainerCallback):
                 core.load_state_dict(huggingface_loop.saved_state(state))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        with self._train_core.problems.guard("reading the number of steps"):
+            if state.global_step >= state.max_steps:
+                self._train_core.expect_steps(state.max_steps, state.global_step)
         self._close(failed=False)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -127,6 +127,11 @@ class MFUCallback(Callback):
             with core.problems.guard("showing MFU in the progress bar"):
                 self._show(trainer, now)
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        with self._fit_core.problems.guard("reading the number of steps"):
+            if self._fit_core.is_open and (total := total_steps(trainer)) and trainer.global_step >= total:
+                self._fit_core.expect_steps(total, trainer.global_step)
+
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:

@@ -314,4 +314,14 @@ def test_the_time_left_goes_by_the_trainers_own_steps(clock, callback, resumes):
         train([], Model(), **settings)
     train([callback, Stop()], Model(clock.sleep), resume="out/checkpoint-1" if resumes else None, **settings)
     assert "Left about 4.0 s" in " ".join(callback.meter.report().split())
-    assert "4 of 6 optimizer steps" in " ".join(callback.meter.report().split())
+    assert "if the run is resumed; 4 of 6 optimizer steps" in " ".join(callback.meter.report().split())
+
+
+def test_an_update_that_a_gradient_scaler_drops_is_not_left_to_do(callback, monkeypatch):
+    from accelerate.optimizer import AcceleratedOptimizer
+
+    # A scaler runs only on a GPU here. It drops an update by not calling the optimizer, as this does.
+    step, drops = AcceleratedOptimizer.step, iter([False, True])
+    monkeypatch.setattr(AcceleratedOptimizer, "step", lambda self: next(drops, False) or step(self))
+    train([callback], Model(), max_steps=6)
+    assert callback.meter.snapshot().optimizer_steps == 5 and "Left" not in callback.meter.report()

@@ -324,3 +324,18 @@ def test_the_time_left_goes_by_lightnings_estimate_where_that_holds(clock, is_sc
         assert "Left" not in first
     else:
         assert "Left about 16.0 s" in first and "4 of 12 optimizer steps" in first
+
+
+def test_an_update_that_a_gradient_scaler_drops_is_not_left_to_do():
+    from lightning.pytorch.plugins import MixedPrecision
+
+    class Overflowing(Lit):
+        def on_after_backward(self):
+            if self.global_step == 2:
+                next(self.parameters()).grad.fill_(float("inf"))
+
+    scaling = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1))
+    trainer(callback := MFUCallback(peak_flops=1e9), plugins=scaling, max_steps=6).fit(
+        Overflowing(), batches(8)
+    )
+    assert callback.meter.snapshot().optimizer_steps == 5 and "Left" not in callback.meter.report()

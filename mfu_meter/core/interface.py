@@ -68,6 +68,7 @@ class Core(Protocol):
         """The whole run's optimizer steps, for the time and money left. The option `total_steps` overrides it.
 
         `done` is how many a Trainer has taken by now, between steps. Without it, the meter's own state says.
+        Once it has reached `total`, it is final.
         """
 
     def watch_passes(self) -> None:

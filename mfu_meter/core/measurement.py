@@ -74,6 +74,7 @@ class Measurement:
         self._hostname = as_text(socket.gethostname())
         self._total_steps = options.total_steps
         self._steps_before: int | None = None  # as a Trainer has counted them
+        self._steps_at_end: int | None = None  # likewise, with the updates that a gradient scaler dropped
         self._earlier_pauses = 0.0  # the seconds of those before the first step
         self._sampler: Sampler | None = None
         self.estimators.records.peaks.when_devices_set = self._follow_gpu
@@ -92,6 +93,7 @@ class Measurement:
         """A Trainer says -1 or infinity for a run without an end."""
         self._total_steps = self._options.total_steps or (int(total) if 0 < total < math.inf else None)
         self._steps_before = None if done is None else int(done) - self.log.read().sums.optimizer_steps
+        self._steps_at_end = done if done is not None and 0 < total <= done else None
 
     def before_first_step(self) -> None:
         """Not at `start`, since a model may be built on the meta device and then moved."""
@@ -189,7 +191,9 @@ class Measurement:
         before = self._steps_before
         done = totals.kept.optimizer_steps if before is None else before + reading.sums.optimizer_steps
         pace = seconds_per_optimizer_step(reading, self._loop.steps_per_update, self._earlier_pauses)
-        return Forecast(self._total_steps, None if done is None else round(done), pace)
+        return Forecast(
+            self._total_steps, self._steps_at_end or (None if done is None else round(done)), pace
+        )
 
     def _follow_gpu(self) -> None:
         """After each count. With several devices, one's energy would be set against the tokens of all."""

@@ -294,7 +294,8 @@ def _left(job: Job) -> str:
     if left is None:
         return f"unknown: {done}"
     worth = format_money(left.cost) if job.is_priced else _hours(left.device_seconds)
-    return f"about {format_seconds(left.seconds)} and {worth} at the pace so far; {done}"
+    condition = ", if the run is resumed" if job.status in ("finished", "failed") else ""
+    return f"about {format_seconds(left.seconds)} and {worth} at the pace so far{condition}; {done}"
 
 
 def _meter(job: Job) -> str:
