@@ -93,7 +93,8 @@ def _without_checkpoint(ledger: Ledger | None, started_at: float, name: str | No
     kept = ledger.at_last_checkpoint if ledger.totals.holds(ledger.at_last_checkpoint or Progress()) else None
     start = "its last checkpoint" if kept else "scratch, and all its earlier steps count as lost"
     assumed = [
-        f"run {ledger.run!r} did not finish and no meter state was loaded, so it restarts from {start}"
+        f"run {ledger.run!r} did not finish and no meter state was loaded, so it restarts from {start} "
+        "(pass another run= to start a new one)"
     ]
     past = _restart(ledger, kept or Progress(), started_at, assumed, ledger.history)
     return replace(past, at_last_checkpoint=kept)

@@ -179,10 +179,10 @@ class RunDirWriter:
             )
         if displaces and self._found is not None:
             ledger, original = self._found
-            if (ledger.finished or run.is_of_another_program(ledger)) and not self._has_written:
-                self._home.archive(ledger)
-            else:
+            if self._has_written:
                 self._set_aside(f"belongs to another run, {ledger.run!r}", original)
+            else:
+                self._home.archive(ledger)
             self._found = None
         self._folder.write_ledger(own)
         self._has_written = True

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from mfu_meter import Meter
+from mfu_meter.cli.run_folders import runs_under
 from mfu_meter.goodput import run as run_module
 from mfu_meter.goodput.names import TakenNumbers
+from mfu_meter.report.runs import Runs
 from tests.support.jobs import Attempt
 from tests.support.programs import run_python
 
@@ -86,6 +88,25 @@ def test_a_program_does_not_continue_the_one_that_crashed_in_its_folder(start, c
     second.meter.close()
     assert second.spent() == {"step": 2}
     assert sorted(each[1:] for each in ledgers()) == [(0, False), (0, True)]
+
+
+def test_a_named_fold_that_failed_stays_in_the_list_of_runs(clock, warnings):
+    Attempt(clock, run="fold-0").steps(5).crash()
+    Attempt(clock, run="fold-1").steps(2).meter.close()
+    runs = Runs(runs_under("run", even_of_a_run=True))
+    assert [(job.first.run, job.status) for job in runs.jobs] == [
+        ("fold-0", "failed"),
+        ("fold-1", "finished"),
+    ]
+    assert (runs.total.seconds, warnings()) == (5 + 2, [])
+
+
+def test_a_checkpoint_of_another_run_keeps_the_one_that_crashed_in_the_folder(clock):
+    state = (elsewhere := Attempt(clock, run_dir=None).steps(3)).save()
+    elsewhere.crash()
+    Attempt(clock).steps(5).crash()
+    Attempt(clock, state).steps(2).meter.close()
+    assert sorted(each[1:] for each in ledgers()) == [(0, False), (1, True)]
 
 
 def test_a_requeue_finds_its_ledger_though_an_earlier_program_has_run_again(start, clock):
