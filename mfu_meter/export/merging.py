@@ -15,9 +15,6 @@ class Merged(Collector, Generic[Member]):
     def __init__(self, members: Iterable[Member] = ()) -> None:
         self.members = list(members)
 
-    def describe(self) -> Iterable[Metric]:
-        return []
-
     def collect(self) -> Iterable[Metric]:
         collected = (list(member.collect()) for member in self.members)
         newest = {_run_and_rank(families): families for families in collected}

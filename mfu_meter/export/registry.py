@@ -1,14 +1,41 @@
 """Joins a registry of the user's. All meters in one registry share a collector, so no series repeats."""
 
 import threading
+from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry
+from prometheus_client.metrics_core import Metric
 
 from mfu_meter.export.collector import MeterCollector
 from mfu_meter.export.merging import Merged
 
-_joined: WeakKeyDictionary[CollectorRegistry, Merged[MeterCollector]] = WeakKeyDictionary()
+# Every series that a meter may come to have, as in docs/metrics.md.
+_NAMES = """
+    bounded_floor_seconds_total bounded_ideal_seconds_total bounded_seconds_total
+    bounded_streaming_seconds_total bytes_moved_total effective_mfu_ratio errors_total finished flops_exact
+    flops_per_second generated_tokens_total goodput_ratio gpu_energy_joules_total gpu_memory_used_bytes
+    gpu_throttled gpu_utilization_ratio held_seconds info kind_ideal_seconds_total kind_seconds_total
+    kind_streaming_seconds_total kind_tokens_total last_checkpoint_timestamp_seconds
+    last_step_timestamp_seconds memory_bandwidth_bytes_per_second meter_seconds_total mfu_ratio
+    model_flops_total optimizer_steps_total peak_flops_per_second phase_seconds_total pipeline_bubble_ratio
+    recomputed_flops_total restarts rollouts_total run_cost run_device_seconds run_generated_tokens
+    run_remaining_cost run_remaining_seconds run_seconds samples_total split_steps_total
+    step_duration_seconds_bucket step_duration_seconds_count step_duration_seconds_sum
+    step_part_seconds_total steps_total timed_bf16_capacity_flops_total timed_bf16_ideal_seconds_total
+    timed_capacity_flops_total timed_flops_total timed_ideal_seconds_total timed_recomputed_flops_total
+    timed_seconds_total timed_step_seconds_total tokens_total unpadded_tokens_total
+"""
+
+
+class _Described(Merged[MeterCollector]):
+    """`?name[]=` finds only the names that a registry was told at registration, when most series are absent."""
+
+    def describe(self) -> Iterable[Metric]:
+        return [Metric(f"mfu_meter_{name}", "", "unknown") for name in _NAMES.split()]
+
+
+_joined: WeakKeyDictionary[CollectorRegistry, _Described] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -16,7 +43,7 @@ def join(registry: CollectorRegistry, collector: MeterCollector) -> None:
     """A closed meter's last figures stay until the next meter joins."""
     with _lock:
         if registry not in _joined:
-            registry.register(merged := Merged[MeterCollector]())
+            registry.register(merged := _Described())
             _joined[registry] = merged
         merged = _joined[registry]
         merged.members = [

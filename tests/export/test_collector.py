@@ -1,8 +1,10 @@
 """The series that a rank's figures become."""
 
+import re
 from dataclasses import replace
 
-from prometheus_client import CollectorRegistry
+import pytest
+from prometheus_client import CollectorRegistry, Gauge
 
 from mfu_meter import Meter
 from mfu_meter.base.work import Traffic
@@ -15,7 +17,7 @@ from mfu_meter.timing.step import KINDS, Step
 from mfu_meter.timing.sums import Sums
 from tests.export.generating import Policy
 from tests.support.lin import Loop
-from tests.support.programs import value
+from tests.support.programs import ROOT, value
 
 
 def details_of(steps_by_bound=None, **reading):
@@ -100,3 +102,18 @@ def test_a_rank_with_every_series_has_at_most_110_and_six_for_its_gpu_and_what_i
     telemetry = Telemetry(1, "thermal", 1, joules=1, throttled_shares={"thermal": 0.5, "power_cap": 0.5})
     details = replace(meter._core.details(), forecast=Forecast(10, 5, 1), telemetry=telemetry)
     assert len(samples_of(MeterCollector(lambda: details, {}, "1.0"))) == len(samples) + 6
+
+
+def test_a_users_registry_finds_each_series_by_name(clock):
+    registry = CollectorRegistry()
+    with Meter(registry=registry, peak_flops=1e9) as meter:
+        Loop(clock).steps(meter, 3)
+    samples = samples_of(registry)
+    for name in {sample.name for sample in samples}:
+        assert samples_of(registry.restricted_registry([name])) == [
+            each for each in samples if each.name == name
+        ]
+    page = (ROOT / "docs/metrics.md").read_text()
+    for name in re.findall(r"^\| `(\w+).*?` \| (?:counter|gauge) ", page, re.M):  # also those that it lacks
+        with pytest.raises(ValueError, match="Duplicated"):
+            Gauge(f"mfu_meter_{name}", "", registry=registry)
