@@ -102,7 +102,7 @@ class LiveCore:
     def give_up_port(self) -> None:
         if self._is_tentative and (exporters := self._exporters):
             self._exporters = None
-            exporters.stop_serving(linger=False)
+            exporters.withdraw()
             finish_all(exporters.workers, _CLOSING_SECONDS)
 
     @property

@@ -28,7 +28,7 @@ _SURE_SHARE_OF_WAIT = 0.9
 
 class _Task(NamedTuple):
     doing: str  # completes the warning "failed while ..."
-    work: Callable[[], None]
+    work: Push | Textfile | Discovery
     period_seconds: float
 
 
@@ -84,12 +84,19 @@ class Exporters:
             self._discovery = Discovery(folder, options.host, self.server.port, details)
             doing = f"writing to discovery_dir {folder}"
             tasks.append(_Task(doing, self._discovery, _DISCOVERY_PERIOD_SECONDS))
+        self._tasks = tasks
         self.workers = [Worker(*task, problems) for task in tasks]
 
     def refresh(self) -> None:
         """Export now, without waiting for the period to end."""
         for worker in self.workers:
             worker.nudge()
+
+    def withdraw(self) -> None:
+        """For a meter that has had no run. Each worker's last call removes what it has pushed or written."""
+        for task in self._tasks:
+            task.work.is_withdrawn = True
+        self.stop_serving(linger=False)
 
     def stop_serving(self, *, linger: bool) -> None:
         """With `linger`, which is for a run that finished, it is still served to the scrapers that are due soon."""

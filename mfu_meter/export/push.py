@@ -41,6 +41,7 @@ class Push:
         self._problems = problems or Problems()
         # Each run and rank that may be on the gateway. A push that timed out may still have arrived.
         self._groups: dict[tuple[str, int], None] = {}
+        self.is_withdrawn = False  # so a call deletes them all
 
     @property
     def route(self) -> str:
@@ -56,6 +57,9 @@ class Push:
         )
 
     def __call__(self) -> None:
+        if self.is_withdrawn:
+            self._delete_groups(but=None)
+            return
         scrape = self._collector.scrape()
         group = scrape.details.run, scrape.details.rank
         self._groups[group] = None
@@ -64,10 +68,13 @@ class Push:
         finally:
             if self._gateway_checks and scrape.details.rank == 0 and scrape.details.world_size > _MOST_RANKS:
                 self._warn_of_size(scrape.details.world_size)
-            # A resume has restored the run's name. A group is forgotten only once its deletion has gone through.
-            for earlier in [each for each in self._groups if each != group]:
-                delete_from_gateway(self.url, _JOB, _grouping_key(*earlier), _TIMEOUT_SECONDS, self._handler)
-                del self._groups[earlier]
+            self._delete_groups(but=group)  # a resume may have restored the run's name
+
+    def _delete_groups(self, *, but: tuple[str, int] | None) -> None:
+        """A group is forgotten only once its deletion has gone through."""
+        for group in [each for each in self._groups if each != but]:
+            delete_from_gateway(self.url, _JOB, _grouping_key(*group), _TIMEOUT_SECONDS, self._handler)
+            del self._groups[group]
 
     def _handler(
         self, url: str, method: str, timeout: float, headers: Sequence[tuple[str, str]], data: bytes

@@ -13,8 +13,13 @@ class Textfile:
         self._folder = folder
         self._collector = collector
         self._path: Path | None = None
+        self.is_withdrawn = False
 
     def __call__(self) -> None:
+        if self.is_withdrawn:
+            if self._path is not None:
+                self._path.unlink(missing_ok=True)
+            return
         scrape = self._collector.scrape()
         path = self._folder / f"mfu_meter-{file_name(scrape.details.run)}-{scrape.details.rank}.prom"
         if self._path not in (None, path):  # a resume has restored the run's name

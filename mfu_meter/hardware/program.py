@@ -1,4 +1,4 @@
-"""Tells apart the programs of one Slurm job or Hydra sweep, in a way that a requeue repeats, and names their runs."""
+"""Tells apart the programs of one Slurm job, Hydra sweep or pool, as a requeue would again, and names their runs."""
 
 import os
 import re
@@ -21,11 +21,12 @@ _PASSING_OPTION = re.compile(
     r"[-+][-+\w.]*?resum|[\w.]*resum[\w.]*="
     r"|[-+\w.]*?(ckpt.path|(local|node|machine).rank|master.(addr|port)|dist.url)(=|$)"
 )
+_pool_tasks = 0  # that this worker has begun, as far as `mfu-meter run` has told
 
 
 class Program(NamedTuple):
-    series: str  # a digest of the Slurm job and its attempt, or else of the Hydra sweep
-    digest: str  # of the command, and of the config or the worker within it
+    series: str  # a digest of the Slurm job and its attempt, or else of the Hydra sweep or the pool
+    digest: str  # of the command, and of the config, the worker or the task within it
     has_step_to_itself: bool  # so Slurm's ids are enough to name it
 
 
@@ -34,16 +35,26 @@ class _HydraJob(NamedTuple):
     config: list[str]
 
 
+def note_next_task() -> None:
+    """In a pool's worker. A task that follows a failed one is no restart of it."""
+    global _pool_tasks
+    _pool_tasks += 1
+
+
 def detect_program(world_size: int) -> Program | None:
-    """None outside Slurm jobs and Hydra sweeps."""
+    """None outside Slurm jobs, Hydra sweeps and pools."""
     job, hydra = os.environ.get("SLURM_JOB_ID"), _hydra_job()
+    worker = launcher.worker_name() if world_size == 1 else None
+    task = f"{worker}/{_pool_tasks}" if worker and _pool_tasks else None
     if job:
         series = f"{job}/{launcher.number('SLURM_RESTART_COUNT') or 0}"
     elif hydra:
         series = hydra.sweep
+    elif task:
+        series = str(os.getppid())
     else:
         return None
-    part = hydra.config if hydra else launcher.worker_name() if world_size == 1 else None
+    part = hydra.config if hydra else task or worker
     # PWD is the folder that the shell was in, wherever the script has moved since.
     facts = [os.environ.get("PWD"), *_command(world_size), part]
     return Program(

@@ -150,6 +150,7 @@ class PlainLoop:
         if hooks is not None and hooks.core.is_open:
             hooks.finder.explains_no_steps = False
             hooks.core.skip_summary()
+            hooks.core.give_up_port()
             hooks.core.close(failed=not hooks.finder.steps)
 
     def _used(self, module: nn.Module | None) -> None:
@@ -162,7 +163,13 @@ class PlainLoop:
             self._check = TrainingCheck(hooks, optimizers)
             hooks.finder.explains_no_steps = not self._is_worker  # which may only have been there to infer
             if not optimizers:
-                NewModels(hooks.core, partial(self._search, hooks), are_all_found=True)
+                NewModels(hooks.core, partial(self._new_model_used, hooks), are_all_found=True)
+
+    def _new_model_used(self, hooks: Hooks) -> None:
+        """With no update, a step lasts until its first model is called again, which the last fold's never is."""
+        if not hooks.finder.trained.optimizers:
+            hooks.finder.end_what_is_over()
+        self._search(hooks)
 
     def _search(self, hooks: Hooks) -> None:
         began = time.time()

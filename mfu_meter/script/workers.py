@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import mfu_meter
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
+from mfu_meter.hardware.program import note_next_task
 
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
@@ -106,6 +107,7 @@ def _run(process: BaseProcess, get_metering: Callable[[], Metering]) -> None:
 def _tell_of_tasks(results: Any, metering: Metering) -> None:
     """Before the result is sent, since a pool may kill its workers as soon as it has the last."""
     original = results.put
+    note_next_task()
 
     def put(result: Any, *args: Any, **kwargs: Any) -> Any:
         match result:
@@ -113,6 +115,7 @@ def _tell_of_tasks(results: Any, metering: Metering) -> None:
                 metering.task_ended(failed=not has_succeeded)
             case object(exception=error):
                 metering.task_ended(failed=error is not None)
+        note_next_task()
         return original(result, *args, **kwargs)
 
     results.put = put

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mfu_meter.cli.arguments import read_job
 from tests.support.lin import LIN
-from tests.support.programs import free_port, run_python
+from tests.support.programs import free_port, get, program, run_python, samples_in, serving
 
 RUN = ("-m", "mfu_meter", "run", "--run-dir", "run", "--peak-flops", "1e12")
 SETUP = """
@@ -51,6 +51,10 @@ def as_rank(rank):
     print(rank, open_cores.newest_first()[0].port, flush=True)
     torch.distributed.destroy_process_group()
 
+def task(steps):
+    train(steps)
+    assert steps != 5
+
 class Own(multiprocessing.get_context("fork").Process):
     def run(self):
         train(9)
@@ -63,7 +67,7 @@ if __name__ == "__main__":
         assert in_worker(method, train, steps, model, optimizer) == 0
     fork = multiprocessing.get_context("fork")
     with fork.Pool(1) as pool:  # which ends by killing its worker
-        pool.map(train, [5, 6], chunksize=1)
+        pool.map_async(task, [5, 6], chunksize=1).wait()
     with ProcessPoolExecutor(1, fork) as pool:
         pool.submit(train, 7).result()
     if os.fork() == 0:
@@ -76,7 +80,7 @@ if __name__ == "__main__":
     assert own.exitcode == 3 and "run" not in vars(own)
 """
     done = metered(text, "--port", port := free_port())
-    assert runs() == [*((steps, "finished") for steps in range(2, 9)), (9, "failed"), (10, "finished")]
+    assert runs() == [(steps, "failed" if steps in (5, 9) else "finished") for steps in range(2, 11)]
     ports = dict(map(str.split, done.stdout.splitlines()))
     assert ports["0"] == str(port) != ports["1"]  # though the parent has made an optimizer too
     assert "no step was found" not in done.stderr
@@ -119,13 +123,14 @@ def checks_first():
 layer()  # so the meter is imported once, before the forks
 assert in_worker("fork", by_hand, 4, lambda loss, *inputs: torch.autograd.grad(loss, inputs)[0]) == 0
 assert in_worker("fork", checks_first) == 0
+assert in_worker("fork", lambda: [by_hand(steps, lambda loss, *_: loss.backward() or 0) for steps in (3, 4)]) == 0
 by_hand(6, lambda loss, weight, batch: loss.backward() or weight.grad)
 """
 
 
 def test_a_loop_with_no_optimizer_is_metered_from_its_first_step_and_is_unchanged():
     done = metered(BY_HAND)
-    assert runs() == [(4, "finished"), (5, "finished"), (6, "finished")]
+    assert runs() == [(steps, "finished") for steps in (4, 5, 6, 3 + 4)]
     assert done.stdout == run_python("train.py").stdout and "no step was found" not in done.stderr
 
 
@@ -162,3 +167,26 @@ served()
     Path("train.py").write_text(SETUP + text)
     done = run_python(*RUN, "train.py", env={"MFU_METER_PORT": str(free_port())})
     assert done.stdout.split() == ["0.0", "2.0", "nothing", "3.0"]
+
+
+def test_a_start_up_that_leads_to_no_run_leaves_nothing_pushed_or_written():
+    """The script makes an optimizer and leaves the training to a worker, and then to a meter of its own."""
+    text = """
+from mfu_meter import attach
+from tests.support.time import eventually
+optimizer = torch.optim.SGD((model := layer()).parameters(), lr=0.01)
+eventually(lambda: os.path.isdir("text") and os.listdir("text"))
+if sys.argv[1] == "worker":
+    in_worker("fork", train, 2)
+else:
+    with attach(model, optimizer):
+        train(3, model, optimizer)
+"""
+    Path("train.py").write_text(SETUP + text)
+    with serving(program("prometheus-pushgateway", "pushgateway"), "--persistence.file=") as url:
+        for way in ("worker", "own"):
+            run_python(*RUN, "--push-url", url, "--textfile-dir", "text", "train.py", way)
+            (written,) = Path("text").iterdir()
+            written.unlink()
+        samples = samples_in(get(f"{url}/metrics"))
+    assert sorted(each.value for each in samples if each.name == "mfu_meter_steps_total") == [2, 3]
