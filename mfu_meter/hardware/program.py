@@ -21,7 +21,9 @@ _PASSING_OPTION = re.compile(
     r"[-+][-+\w.]*?resum|[\w.]*resum[\w.]*="
     r"|[-+\w.]*?(ckpt.path|(local|node|machine).rank|master.(addr|port)|dist.url)(=|$)"
 )
-_pool_tasks = 0  # that this worker has begun, as far as `mfu-meter run` has told
+# What `mfu-meter run` has told: how many tasks this pool's worker has begun, and which forked child this is.
+_pool_tasks = 0
+_forks: list[int] = []
 
 
 class Program(NamedTuple):
@@ -41,10 +43,15 @@ def note_next_task() -> None:
     _pool_tasks += 1
 
 
+def note_forked(number: int) -> None:
+    """In a child, with its place among its parent's. One of `os.fork` has no name to tell it from the others."""
+    _forks.append(number)
+
+
 def detect_program(world_size: int) -> Program | None:
     """None outside Slurm jobs, Hydra sweeps and pools."""
     job, hydra = os.environ.get("SLURM_JOB_ID"), _hydra_job()
-    worker = launcher.worker_name() if world_size == 1 else None
+    worker = (launcher.worker_name() or _forks) if world_size == 1 else None
     task = f"{worker}/{_pool_tasks}" if worker and _pool_tasks else None
     if job:
         series = f"{job}/{launcher.number('SLURM_RESTART_COUNT') or 0}"
@@ -54,7 +61,7 @@ def detect_program(world_size: int) -> Program | None:
         series = str(os.getppid())
     else:
         return None
-    part = hydra.config if hydra else task or worker
+    part = hydra.config if hydra else task or worker or None
     # PWD is the folder that the shell was in, wherever the script has moved since.
     facts = [os.environ.get("PWD"), *_command(world_size), part]
     return Program(

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from mfu_meter.adapters import lightning_private
 from mfu_meter.base.problems import Problems
 from mfu_meter.core.process import open_cores
+from mfu_meter.hardware.program import note_forked
 from mfu_meter.options import Options
 from mfu_meter.script import launchers, workers
 from mfu_meter.script.import_hook import AfterImport
@@ -40,6 +41,7 @@ class Instrumenter:
         self._is_worker = parents_witness is not None
         self._is_on = True  # false in a DataLoader's worker
         self._has_models = self._has_raised = False
+        self._forks = 0
         self._stop_watching_weights: Callable[[], None] = lambda: None
         self._loop: PlainLoop | None = None
 
@@ -121,6 +123,7 @@ class Instrumenter:
 
         def fork() -> int:
             if not workers.is_starting_loader_worker():
+                self._forks += 1
                 with self._problems.guard("following a worker"):
                     self._worker_starts()
             pid = original()  # type: ignore[misc]
@@ -133,6 +136,7 @@ class Instrumenter:
             os.fork = functools.wraps(original)(fork)
 
     def _forked(self) -> None:
+        note_forked(self._forks)
         parents_loop, self._loop = self._loop, None
         self._is_worker, self._started_at = True, time.time()
         self._is_on = self._is_on and not workers.is_starting_loader_worker()

@@ -26,9 +26,9 @@ def in_worker(method, target, *args):
 """
 
 
-def metered(text, *flags):
+def metered(text, *flags, env=None):
     Path("train.py").write_text(SETUP + text)
-    return run_python(*RUN, *flags, "train.py")
+    return run_python(*RUN, *flags, "train.py", env=env)
 
 
 def runs():
@@ -135,15 +135,25 @@ def test_a_loop_with_no_optimizer_is_metered_from_its_first_step_and_is_unchange
 
 
 def test_folds_are_runs_and_the_clients_of_one_model_are_not():
+    """So are children of `os.fork`, though Slurm's variables and the command are the same for all."""
     text = """
+layer()  # so the meter is imported once, before the forks
+for steps in (2, 3):
+    if os.fork() == 0:
+        os.environ["MFU_METER_RUN_DIR"] += f"/{steps}"
+        from mfu_meter import attach
+        with attach(model := layer()):
+            train(steps, model)
+        os._exit(0)
+    os.wait()
 for steps in (11, 12):
     train(steps)
 shared = layer()
 for _ in range(3):
     train(10)
 """
-    metered(text)
-    assert runs() == [(11, "finished"), (12, "finished"), (30, "finished")]
+    metered(text, env={"SLURM_JOB_ID": "4711"})
+    assert runs() == [(steps, "finished") for steps in (2, 3, 11, 12, 30)]
 
 
 def test_start_up_is_served_until_a_worker_may_need_the_port():
