@@ -16,6 +16,7 @@ from mfu_meter.export.discovery import Discovery
 from mfu_meter.export.push import Push, period_seconds
 from mfu_meter.export.server import Server
 from mfu_meter.export.textfile import Textfile
+from mfu_meter.hardware.launcher import is_pool_worker
 from mfu_meter.hardware.ranks import RankInfo
 from mfu_meter.options import Options
 from mfu_meter.snapshot import Details
@@ -59,7 +60,10 @@ class Exporters:
         self.workers: list[Worker] = []
         self._discovery: Discovery | None = None
         self._exit_wait_seconds = options.exit_wait_seconds
-        self._is_discovery_only = options.port == 0 and options.discovery_dir is not None
+        can_wait = (
+            not is_pool_worker()
+        )  # or else it promises neither to serve its finish nor to unlist itself
+        self._is_discovery_only = can_wait and options.port == 0 and options.discovery_dir is not None
         self._problems = problems
         collector = MeterCollector(details, options.labels or {}, __version__)
         if options.registry is not None:
@@ -68,7 +72,9 @@ class Exporters:
         if options.port is not None:
             try:
                 port = options.port and options.port + rank_info.local_rank  # 0 stays 0: any free port
-                served = _Served(collector, self._exit_wait_seconds, self._is_discovery_only)
+                served = _Served(
+                    collector, self._exit_wait_seconds if can_wait else 0, self._is_discovery_only
+                )
                 self.server = Server(served, options.host, port, problems, rank_info.spare_ports)
             except OSError as error:
                 message = f"cannot listen on host={options.host!r} ({describe(error)}), so nothing is served."

@@ -25,6 +25,11 @@ def worker_name() -> str | None:
     return str(process.current_process().name) if process and process.parent_process() else None
 
 
+def is_pool_worker() -> bool:
+    """Of a `multiprocessing.Pool`, which kills its workers as its `with` block ends."""
+    return "PoolWorker-" in (worker_name() or "")
+
+
 def slurm_step() -> int | None:
     """The number of the `srun` that this process is under."""
     step = number("SLURM_STEP_ID")

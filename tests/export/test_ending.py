@@ -1,6 +1,7 @@
 """How the end of a run reaches its scrapers, and what real Prometheus servers make of it."""
 
 import json
+import multiprocessing
 import signal
 import urllib.request
 from contextlib import ExitStack
@@ -181,3 +182,16 @@ def test_a_run_that_goes_on_in_a_new_meter_repeats_no_series_and_keeps_its_targe
     eventually(lambda: first._core._exporters._discovery._path is None)
     assert json.loads(path.read_text()) == expected
     second.close(failed=True)
+
+
+def promised_by_a_run(folder):
+    with Meter(port=0, discovery_dir=folder) as meter:
+        samples = scraped(meter.port)
+    return value(samples, "exit_wait_seconds"), value(samples, "discovery_only")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_pools_worker_promises_no_wait_since_it_is_killed_after_its_last_task(tmp_path):
+    """The rules then read its end as one for an unknown reason, and do not page."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(promised_by_a_run, [tmp_path]).get(120) == (0, None)
