@@ -71,6 +71,9 @@ class Run:
         own = self.rank_info.program
         return own is not None and ledger.program not in (None, own.digest)
 
+    def is_of_another_name(self, ledger: Ledger) -> bool:
+        return self._options.run not in (None, ledger.run)
+
     def found(self, ledger: Ledger | None, earlier: Ledger | None = None) -> None:
         """What the run's folder holds, from the writer's thread.
 

@@ -2,7 +2,7 @@
 
 ledger.json                  the whole run, from rank 0
 ranks/<launch>-<rank>.json   each rank's latest snapshot
-earlier/<time>/              the runs that used this folder before
+earlier/<time>/              runs that used this folder before: finished, or of other programs or names
 job-<launch>/                a job that started while another held the lock
 """
 

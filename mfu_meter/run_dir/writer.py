@@ -179,10 +179,11 @@ class RunDirWriter:
             )
         if displaces and self._found is not None:
             ledger, original = self._found
-            if self._has_written:
-                self._set_aside(f"belongs to another run, {ledger.run!r}", original)
-            else:
+            is_apart = ledger.finished or run.is_of_another_program(ledger) or run.is_of_another_name(ledger)
+            if is_apart and not self._has_written:
                 self._home.archive(ledger)
+            else:
+                self._set_aside(f"belongs to another run, {ledger.run!r}", original)
             self._found = None
         self._folder.write_ledger(own)
         self._has_written = True

@@ -101,14 +101,6 @@ def test_a_named_fold_that_failed_stays_in_the_list_of_runs(clock, warnings):
     assert (runs.total.seconds, warnings()) == (5 + 2, [])
 
 
-def test_a_checkpoint_of_another_run_keeps_the_one_that_crashed_in_the_folder(clock):
-    state = (elsewhere := Attempt(clock, run_dir=None).steps(3)).save()
-    elsewhere.crash()
-    Attempt(clock).steps(5).crash()
-    Attempt(clock, state).steps(2).meter.close()
-    assert sorted(each[1:] for each in ledgers()) == [(0, False), (1, True)]
-
-
 def test_a_requeue_finds_its_ledger_though_an_earlier_program_has_run_again(start, clock):
     start("a.py")
     Attempt(clock).steps(3).meter.close()

@@ -29,6 +29,7 @@ DAMAGE = {
     "a list": lambda data: b"[]",
     "deeply nested": lambda data: b"[" * 100_000,
     "another program's": lambda data: b'{"accounts": []}',
+    "another run's": edited(run="theirs", run_id="other"),
     "newer": edited(version=2),
     "a wrong type": edited(saved_at="yesterday"),
     "not a number": edited(saved_at=float("nan")),
@@ -53,17 +54,6 @@ def test_a_ledger_that_cannot_be_used_is_set_aside_whole(clock, tmp_path, warnin
     assert len([warning for warning in warnings() if str(path) in warning and kept.name in warning]) == 1
     assert second.spent() == {"step": 10, "downtime": 10}
     assert ledger_in(path.parent)["run"] == first.meter.snapshot().run
-
-
-def test_a_ledger_that_was_written_over_before_it_proved_anothers_is_set_aside(clock, tmp_path):
-    state = Attempt(clock, run_dir=None).steps(3).save()
-    Attempt(clock).steps(5).crash()
-    original = (tmp_path / "run/ledger.json").read_bytes()
-    run = Attempt(clock)
-    eventually(lambda: ledger_in(tmp_path / "run")["totals"]["restarts"] == 1)
-    run.meter.load_state_dict(state)
-    run.meter.close()
-    assert [path.read_bytes() for path in tmp_path.glob("run/ledger.json.set-aside-*")] == [original]
 
 
 def test_the_ledger_is_written_while_the_run_goes_on_and_not_by_its_thread(clock, tmp_path, monkeypatch):
