@@ -16,6 +16,7 @@ from mfu_meter.export.discovery import Discovery
 from mfu_meter.export.push import Push, period_seconds
 from mfu_meter.export.server import Server
 from mfu_meter.export.textfile import Textfile
+from mfu_meter.hardware.launcher import is_pool_worker
 from mfu_meter.hardware.ranks import RankInfo
 from mfu_meter.options import Options
 from mfu_meter.snapshot import Details
@@ -28,7 +29,7 @@ _SURE_SHARE_OF_WAIT = 0.9
 
 class _Task(NamedTuple):
     doing: str  # completes the warning "failed while ..."
-    work: Callable[[], None]
+    work: Push | Textfile | Discovery
     period_seconds: float
 
 
@@ -59,7 +60,10 @@ class Exporters:
         self.workers: list[Worker] = []
         self._discovery: Discovery | None = None
         self._exit_wait_seconds = options.exit_wait_seconds
-        self._is_discovery_only = options.port == 0 and options.discovery_dir is not None
+        can_wait = (
+            not is_pool_worker()
+        )  # or else it promises neither to serve its finish nor to unlist itself
+        self._is_discovery_only = can_wait and options.port == 0 and options.discovery_dir is not None
         self._problems = problems
         collector = MeterCollector(details, options.labels or {}, __version__)
         if options.registry is not None:
@@ -68,7 +72,9 @@ class Exporters:
         if options.port is not None:
             try:
                 port = options.port and options.port + rank_info.local_rank  # 0 stays 0: any free port
-                served = _Served(collector, self._exit_wait_seconds, self._is_discovery_only)
+                served = _Served(
+                    collector, self._exit_wait_seconds if can_wait else 0, self._is_discovery_only
+                )
                 self.server = Server(served, options.host, port, problems, rank_info.spare_ports)
             except OSError as error:
                 message = f"cannot listen on host={options.host!r} ({describe(error)}), so nothing is served."
@@ -84,12 +90,19 @@ class Exporters:
             self._discovery = Discovery(folder, options.host, self.server.port, details)
             doing = f"writing to discovery_dir {folder}"
             tasks.append(_Task(doing, self._discovery, _DISCOVERY_PERIOD_SECONDS))
+        self._tasks = tasks
         self.workers = [Worker(*task, problems) for task in tasks]
 
     def refresh(self) -> None:
         """Export now, without waiting for the period to end."""
         for worker in self.workers:
             worker.nudge()
+
+    def withdraw(self) -> None:
+        """For a meter that has had no run. Each worker's last call removes what it has pushed or written."""
+        for task in self._tasks:
+            task.work.is_withdrawn = True
+        self.stop_serving(linger=False)
 
     def stop_serving(self, *, linger: bool) -> None:
         """With `linger`, which is for a run that finished, it is still served to the scrapers that are due soon."""

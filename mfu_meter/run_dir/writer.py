@@ -179,7 +179,8 @@ class RunDirWriter:
             )
         if displaces and self._found is not None:
             ledger, original = self._found
-            if (ledger.finished or run.is_of_another_program(ledger)) and not self._has_written:
+            is_apart = ledger.finished or run.is_of_another_program(ledger) or run.is_of_another_name(ledger)
+            if is_apart and not self._has_written:
                 self._home.archive(ledger)
             else:
                 self._set_aside(f"belongs to another run, {ledger.run!r}", original)
