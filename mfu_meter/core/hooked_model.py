@@ -50,6 +50,7 @@ class HookedModel:
     def __init__(self, model: nn.Module) -> None:
         self.model = weakref.ref(model)
         self.is_trained = False
+        self.last_step = -1  # the number of the latest step that called it, under `attach`
         # What a pass adds to a step's fingerprint: without a gradient, and with one.
         self.tags = (new_tag(), new_tag())
         self.short_cut: _ShortCut | None = None

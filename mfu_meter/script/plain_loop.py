@@ -163,13 +163,7 @@ class PlainLoop:
             self._check = TrainingCheck(hooks, optimizers)
             hooks.finder.explains_no_steps = not self._is_worker  # which may only have been there to infer
             if not optimizers:
-                NewModels(hooks.core, partial(self._new_model_used, hooks), are_all_found=True)
-
-    def _new_model_used(self, hooks: Hooks) -> None:
-        """With no update, a step lasts until its first model is called again, which the last fold's never is."""
-        if not hooks.finder.trained.optimizers:
-            hooks.finder.end_what_is_over()
-        self._search(hooks)
+                NewModels(hooks.core, partial(self._search, hooks), are_all_found=True)
 
     def _search(self, hooks: Hooks) -> None:
         began = time.time()

@@ -390,6 +390,7 @@ class StepFinder:
         return self._step is not None and self._step.has_grad
 
     def _note_pass(self, step: _OpenStep, hooked: HookedModel, trains: bool) -> None:
+        hooked.last_step = step.number
         if trains:
             step.has_grad, self._no_grad_is_eval = True, False
             self._has_seen_grad |= not step.in_eval_mode
@@ -433,7 +434,8 @@ class StepFinder:
         """A pass is about to begin. It may belong to the next step, or show that this one was none."""
         if step.has_backward:
             begins_anew = self._evaluates(hooked, trains) or (
-                step.first_model in (hooked, None) and not step.updated
+                (step.first_model in (hooked, None) or self._takes_its_turn(step, hooked))
+                and not step.updated
             )
             if begins_anew and step.may_have_ended and not self._in_update:
                 self._end_earlier()
@@ -441,6 +443,11 @@ class StepFinder:
             self._abandon(was_eval=True)
         elif hooked.last_pass_raised or self._has_been_idle(step):
             self._abandon()
+
+    def _takes_its_turn(self, step: _OpenStep, hooked: HookedModel) -> bool:
+        """With no optimizer, a model that was not in the last step begins one, as the next fold's or client's does."""
+        has_optimizer = self.updates or self.trained.optimizers
+        return bool(self.steps) and not has_optimizer and hooked.last_step < step.number - 1
 
     def _close_prefix_if_over(self, step: _OpenStep, hooked: HookedModel, trains: bool) -> None:
         """Likewise, for a step that has had no pass with a gradient."""

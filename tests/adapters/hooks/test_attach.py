@@ -487,3 +487,17 @@ def test_quick_steps_are_split_now_and_then_until_one_must_be_dated_back(clock, 
     assert parts == approx([0.01, 0.02])
     # The first step is start-up. The first that ends without an update may keep the gap that follows it.
     assert meter.snapshot().seconds["step"] == approx(199 * 0.03, abs=0.0011)
+
+
+@pytest.mark.parametrize(
+    ("order", "steps"), [([0] * 20 + [1] * 20, 40), (([0] * 5 + [1] * 5) * 4, 40), ([0, 1] * 20, 20)]
+)
+def test_models_that_are_updated_by_hand_one_after_another(order, steps):
+    models = [nn.Linear(16, 32, bias=False) for _ in range(2)]
+    with attach(models, peak_flops=1e11) as meter:
+        for model in (models[number] for number in order):
+            model(torch.ones(8, 16)).sum().backward()
+            model.weight.data -= 0.01 * model.weight.grad
+    shot = meter.snapshot()
+    # Each of 40 passes has a forward and the weights' gradient.
+    assert (shot.steps, shot.model_flops, shot.flops_exact) == (steps, 40 * 2 * (2 * 8 * 16 * 32), True)
