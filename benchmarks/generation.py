@@ -25,7 +25,7 @@ from mfu_meter import attach
 from mfu_meter.huggingface import MFUTrainerCallback
 
 WORDS, GRPO_STEPS, ROUNDS = 1024, 120, 5
-STRETCHES, PAIRS_IN_A_STRETCH = 15, 4  # a stretch is long enough to hold the booking of its calls
+STRETCHES, PAIRS_IN_A_STRETCH = 31, 4  # a stretch is long enough to hold the booking of its calls
 QUIET = {"port": None, "summary": False, "peak_flops": 1e11}
 
 

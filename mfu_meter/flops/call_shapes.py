@@ -4,7 +4,7 @@ That is more than a batch's shapes: a cache's length may be inside an object, or
 """
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -105,10 +105,10 @@ class ShapeReader:
         self._add((*args, *kwargs.values()), _DEEPEST)
         return self._sizes == sizes and self._form == form
 
-    def key_reader(self) -> Callable[[], list[int]]:
+    def key_readers(self) -> list[huggingface_caches.KeyReader]:
         """For the cache that was read last: the keys of the next token in each sort of layer."""
         layers = huggingface_caches.layers_of(self._cache and self._cache())
-        return huggingface_caches.key_reader(layers, self._layers if layers else {})
+        return huggingface_caches.key_readers(layers, self._layers if layers else {})
 
     def _add(self, values: Iterable[Any], depth: int) -> None:
         form, sizes = self._form, self._sizes

@@ -6,6 +6,7 @@ from typing import Any
 
 # Where the first layer of each sort is, by its class and its window. A model may mix full and sliding layers.
 Layers = dict[Any, int]
+KeyReader = Callable[[], tuple[Any, ...]]  # the first that it gives is the keys of a layer's next token
 
 
 class _QueryLength(int):
@@ -57,14 +58,14 @@ def keys_attended_to(layers: Sequence[Any], unlike: Layers, query_length: int) -
     return keys
 
 
-def key_reader(layers: Sequence[Any], unlike: Layers) -> Callable[[], list[int]]:
-    """What gives `keys_attended_to` for one more token, at half the cost. It keeps those layers alive."""
+def key_readers(layers: Sequence[Any], unlike: Layers) -> list[KeyReader]:
+    """They give `keys_attended_to` for one more token, at half the cost. They keep those layers alive."""
     sizes = [layers[index].get_mask_sizes for index in unlike.values()]
     try:
         sizes = [read for read in sizes if isinstance(read(_ONE)[0], int)]
     except TypeError:
         sizes = [_size_reader(layers[index]) for index in unlike.values()]
-    return lambda: [read(_ONE)[0] for read in sizes]
+    return [partial(read, _ONE) for read in sizes]
 
 
 # The rest is for version 4. Its rules for the number of keys are those of each cache's `update`.

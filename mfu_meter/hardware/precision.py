@@ -1,6 +1,7 @@
 """The precision that an op really runs in, which its dtype does not always tell."""
 
 import os
+from functools import cache
 from typing import Literal
 
 import torch
@@ -26,6 +27,11 @@ def precision_of(dtype: torch.dtype, device: torch.device, kernel: Kernel) -> st
         dtype = dtype.to_real()
     if dtype == torch.float32 and _uses_tf32(device, kernel):
         return "tf32"
+    return _name_of(dtype)
+
+
+@cache
+def _name_of(dtype: torch.dtype) -> str:
     try:
         return parse_precision(dtype)
     except ValueError:

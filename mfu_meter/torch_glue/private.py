@@ -248,7 +248,8 @@ def override_on_meta(name: str, kernel: Callable[..., Any]) -> Callable[[], None
     return library._destroy
 
 
-def argument_names(op: Any) -> list[str]:
+@cache
+def argument_names(op: Any) -> Sequence[str]:
     return [argument.name for argument in op._schema.arguments] if hasattr(op, "_schema") else []
 
 

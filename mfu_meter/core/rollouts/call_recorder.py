@@ -21,7 +21,7 @@ from mfu_meter.timing.strides import Stride
 from mfu_meter.torch_glue import mode_stack, private
 
 _PATIENCE_ROLLOUTS = 8  # after which an earlier call that is still not exact is estimated
-_LONGEST_STRIDE = 64  # calls that share one mark
+_LONGEST_STRIDE = 256  # calls that share one mark
 FOLD_AFTER_CALL = 1024  # marks; most of a smaller fold's time would go to cache misses
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from operator import getitem, sub
+from operator import add, getitem, sub
 from threading import get_ident
 from typing import Any, Protocol
 
@@ -17,6 +17,7 @@ from mfu_meter.core.rollouts import huggingface_private as private
 from mfu_meter.core.rollouts.call_recorder import CallRecorder
 from mfu_meter.core.rollouts.generated import GeneratedTokens
 from mfu_meter.flops.call_shapes import Call, CallShape, MainInput, ShapeReader, main_input_of
+from mfu_meter.flops.huggingface_caches import KeyReader
 from mfu_meter.flops.models import tag_of
 from mfu_meter.flops.peft_adapters import Adapters
 from mfu_meter.timing.marks import CallBegan
@@ -55,6 +56,8 @@ class Generations:
         self._open: _Decoding | None = None  # the outermost that is followed
         # The samples and tokens of an encoder that just ran.
         self._encoded: tuple[int, int | None] | None = None
+        # The latest form of decoding passes, with the growth of their sizes and of their keys.
+        self._steady: tuple[Hashable, tuple[int, ...] | None, list[int]] = None, None, []
 
     def watch(self, until: Cleanup) -> None:
         """If the program has imported transformers by now. It may be called again."""
@@ -127,10 +130,13 @@ class Generations:
 
     def _joins_stride(self, decoding: _Decoding) -> bool:
         """It does for as long as the cache grows as it did. In a window it stops growing."""
-        keys = decoding.read_keys()
-        if list(map(sub, keys, decoding.keys)) != decoding.keys_growth or self._now() > decoding.stride_due:
+        keys = decoding.keys
+        for index, read in enumerate(decoding.key_readers):
+            if read()[0] != keys[index] + decoding.keys_growth[index]:
+                return False
+        if self._now() > decoding.stride_due:
             return False
-        decoding.keys, decoding.room = keys, decoding.room - 1
+        decoding.keys, decoding.room = [*map(add, keys, decoding.keys_growth)], decoding.room - 1
         self._calls.levels[-1].calls += 1
         return True
 
@@ -153,19 +159,22 @@ class Generations:
         decoding.kind = kind
 
     def _growth(self, decoding: _Decoding, shape: CallShape) -> tuple[int, ...] | None:
-        """Of each size from this pass to the next, going by the last two. None until there are two."""
+        """Of each size from this pass to the next, going by the last two, or else by the last generation."""
         before, keys_before = decoding.shape, decoding.keys
-        decoding.read_keys = self._shapes.key_reader()
-        level, keys = self._calls.levels[-1], decoding.read_keys()
+        decoding.key_readers = self._shapes.key_readers()
+        level, keys = self._calls.levels[-1], [read()[0] for read in decoding.key_readers]
         decoding.shape, decoding.keys, decoding.stride_due = shape, keys, self._now() + _STRIDE_SECONDS
         if before is None or before.form != shape.form:
-            return None
+            form, growth, decoding.keys_growth = self._steady
+            return growth if form == shape.form and len(growth or ()) == len(shape.sizes) else None
         passes = level.calls if level.stride else 1
         grown = [
             divmod(size - earlier, passes) for size, earlier in zip(shape.sizes, before.sizes, strict=True)
         ]
         decoding.keys_growth = list(map(sub, keys, keys_before))
-        return None if any(left for _, left in grown) else tuple(each for each, _ in grown)
+        growth = None if any(left for _, left in grown) else tuple(each for each, _ in grown)
+        self._steady = shape.form, growth, decoding.keys_growth
+        return growth
 
     def _finish(self, decoding: _Decoding, model: nn.Module, prompts: Size, kwargs: Any, result: Any) -> None:
         if decoding.kind is None or self._loop.thread is None:
@@ -195,7 +204,7 @@ class _Decoding:
         self.room = 0
         self.stride_due = 0.0
         # The cache's lengths in the latest pass, and by how much they had grown.
-        self.read_keys: Callable[[], list[int]] = list
+        self.key_readers: list[KeyReader] = []
         self.keys: list[int] = []
         self.keys_growth: list[int] = []
 

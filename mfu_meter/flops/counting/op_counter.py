@@ -58,6 +58,9 @@ _DISTRIBUTED_MATMULS = frozenset({"aten::mm", "aten::addmm", "aten::linear", "at
 # Nearly half of a model's ops are these views. Torch's lazy conjugates and negatives pass through them untouched.
 _VIEW_NAMES = "alias detach expand permute select slice squeeze t transpose unsqueeze view _unsafe_view"
 _PLAIN_VIEWS = frozenset(f"aten::{name}" for name in _VIEW_NAMES.split())
+# Most of the rest are these. They have no FLOPs and call no op that a mode could disturb, so they need no passthrough.
+_ARITHMETIC_NAMES = "add add_ sub mul mul_ div div_ neg pow sqrt rsqrt exp sum mean cat relu gelu silu"
+_PLAIN_ARITHMETIC = frozenset(f"aten::{name}" for name in _ARITHMETIC_NAMES.split())
 # With these an optimizer makes its state, in the first step alone.
 _STATE_FILLS = frozenset({"aten::zeros_like", "aten::zeros", "aten::full_like"})
 
@@ -137,7 +140,15 @@ class OpCounter(private.UnwrappedMode):
             return func(*args, **kwargs)
         if is_watched and inner_kernel and not runs_as_one_op:
             return self._passthrough.run_watched(func, name, inner_kernel, args, kwargs)
-        result = self._passthrough.run(func, name, func, args, kwargs)
+        if name in _PLAIN_ARITHMETIC and not (types or self._passthrough.awaits_op):
+            result = func(*args, **kwargs)
+            if not (
+                self.counts_bytes or self.functions.are_running or self.overrides.any or name in custom.OPS
+            ):
+                self.ops += is_watched
+                return result
+        else:
+            result = self._passthrough.run(func, name, func, args, kwargs)
         if is_watched:
             self.ops, started = self.ops + 1, time.perf_counter()
             try:

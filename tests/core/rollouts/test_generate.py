@@ -550,3 +550,12 @@ def test_outside_a_meters_steps_it_is_what_the_option_says(clock, no_grad, phase
     shot = meter.snapshot()
     assert {name: seconds for name, seconds in shot.seconds.items() if seconds} == {phase: 2, "sample": 1}
     assert shot.steps == 1
+
+
+def test_a_generation_goes_by_the_last_ones_growth_only_while_its_cache_agrees():
+    model, expected = decoder("Mistral", sliding_window=WINDOW), 0
+    with infer(model) as meter:
+        for prompt, new in [(2, 8), (20, 8), (3, 8), (WINDOW - 1, 8), (2, 20), (30, 8)] * 3:
+            model.generate(ids(2, prompt), min_new_tokens=new, max_new_tokens=new)
+            expected += generation_flops(2, prompt, new, in_window)[1]
+    assert meter.snapshot().by_kind["decode"].model_flops == close(expected) and meter.snapshot().flops_exact
