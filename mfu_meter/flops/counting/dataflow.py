@@ -7,6 +7,7 @@ are kept by storage, so that views and in-place ops need no rules of their own.
 
 import re
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -86,7 +87,7 @@ def op_of(op: Any, name: str, args: Any, kwargs: dict[str, Any], result: object)
 
 
 @cache
-def _arguments(op: Any) -> tuple[list[str], list[str], bool]:
+def _arguments(op: Any) -> tuple[Sequence[str], list[str], bool]:
     """The names of the op's arguments, the names of those that it writes, and whether it draws at random."""
     draws = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
     return private.argument_names(op), private.written_arguments(op), draws
