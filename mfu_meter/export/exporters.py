@@ -60,9 +60,8 @@ class Exporters:
         self.workers: list[Worker] = []
         self._discovery: Discovery | None = None
         self._exit_wait_seconds = options.exit_wait_seconds
-        can_wait = (
-            not is_pool_worker()
-        )  # or else it promises neither to serve its finish nor to unlist itself
+        # A pool may kill its worker, which so promises neither to serve its finish nor to unlist itself.
+        can_wait = not is_pool_worker()
         self._is_discovery_only = can_wait and options.port == 0 and options.discovery_dir is not None
         self._problems = problems
         collector = MeterCollector(details, options.labels or {}, __version__)

@@ -25,9 +25,8 @@ class Repeats:
         self._last: CallShape | None = None
         self._growth: Point | None = None
         self._plan: StridePlan | None = None
-        self._steady: tuple[Hashable, Point] | None = (
-            None  # a form, and a growth that it has shown twice running
-        )
+        # A form, and a growth that it has shown twice running.
+        self._steady: tuple[Hashable, Point] | None = None
 
     def follow(self, hooked: HookedModel, call: Call) -> None:
         """This call has just ended, by the whole path. Its model gets a short cut if the next can be foreseen."""

@@ -58,7 +58,7 @@ _DISTRIBUTED_MATMULS = frozenset({"aten::mm", "aten::addmm", "aten::linear", "at
 # Nearly half of a model's ops are these views. Torch's lazy conjugates and negatives pass through them untouched.
 _VIEW_NAMES = "alias detach expand permute select slice squeeze t transpose unsqueeze view _unsafe_view"
 _PLAIN_VIEWS = frozenset(f"aten::{name}" for name in _VIEW_NAMES.split())
-# Most of the rest are these. They have no FLOPs and call no op that a mode could disturb, so they need no passthrough.
+# Most of the rest are these. They have no FLOPs, and nothing in their kernels needs what `Passthrough` restores.
 _ARITHMETIC_NAMES = "add add_ sub mul mul_ div div_ neg pow sqrt rsqrt exp sum mean cat relu gelu silu"
 _PLAIN_ARITHMETIC = frozenset(f"aten::{name}" for name in _ARITHMETIC_NAMES.split())
 # With these an optimizer makes its state, in the first step alone.
