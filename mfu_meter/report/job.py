@@ -184,7 +184,9 @@ class Job:
 
     @property
     def flops_exact(self) -> bool:
-        return all(rank.flops_exact for rank in self.ranks)
+        """A rank whose latest file is from before its first step has added nothing that could be wrong."""
+        working = [rank for rank in self.ranks if rank.reading.sums.calls]
+        return all(rank.flops_exact for rank in working or self.ranks)
 
     @property
     def masked_out_share(self) -> float | None:

@@ -10,6 +10,7 @@ from mfu_meter.goodput.totals import Progress
 from mfu_meter.report.findings import findings_of
 from mfu_meter.report.job import Job
 from mfu_meter.report.verdict import verdict
+from mfu_meter.timing import phases
 from mfu_meter.timing.step import FORWARD_ONLY
 from tests.support.rounds import FAST, PEAK, Pace, Rank, inference, rl, served
 
@@ -186,3 +187,11 @@ def test_slower_kinds_do_not_hide_one_that_is_above_the_peak():
 def test_given_flops_are_not_advised_for_calls():
     finding = only("trust", inference(BY_ARITHMETIC).details(doubts=("a call was mispriced.",)))
     assert "mispriced" in finding.evidence and "does not cover" in finding.action
+
+
+def test_a_rank_whose_file_is_from_its_start_up_does_not_make_the_count_inexact():
+    starting = Rank()
+    starting.timeline.marks.clear()
+    starting.spend(phases.OTHER, 1)
+    assert Job([rl().details(0, 2), starting.details(1, 2)]).flops_exact
+    assert not Job([starting.details()]).flops_exact
