@@ -19,6 +19,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from mfu_meter.adapters.hooks.eval_finder import EvalFinder
 from mfu_meter.adapters.hooks.eval_heuristics import EvalHeuristics
 from mfu_meter.adapters.hooks.rollout_finder import RolloutFinder
 from mfu_meter.adapters.hooks.trained_models import TrainedModels
@@ -87,14 +88,12 @@ class StepFinder:
         self._core = core
         self._loop = core.loop
         self._heuristics = EvalHeuristics()
+        self._eval = EvalFinder(core, self.trained, self._heuristics)
         self.rollouts = RolloutFinder(core, self.trained)
         self._is_generating = False  # so the passes are generate()'s
         self._awaited: set[int] = set()  # the ids of the optimizers whose updates complete a step
         self._step: _OpenStep | None = None
         self._owns_step = False  # also while it begins or ends, when `_step` does not say so
-        self._evaluating = False  # the open `eval` phase is ours
-        self._no_grad_is_eval = False  # until the next pass with a gradient
-        self._evaluated_prefix: tuple[int, int] | None = None  # after which step, and of how many passes
         self._in_update = False
         self._awaits_backward = False  # no step begins until the loop shows one
         self._had_backward_outside_step = False
@@ -141,7 +140,7 @@ class StepFinder:
             self._step.idle_since = self._core.now()
             if self._step.may_have_ended and self._loop.phase == FORWARD and self._is_ours():
                 self._core.switch(AFTER_BACKWARD)
-        elif self._loop.phase == EVAL and self._evaluating and self._is_ours():
+        elif self._loop.phase == EVAL and self._eval.is_open and self._is_ours():
             self._core.switch(AFTER_EVAL)
 
     def pass_raised(self, hooked: HookedModel) -> None:
@@ -171,21 +170,21 @@ class StepFinder:
         until.add(setattr, self, "_is_generating", False)
         self._is_generating = True
         if wants:
-            self._leave_evaluation()
+            self._eval.end()
             rollouts.begin_generation()
         else:
             rollouts.end()
-            until.add(setattr, self, "_no_grad_is_eval", self._no_grad_is_eval)
+            until.add(setattr, self._eval, "takes_no_grad", self._eval.takes_no_grad)
             until.add(self.after_pass)
-            self._no_grad_is_eval = True
-            self._set_evaluating(EVAL)
+            self._eval.takes_no_grad = True
+            self._eval.switch(EVAL)
         return wants
 
     def before_rollout(self) -> None:
         """The user is opening one."""
         if self._is_ours():
             self.rollouts.end()
-            self._leave_evaluation()
+            self._eval.end()
             self.end_what_is_over()
 
     def before_schedule(self, batches: Sequence[Any], *, trains: bool) -> None:
@@ -197,11 +196,11 @@ class StepFinder:
         if self._step:  # passes by hand, which led to no backward
             self._abandon(was_eval=True)
         if not (trains or self.rollouts.takes_all):
-            self._set_evaluating(EVAL)
+            self._eval.switch(EVAL)
             return
         self._begin(None, batches[0], TRAIN if trains else FORWARD_ONLY)
         if self._step:
-            self._step.has_grad, self._no_grad_is_eval = trains, False
+            self._step.has_grad, self._eval.takes_no_grad = trains, False
             for batch in batches[1:]:
                 self._core.add_call(batch, is_new_batch=True)
 
@@ -260,9 +259,9 @@ class StepFinder:
         step, key = self._step, id(optimizer)
         if step is None:
             self._awaited |= {key} if self.trained.optimizers else set()
-            if self._had_backward_outside_step and self._evaluating:
+            if self._had_backward_outside_step and self._eval.is_open:
                 self._heuristics.trains_in_eval_mode = True
-            if self.updates == _UPDATES_BEFORE_WARNING and not self.steps and not self._evaluating:
+            if self.updates == _UPDATES_BEFORE_WARNING and not self.steps and not self._eval.is_open:
                 self._explain_no_steps()
             return
         if key in step.updated:  # the others take turns with it, as a generator does with its critic
@@ -283,7 +282,8 @@ class StepFinder:
             if self._step:
                 self._end_before_fetch(self._step)
             self._heuristics.fetched(source)
-            self._set_evaluating(EVAL if self._fetches_for_evaluation(source) else None)
+            evaluates = not self._step and self._eval.takes_fetch(source) and not self.rollouts.takes_all
+            self._eval.switch(EVAL if evaluates else None)
         self._core.enter(DATA_WAIT)
 
     def after_fetch(self, call: Call, has_raised: bool) -> None:
@@ -293,7 +293,7 @@ class StepFinder:
             self.rollouts.see_loader_run_out()
         if self._loop.phase == DATA_WAIT:
             self._core.leave(DATA_WAIT)
-            if self._step or self._evaluating:
+            if self._step or self._eval.is_open:
                 self.after_pass()
 
     def interrupted(self) -> None:
@@ -336,7 +336,7 @@ class StepFinder:
             return self._step is not None and loop.phase in IN_STEP
         if loop.phase is WAIT:
             return self.rollouts.is_open
-        return self._evaluating if loop.phase in (EVAL, AFTER_EVAL) else loop.phase == OTHER
+        return self._eval.is_open if loop.phase in (EVAL, AFTER_EVAL) else loop.phase == OTHER
 
     def _is_between_steps(self) -> bool:
         """On the training thread, with no step, evaluation or rollout to end first."""
@@ -363,15 +363,15 @@ class StepFinder:
             rollouts.see_pass(hooked, arguments)
         if self._step and had_prefix:
             self._close_prefix_if_over(self._step, hooked, trains)
-        evaluates = self._step is None and self._evaluates(hooked, trains)
+        evaluates = self._step is None and self._eval.takes_pass(hooked, trains)
         if may_be_rollout and self._step is None and rollouts.wants(hooked, evaluates=evaluates):
-            self._leave_evaluation()
+            self._eval.end()
             rollouts.begin_pass(hooked, arguments, graph)
             return
         rollouts.end()
         if evaluates:
             self._heuristics.fetched(None)
-            self._set_evaluating(EVAL)
+            self._eval.switch(EVAL)
             return
         if trains and not self._step_has_grad():
             rollouts.see_step(hooked, arguments)
@@ -392,7 +392,7 @@ class StepFinder:
     def _note_pass(self, step: _OpenStep, hooked: HookedModel, trains: bool) -> None:
         hooked.last_step = step.number
         if trains:
-            step.has_grad, self._no_grad_is_eval = True, False
+            step.has_grad, self._eval.takes_no_grad = True, False
             self._has_seen_grad |= not step.in_eval_mode
         # Node numbers show neither a pass without a gradient, nor which of two like models ran.
         if not (trains and hooked is self.trained.main):
@@ -403,7 +403,7 @@ class StepFinder:
         loop, step = self._loop, self._step
         if not trains and self.rollouts.takes_all and self._core.rollouts.follow_thread():
             return
-        if self._evaluates(hooked, trains):
+        if self._eval.takes_pass(hooked, trains):
             return
         if loop.has_lost_its_thread():
             self.take_over()
@@ -420,20 +420,10 @@ class StepFinder:
                 self._core.note_missed_pass()
             self.take_over()
 
-    def _evaluates(self, hooked: HookedModel, trains: bool) -> bool:
-        trains_in_eval_mode = self._heuristics.trains_in_eval_mode
-        if not trains and (self._no_grad_is_eval or hooked.is_trained):
-            return self._no_grad_is_eval or not hooked.in_train_mode
-        return (
-            not trains_in_eval_mode
-            and (trains_in_eval_mode is False or not trains)
-            and self.trained.in_eval_mode
-        )
-
     def _close_if_over(self, step: _OpenStep, hooked: HookedModel, trains: bool) -> None:
         """A pass is about to begin. It may belong to the next step, or show that this one was none."""
         if step.has_backward:
-            begins_anew = self._evaluates(hooked, trains) or (
+            begins_anew = self._eval.takes_pass(hooked, trains) or (
                 (step.first_model in (hooked, None) or self._takes_its_turn(step, hooked))
                 and not step.updated
             )
@@ -464,7 +454,7 @@ class StepFinder:
     def _becomes_rollout(self, hooked: HookedModel) -> bool:
         """For the open step, which has had no pass with a gradient."""
         if has_become := self.rollouts.take_prefix(hooked):
-            self._step, self._owns_step, self._no_grad_is_eval = None, False, False
+            self._step, self._owns_step, self._eval.takes_no_grad = None, False, False
         return has_become
 
     def _has_been_idle(self, step: _OpenStep) -> bool:
@@ -478,20 +468,14 @@ class StepFinder:
         if step.has_grad:
             return False
         if not trains:
-            self._no_grad_is_eval = self._heuristics.prefix_is_evaluation(step.passes)
-        return self._evaluates(hooked, trains) or (trains and self._prefix_was_evaluation(step.passes))
-
-    def _prefix_was_evaluation(self, passes: int) -> bool:
-        """A prefix that was taken for evaluation, and then comes before the next step too, was a teacher's work."""
-        if self._evaluated_prefix == (self.steps - 1, passes):
-            self._core.note_missed_pass()
-        if was_evaluation := self._heuristics.prefix_was_evaluation(passes):
-            self._evaluated_prefix = self.steps, passes
-        return was_evaluation
+            self._eval.takes_no_grad = self._heuristics.prefix_is_evaluation(step.passes)
+        return self._eval.takes_pass(hooked, trains) or (
+            trains and self._eval.takes_prefix(self.steps, step.passes)
+        )
 
     def _begin(self, hooked: HookedModel | None, batch: Any, kind: str = TRAIN) -> None:
-        if self._evaluating:
-            self._set_evaluating(None)
+        if self._eval.is_open:
+            self._eval.switch(None)
         self._owns_step = True
         self._owns_step = self._core.begin_step(batch, kind=kind)
         if self._owns_step:
@@ -521,13 +505,6 @@ class StepFinder:
         most = _MOST_RUNS_OF_GRAPHS if compiled and not self.steps else _MOST_PASSES
         if step.passes > most and not step.has_backward:
             self._give_up()
-
-    def _fetches_for_evaluation(self, source: object) -> bool:
-        heuristics = self._heuristics
-        seems_so = self._no_grad_is_eval or (
-            heuristics.trains_in_eval_mode is False and self.trained.in_eval_mode
-        )
-        return seems_so and not (self._step or heuristics.feeds_training(source) or self.rollouts.takes_all)
 
     def _end_before_fetch(self, step: _OpenStep) -> None:
         step.fetches, step.has_new_batch = step.fetches + 1, True
@@ -569,12 +546,3 @@ class StepFinder:
         self._step = None
         self._core.abandon_step(was_eval=was_eval)
         self._owns_step = False
-
-    def _leave_evaluation(self) -> None:
-        self._no_grad_is_eval = False
-        self._set_evaluating(None)
-
-    def _set_evaluating(self, phase: str | None) -> None:
-        if phase is not None or self._evaluating:
-            self._evaluating = phase is not None
-            self._core.switch(phase or OTHER)
