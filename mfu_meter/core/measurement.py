@@ -190,10 +190,9 @@ class Measurement:
             return None
         before = self._steps_before
         done = totals.kept.optimizer_steps if before is None else before + reading.sums.optimizer_steps
+        done = self._steps_at_end or done
         pace = seconds_per_optimizer_step(reading, self._loop.steps_per_update, self._earlier_pauses)
-        return Forecast(
-            self._total_steps, self._steps_at_end or (None if done is None else round(done)), pace
-        )
+        return Forecast(self._total_steps, None if done is None else round(done), pace)
 
     def _follow_gpu(self) -> None:
         """After each count. With several devices, one's energy would be set against the tokens of all."""

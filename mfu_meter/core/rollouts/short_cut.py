@@ -45,7 +45,7 @@ class ShortCut:
     def __init__(self, path: WholePath, hooked: HookedModel, call: Call, plan: StridePlan | None) -> None:
         self._loop, self._log, self._reader, self._calls, self._waits, self._turns = path
         loop, calls = path.loop, path.calls
-        self._hooked, self._call, self._plan = hooked, call, plan
+        self._hooked, self._plan = hooked, plan
         self._model, self._length = path.reader.last_model, path.reader.shapes.length
         self._form = list(call.shape.form[1:])
         self._sizes = list((plan.first if plan else call).shape.sizes)  # of the next call
