@@ -7,7 +7,7 @@ ARGS ?=
 ON_DEVICE_THREAD = tests/flops tests/adapters/hooks/test_attach.py tests/safety/test_blocks.py tests/safety/test_random_loops.py \
 	tests/explain/test_module_work.py tests/explain/test_module_times.py tests/explain/test_sampling.py \
 	tests/adapters/hooks/test_rollouts.py tests/core/rollouts/test_rollout.py tests/core/test_dropped_updates.py \
-	tests/safety/test_tensor_subclasses.py tests/core/test_batch_values.py \
+	tests/safety/test_tensor_subclasses.py tests/core/test_batch_values.py tests/core/rollouts/test_repeats.py \
 	--ignore tests/flops/tracing --ignore tests/flops/counting/test_distributed.py
 # The oldest releases that pyproject.toml accepts, and a PEFT of their time.
 FLOORS = lightning==2.4.0 pytorch-lightning==2.4.0 transformers==4.51.0 accelerate==1.6.0 peft==0.15.2

@@ -320,7 +320,7 @@ def test_the_time_left_goes_by_the_trainers_own_steps(clock, callback, resumes):
 def test_an_update_that_a_gradient_scaler_drops_is_not_left_to_do(callback, monkeypatch):
     from accelerate.optimizer import AcceleratedOptimizer
 
-    # A scaler runs only on a GPU here. It drops an update by not calling the optimizer, as this does.
+    # Accelerate makes no scaler on a CPU. One drops an update by not calling the optimizer, as this does.
     step, drops = AcceleratedOptimizer.step, iter([False, True])
     monkeypatch.setattr(AcceleratedOptimizer, "step", lambda self: next(drops, False) or step(self))
     train([callback], Model(), max_steps=6)

@@ -305,7 +305,9 @@ def test_ctrl_c_at_each_line_of_the_short_cut(way, decodes):
     with (attach if way == "attach" else Meter)(model, no_grad="work", **OPTIONS) as meter:
         for _ in range(3):
             generate()
-        targets = [each for each in targets_in(generate) if each[0][0] in ("short_cut.py", "hooked_model.py")]
+        files = ("short_cut.py", "repeats.py", "hooked_model.py")
+        targets = [each for each in targets_in(generate) if each[0][0] in files]
+        assert len(targets) > 100 or not decodes
         assert sum(each[0][0] == "short_cut.py" for each in targets) > 50
         for target in targets:
             Interrupt(target).during(generate)
