@@ -1,9 +1,11 @@
 """Pushes to a Pushgateway, grouped by run and rank."""
 
 import base64
+import socket
 import urllib.request
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
+from ipaddress import ip_address
 from urllib.parse import unquote, urlsplit
 
 from prometheus_client import delete_from_gateway, push_to_gateway
@@ -36,6 +38,8 @@ class Push:
         if parts.username is not None:
             credentials = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
             self._headers["Authorization"] = f"Basic {base64.b64encode(credentials.encode()).decode()}"
+        # A proxy cannot reach this machine's own addresses, and would only be handed the password.
+        self._proxies = {} if _is_this_machine(bare.hostname or "") else urllib.request.getproxies()
         self._gateway_checks = True  # until it answers a push with 202, as it does with its check off
         self._collector = collector
         self._problems = problems or Problems()
@@ -45,9 +49,9 @@ class Push:
 
     @property
     def route(self) -> str:
-        """The gateway, and the proxy that urllib takes from the environment, even for one on this machine."""
+        """The gateway, and the proxy that the environment puts before it."""
         gateway = urlsplit(self.url)
-        proxy = urllib.request.getproxies().get(gateway.scheme)
+        proxy = self._proxies.get(gateway.scheme)
         if not proxy or urllib.request.proxy_bypass(gateway.netloc):
             return self.url
         shown = proxy.rpartition("@")[2].rpartition("://")[2]  # without its credentials
@@ -83,7 +87,8 @@ class Push:
 
         def send() -> None:
             request = urllib.request.Request(url, data, {**dict(headers), **self._headers}, method=method)
-            with urllib.request.build_opener().open(request, timeout=timeout) as response:
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler(self._proxies))
+            with opener.open(request, timeout=timeout) as response:
                 if method == "PUT":
                     self._gateway_checks = response.status != HTTPStatus.ACCEPTED
 
@@ -95,6 +100,17 @@ class Push:
             "takes a whole core at 130 to 250 ranks. Start it with --push.disable-consistency-check, or let "
             "Prometheus scrape the ranks instead."
         )
+
+
+def _is_this_machine(host: str) -> bool:
+    """By its spelling alone, since looking a name up can block."""
+    host = host.removesuffix(".")
+    try:
+        address = ip_address(host if ":" in host else socket.inet_aton(host))  # which also reads 127.1
+    except (OSError, ValueError):
+        return host.rpartition(".")[2] == "localhost" or host == socket.gethostname().lower()
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
 
 
 def _grouping_key(run: str, rank: int) -> dict[str, str]:

@@ -15,6 +15,7 @@ from dataclasses import replace
 import pytest
 
 from mfu_meter import Meter
+from mfu_meter.export import push as push_module
 from mfu_meter.export.collector import MeterCollector
 from mfu_meter.export.push import Push
 from tests.support.lin import Loop
@@ -103,9 +104,30 @@ def test_a_failure_during_renames_leaves_no_group_behind(monkeypatch, failing):
         assert names() == {"d"}
 
 
+@pytest.mark.parametrize(
+    "host", ["127.0.0.1", "127.1", "localhost", "LocalHost", "0.0.0.0", "[::ffff:127.0.0.1]"]
+)
+def test_a_gateway_on_this_machine_is_not_reached_through_a_proxy(monkeypatch, warnings, host):
+    with failing_gateway() as proxy, gateway() as url:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy}")
+        monkeypatch.delenv("no_proxy")
+        Meter(push_url=url.replace("127.0.0.1", f"me:secret@{host}"), run="direct").close()
+        monkeypatch.setenv("no_proxy", "*")
+        assert value(samples_in(get(f"{url}/metrics")), "finished", run="direct") == 1
+    assert warnings() == []
+
+
+@pytest.mark.parametrize("host", ["gateway.example", "localhost.example", "10.0.0.1", "2001:db8::1"])
+def test_another_machine_is_not_taken_for_this_one(host):
+    assert not push_module._is_this_machine(host)
+
+
 @pytest.mark.parametrize("form", ["http://me:p@ss-secret@127.0.0.1:{}/", "127.0.0.1:{}"])
 @pytest.mark.parametrize("is_bypassed", [False, True])
 def test_a_failure_through_a_proxy_names_the_proxy(monkeypatch, warnings, form, is_bypassed):
+    monkeypatch.setattr(
+        push_module, "_is_this_machine", lambda host: False
+    )  # a gateway elsewhere, played on loopback
     with failing_gateway() as proxy, failing_gateway() as port:
         monkeypatch.setenv("http_proxy", form.format(proxy))
         monkeypatch.setenv("no_proxy", "127.0.0.1" if is_bypassed else "")
@@ -165,6 +187,7 @@ def test_basic_auth_over_tls(clock, tmp_path, monkeypatch, caplog):
     assert "secret" not in caplog.text and "ss%2Fword" not in caplog.text and "ss/word" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broken", [silent_gateway, failing_gateway])
 def test_a_broken_gateway_is_counted_and_never_called_from_the_training_thread(
     clock, monkeypatch, warnings, broken
