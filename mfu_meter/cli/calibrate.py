@@ -6,7 +6,6 @@ from mfu_meter.base.problems import describe
 from mfu_meter.base.quantities import format_percent, format_si, parse_amount
 from mfu_meter.cli.arguments import BadInput, typed
 from mfu_meter.cli.tables import print_table
-from mfu_meter.hardware.table import find_card
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +32,7 @@ def main(arguments: argparse.Namespace) -> int:
             f"--device {arguments.device} cannot be used ({describe(error)}); try cpu or cuda:0"
         ) from None
     info = describe_device(device)
-    card = find_card(info.name, info.sm_count)
+    card = info.card
     rows, rates = [[info.name, "measured", "datasheet", "share"]], {}
     for precision in DTYPES:
         if device.type == "cpu" and precision in ("fp8", "int8"):  # emulated, and nothing trains in them

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mfu_meter.cli.arguments import one_card
 from mfu_meter.cli.tables import print_table
-from mfu_meter.hardware.table import PRECISIONS, Card, cards, find_card, search_cards
+from mfu_meter.hardware.table import PRECISIONS, Card, cards, search_cards
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +24,9 @@ def main(arguments: argparse.Namespace) -> int:
         from mfu_meter.hardware.devices import default_device, describe_device
 
         info = describe_device(default_device())
-        card = find_card(info.name, info.sm_count)
+        card = info.card
         _print_cards([card] if card else cards())
-        hint = "" if card else ", which is not in the table. `mfu-meter calibrate` measures it"
+        hint = "" if card else f", which {info.why_no_card}. `mfu-meter calibrate` measures it"
         print(f"\nThis machine trains on {info.name}{hint}.")
     return 0
 

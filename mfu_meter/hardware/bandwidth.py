@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from mfu_meter.hardware.devices import DeviceInfo
 from mfu_meter.hardware.measure import measured_bandwidth
-from mfu_meter.hardware.table import find_card
 
 
 class Bandwidth(NamedTuple):
@@ -16,7 +15,7 @@ def bandwidth_of(info: DeviceInfo, given: float | None, *, measure: bool = False
     """The given figure, or else the table's. Failing both, a CPU is measured, and with `measure` any device."""
     if given is not None:
         return Bandwidth(given, "user")
-    card = find_card(info.name, info.sm_count)
+    card = info.card
     if card and card.memory_bytes_per_second:
         return Bandwidth(card.memory_bytes_per_second, "datasheet")
     if info.device.type == "cpu" or (measure and info.device.type != "meta"):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from mfu_meter.hardware.table import Card, find_card, is_time_shared, possible_cards
+
 
 @dataclass(frozen=True)
 class DeviceInfo:
@@ -15,6 +17,21 @@ class DeviceInfo:
     name: str
     sm_count: int | None = None
     uuid: str = ""
+    architecture: str = ""  # of an AMD card, whose name is often only "AMD Radeon Graphics"
+    memory_bytes: int | None = None
+
+    @property
+    def card(self) -> Card | None:
+        return find_card(self.name, self.sm_count, self.architecture, self.memory_bytes)
+
+    @property
+    def why_no_card(self) -> str:
+        """A clause that follows its name, with the choices if there are any."""
+        found = possible_cards(self.name, self.sm_count, self.architecture, self.memory_bytes)
+        choices = [f"{card.name} (16-bit peak {(card.half_peak or 0) / 1e12:g}e12)" for card in found]
+        if found and is_time_shared(self.name):
+            return f"has an unknown share of the time of one {choices[0]}"
+        return f"could be {' or '.join(choices)}" if len(found) > 1 else "is not in the table of peaks"
 
 
 def describe_device(device: torch.device) -> DeviceInfo:
@@ -23,7 +40,11 @@ def describe_device(device: torch.device) -> DeviceInfo:
         uuid = str(getattr(properties, "uuid", ""))
         if uuid and not torch.version.hip and not uuid.startswith(("GPU-", "MIG-")):
             uuid = f"{'MIG' if ' MIG ' in properties.name else 'GPU'}-{uuid}"  # as DCGM writes it
-        return DeviceInfo(device, properties.name, properties.multi_processor_count, uuid)
+        architecture = getattr(properties, "gcnArchName", "").partition(":")[0]
+        if not architecture.startswith("gfx"):  # NVIDIA's cards repeat their name there
+            architecture = ""
+        name, memory_bytes = properties.name or architecture, getattr(properties, "total_memory", None)
+        return DeviceInfo(device, name, properties.multi_processor_count, uuid, architecture, memory_bytes)
     if device.type == "xpu":
         xpu = torch.xpu.get_device_properties(device)
         return DeviceInfo(device, xpu.name, xpu.gpu_eu_count, str(getattr(xpu, "uuid", "")))

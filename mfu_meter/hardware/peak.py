@@ -7,7 +7,7 @@ import torch
 from mfu_meter.base.problems import Problems
 from mfu_meter.hardware.devices import DeviceInfo, describe_device
 from mfu_meter.hardware.measure import measured_peak
-from mfu_meter.hardware.table import Card, find_card
+from mfu_meter.hardware.table import Card
 
 # A precision with less than this share of a step's FLOPs is left out of the mix if its peak is not at hand. So a
 # stray small matmul costs neither a measurement nor the whole MFU.
@@ -48,7 +48,7 @@ class Peaks:
         device = min(devices, key=str)
         if self.device_info is None or self.device_info.device != device:
             self.device_info = describe_device(device)
-            self._card = find_card(self.device_info.name, self.device_info.sm_count)
+            self._card = self.device_info.card
         if self.several_devices:
             self.source = None
             self._problems.warn(
@@ -66,7 +66,8 @@ class Peaks:
             self.source = "datasheet"
         else:
             self.source = None
-            self._problems.warn(f"no peak is known for {self.device_info.name!r}, so there is no MFU. {_FIX}")
+            name, why = self.device_info.name, self.device_info.why_no_card
+            self._problems.warn(f"no peak is known for {name!r}, so there is no MFU: it {why}. {_FIX}")
         self.when_devices_set()
 
     def of_mix(self, flops_by_precision: Mapping[str, float]) -> float | None:

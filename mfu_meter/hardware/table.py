@@ -31,6 +31,10 @@ _SPELLINGS = {
 # Words that never tell two parts apart.
 _FILLER = frozenset({"nvidia", "tesla", "geforce", "amd", "instinct", "intel", "r", "gpu", "edition"})
 _MEMORY = re.compile(r"\d+gb")
+_MEMORY_SLACK = 0.05  # a card reports a little less than it is sold with
+_MIG = re.compile(r"\bMIG\b", re.IGNORECASE)
+# `GRID A100D-80C` has 80 GB of the board A100D, and `GRID A100D-3-40C` is a MIG slice of it.
+_VGPU = re.compile(r"(GRID |NVIDIA )?(?P<board>\S+?)-((?P<slices>\d)-)?(?P<memory>\d+)[ABCQ](ME)?")
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,11 @@ class Card:
 
     name: str
     reported_names: tuple[str, ...]  # as torch gives them
+    vague_names: tuple[str, ...]  # that other cards report too, and AMD's architectures
+    # By a vGPU's name for the board: the GB of the profile that has all of it.
+    vgpu_memories: Mapping[str, int]
     sm_count: int | None
+    memory_gb: int | None  # given where a vague name needs it
     peaks: Mapping[str, float]  # FLOP/s by precision
     memory_bytes_per_second: float | None
     derived: bool  # computed from a sibling part, not published
@@ -62,7 +70,7 @@ def parse_precision(value: object) -> str:
 def lookup_peak(device: str, precision: object = "bf16", *, sm_count: int | None = None) -> float | None:
     """The dense peak in FLOP/s of a device, named as torch reports it, or None if it is not known.
 
-    A MIG slice needs `sm_count`, and gets that share of the whole card.
+    A MIG slice needs `sm_count`, and gets that share of the whole card. So does a name that fits several cards.
     """
     try:
         precision = parse_precision(precision)
@@ -72,36 +80,68 @@ def lookup_peak(device: str, precision: object = "bf16", *, sm_count: int | None
     return card.peaks.get(precision) if card else None
 
 
-@cache
-def find_card(reported_name: str, sm_count: int | None = None) -> Card | None:
-    """The row for a device. Every word of the name must be accounted for: a near miss is another part."""
-    name, *profile = re.split(r"\bMIG\b", reported_name, flags=re.IGNORECASE)
-    words = _words(name)
-    # Failing an exact match, ignore the size of the memory. The rows that then match must agree on the peaks.
-    named = _named(words)
-    found = named or [
-        card
-        for card in cards()
-        if any(_without_memory(words) == _without_memory(own) for own in _spellings(card))
-    ]
-    found = [card for card in found if card.sm_count == sm_count] or found
-    if profile and sm_count is None:
-        return None
-    if not found or any(card.peaks != found[0].peaks for card in found):
+def find_card(
+    reported_name: str, sm_count: int | None = None, architecture: str = "", memory_bytes: int | None = None
+) -> Card | None:
+    """The row for a device, if all that it could be agree on the peaks."""
+    found = possible_cards(reported_name, sm_count, architecture, memory_bytes)
+    if not found or is_time_shared(reported_name) or any(card.peaks != found[0].peaks for card in found):
         return None
     card = found[0]
-    # Bandwidth goes with the memory: a P100 of 12 GB has the peaks of the 16 GB row, and 3/4 of its bandwidth.
-    has_other_memory = not named and words != _without_memory(words)
-    if has_other_memory or len({each.memory_bytes_per_second for each in found}) > 1:
+    if len({each.memory_bytes_per_second for each in found}) > 1:
         card = replace(card, memory_bytes_per_second=None)
-    if sm_count is None or sm_count == card.sm_count:
+    if sm_count is None or card.sm_count is None:
+        return None if _is_slice(reported_name) else card
+    if sm_count == card.sm_count:
         return card
-    if card.sm_count is None:
-        return None if profile else card
     # A slice or partition has fewer SMs than its row, and some cards ship with more under one name.
     share = sm_count / card.sm_count
     peaks = {precision: peak * share for precision, peak in card.peaks.items()}
     return replace(card, peaks=peaks, sm_count=sm_count, memory_bytes_per_second=None)
+
+
+@cache
+def possible_cards(
+    reported_name: str, sm_count: int | None = None, architecture: str = "", memory_bytes: int | None = None
+) -> tuple[Card, ...]:
+    """Every word of the name must be accounted for: a near miss is another part. `architecture` is AMD's."""
+    name = _MIG.split(reported_name)[0].strip()
+    if profile := _VGPU.fullmatch(name):
+        return tuple(card for card in cards() if profile["board"] in card.vgpu_memories)
+    words = _words(name)
+    # Bandwidth goes with the memory: a P100 of 12 GB has the peaks of the 16 GB row, and 3/4 of its bandwidth.
+    found = _named(words) or [
+        card if words == _without_memory(words) else replace(card, memory_bytes_per_second=None)
+        for card in cards()
+        if any(_without_memory(words) == _without_memory(own) for own in _spellings(card))
+    ]
+    if found:
+        return tuple([card for card in found if card.sm_count == sm_count] or found)
+    told = (words, _words(architecture.partition(":")[0]))  # flags follow the architecture
+    found = [card for card in cards() if any(_words(vague) in told for vague in card.vague_names)]
+    return _narrowed(found, sm_count, memory_bytes)
+
+
+def _narrowed(found: list[Card], sm_count: int | None, memory_bytes: int | None) -> tuple[Card, ...]:
+    """A vague name fits a row only with that row's SMs, and gives its bandwidth only with its memory."""
+    found = [card for card in found if sm_count in (None, card.sm_count)]
+    same_memory = [
+        card for card in found if abs((memory_bytes or 0) / 2**30 / (card.memory_gb or 1) - 1) < _MEMORY_SLACK
+    ]
+    return tuple(same_memory or [replace(card, memory_bytes_per_second=None) for card in found])
+
+
+def is_time_shared(reported_name: str) -> bool:
+    """True of a vGPU that takes turns with others. How many turns it gets is up to their load and the hypervisor."""
+    profile = _VGPU.fullmatch(reported_name.strip())
+    if profile is None or profile["slices"]:
+        return False
+    return not any(card.vgpu_memories.get(profile["board"]) == int(profile["memory"]) for card in cards())
+
+
+def _is_slice(reported_name: str) -> bool:
+    profile = _VGPU.fullmatch(reported_name.strip())
+    return bool(_MIG.search(reported_name) or (profile and profile["slices"]))
 
 
 def one_card(typed: str) -> Card:
@@ -133,7 +173,12 @@ def cards() -> tuple[Card, ...]:
         Card(
             name=row["device"],
             reported_names=tuple(row["reported_names"].split("|")),
+            vague_names=tuple(filter(None, row["vague_names"].split("|"))),
+            vgpu_memories={
+                board: int(gb) for board, gb in re.findall(r"([^|]+)-(\d+)", row["vgpu_profiles"])
+            },
             sm_count=int(row["sm_count"]) if row["sm_count"] else None,
+            memory_gb=int(row["memory_gb"]) if row["memory_gb"] else None,
             peaks={precision: float(f"{row[precision]}e12") for precision in PRECISIONS if row[precision]},
             memory_bytes_per_second=float(row["memory_gb_per_second"] or 0) * 1e9 or None,
             derived=row["basis"] == "derived",

@@ -9,6 +9,7 @@ from pytest import approx
 from mfu_meter import Meter
 from mfu_meter.base.problems import Problems
 from mfu_meter.hardware import devices, measure
+from mfu_meter.hardware.bandwidth import bandwidth_of
 from mfu_meter.hardware.peak import Peaks
 from mfu_meter.hardware.precision import precision_of
 from tests.support.device import pretend_card
@@ -24,10 +25,9 @@ def run(clock, bf16=False, **options):
     return meter.snapshot()
 
 
-def pretend_cuda(monkeypatch, name="NVIDIA A100-SXM4-80GB", major=8, sm_count=108, hip=None, arch=""):
-    properties = SimpleNamespace(
-        name=name, major=major, multi_processor_count=sm_count, uuid="ab-12", gcnArchName=arch
-    )
+def pretend_cuda(monkeypatch, name="NVIDIA A100-SXM4-80GB", major=8, sm_count=108, hip=None, arch="", gb=80):
+    sizes = {"multi_processor_count": sm_count, "total_memory": int(0.99 * gb * 2**30)}
+    properties = SimpleNamespace(name=name, major=major, uuid="ab-12", gcnArchName=arch, **sizes)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.version, "hip", hip)
 
@@ -49,6 +49,55 @@ def test_an_unknown_accelerator_has_no_mfu_but_everything_else(clock, monkeypatc
     assert not [s.name for s in samples if "timed" in s.name or s.name.endswith("mfu_ratio")]
     (warning,) = warnings()
     assert "Acme X1" in warning and "peak_flops" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "sm_count", "gb", "teraflops", "gb_per_second"),
+    [
+        ("AMD Radeon Graphics", "gfx942:sramecc+:xnack-", 304, 192, 1307.4, 5300),
+        ("AMD Radeon Graphics", "gfx942:sramecc+:xnack-", 304, 256, 1307.4, 6000),
+        ("", "gfx942:sramecc+:xnack-", 304, 192, 1307.4, 5300),
+        ("", "gfx942", 228, 128, 980.6, 5300),
+        ("AMD Radeon Graphics", "gfx90a:sramecc+:xnack-", 110, 64, 191.5, 1640),
+        (
+            "AMD Radeon Graphics",
+            "gfx90a:sramecc+:xnack-",
+            104,
+            64,
+            181,
+            None,
+        ),  # an MI210, or a die of an MI250
+        ("AMD Instinct MI355X", "gfx950:sramecc+:xnack-", 256, 288, 2516.6, 8000),
+        ("NVIDIA H100", "NVIDIA H100", 132, 94, 989.4, None),  # whose memory is not the usual one's
+        ("NVIDIA A100-PG509-200", "", 108, 40, 312, 1555),
+    ],
+)
+def test_a_card_that_does_not_say_what_it_is(monkeypatch, name, arch, sm_count, gb, teraflops, gb_per_second):
+    pretend_cuda(monkeypatch, name, sm_count=sm_count, arch=arch, gb=gb)
+    peaks = peaks_on({CUDA})
+    assert peaks.of_mix({"bf16": 1}) == approx(teraflops * 1e12) and peaks.device_info.name
+    assert bandwidth_of(peaks.device_info, None) == (gb_per_second and (gb_per_second * 1e9, "datasheet"))
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "sm_count", "said"),
+    [
+        (
+            "AMD Radeon Graphics",
+            "gfx950",
+            256,
+            "MI350X (16-bit peak 2306.9e12) or MI355X (16-bit peak 2516.6e12)",
+        ),
+        ("GRID A100D-20C", "", 108, "unknown share of the time of one A100 PCIe 80GB (16-bit peak 312e12)"),
+        ("AMD Radeon Graphics", "gfx942", 80, "is not in the table"),  # an MI308X
+        ("AMD Radeon Graphics", "gfx1103", 6, "is not in the table"),  # a laptop's own
+    ],
+)
+def test_an_ambiguous_card_gets_no_peak_and_the_choices(monkeypatch, warnings, name, arch, sm_count, said):
+    pretend_cuda(monkeypatch, name, sm_count=sm_count, arch=arch, gb=288)
+    assert peaks_on({CUDA}).of_mix({"bf16": 1}) is None
+    (warning,) = warnings()
+    assert said in warning and "peak_flops=" in warning
 
 
 def test_bf16_on_a_t4_names_the_card_and_the_precision(clock, monkeypatch, warnings):
@@ -137,6 +186,7 @@ def test_one_process_on_several_devices_gets_no_peak_and_a_warning(monkeypatch, 
 def test_data_parallel_gets_no_figure_rather_than_a_part_of_one(clock, monkeypatch, warnings):
     pretend_cuda(monkeypatch)
     loop = Loop(clock)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # or it would move to this machine's cards
     wrapper = torch.nn.DataParallel(layer())
     wrapper.device_ids, wrapper.src_device_obj = [0, 1], CUDA
     with Meter(wrapper) as meter:

@@ -79,6 +79,36 @@ def test_a_mig_slice_gets_its_share_of_sms():
     assert lookup_peak(name, "bf16") is None
 
 
+@pytest.mark.parametrize(
+    ("name", "sm_count", "teraflops"),
+    [
+        ("NVIDIA H100", 132, 989.4),
+        ("NVIDIA H100", 114, 756),
+        ("NVIDIA H100", None, None),
+        ("NVIDIA H100", 120, None),  # no card in the table
+        ("NVIDIA H100 MIG 1g.12gb", 16, None),
+        ("NVIDIA A100-PG509-200", 108, 312),
+        ("NVIDIA A100-PG509-200", None, 312),
+        ("NVIDIA PG509-210", 108, 312),
+        ("NVIDIA H800 NVL", 132, 835.5),
+        # A vGPU with all of a card's memory has the card to itself, and one on a MIG slice has that slice.
+        ("GRID A100D-80C", 108, 312),
+        ("GRID A100-40C", None, 312),
+        ("NVIDIA H100XM-80C", 132, 989.4),
+        ("NVIDIA H100-80C", 114, 756),
+        ("NVIDIA A10-24Q", 72, 125),
+        ("NVIDIA RTX6000-Ada-48Q", 142, 364.2),
+        ("GRID A100D-3-40C", 42, 312 * 42 / 108),
+        ("GRID A100DX-1-10CME MIG 1g.10gb", 14, 312 * 14 / 108),
+        ("GRID A100D-3-40C", None, None),
+        ("GRID A100D-40C", 108, None),  # it sees every SM, and takes turns on them
+        ("NVIDIA A10-12Q", 72, None),
+    ],
+)
+def test_vague_names_and_virtual_gpus(name, sm_count, teraflops):
+    assert lookup_peak(name, sm_count=sm_count) == (teraflops and approx(teraflops * 1e12))
+
+
 def test_every_row_has_a_source_and_is_found_by_each_name_that_torch_reports():
     assert len(cards()) > 50
     for card in cards():

@@ -128,8 +128,8 @@ def _times(trace: Trace, spans: list[Span]) -> _Times:
 
 
 def _roofline(trace: Trace, card: Card | None, given: Roofline) -> Roofline:
-    if card is None and trace.device_name and trace.device_events:
-        card = find_card(trace.device_name, trace.sm_count)
+    if card is None and trace.device_events:
+        card = find_card(trace.device_name or "", trace.sm_count, trace.architecture, trace.memory_bytes)
     if card is None:
         return given
     return Roofline({**card.peaks, **given.peaks}, given.bytes_per_second or card.memory_bytes_per_second)

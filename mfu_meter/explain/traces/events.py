@@ -58,6 +58,8 @@ class Trace:
     annotations: list[Event]
     device_name: str | None
     sm_count: int | None
+    architecture: str  # of an AMD Instinct, and otherwise empty
+    memory_bytes: int | None
     rank: int | None
     world_size: int | None
 
@@ -102,6 +104,8 @@ def trace_from(document: object) -> Trace:
         annotations=[event for event in events if event.role is Role.ANNOTATION],
         device_name=str(device.get("name") or "").strip() or None,
         sm_count=_whole(device.get("numSms")) or None,
+        architecture=_architecture_of(device),
+        memory_bytes=_whole(device.get("totalGlobalMem")),
         rank=_whole(job.get("rank")),
         world_size=_whole(job.get("world_size")),
     )
@@ -118,6 +122,13 @@ def _properties(listed: object, device_events: list[Event]) -> dict[str, Any]:
 
 def _object(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
+
+
+def _architecture_of(device: dict[str, Any]) -> str:
+    """A trace gives it as a compute capability. The size of a warp tells AMD's 9.0 from NVIDIA's."""
+    is_instinct = (device.get("warpSize"), device.get("computeMajor")) == (64, 9)
+    minor = _whole(device.get("computeMinor")) if is_instinct else None
+    return {0: "gfx90a", 4: "gfx942", 5: "gfx950"}.get(-1 if minor is None else minor, "")
 
 
 def _whole(value: Any) -> int | None:

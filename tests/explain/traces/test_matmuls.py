@@ -45,6 +45,22 @@ def test_an_unknown_device_has_a_rate_and_no_roofline():
     assert (only.flops_per_second, only.share_of_roofline, only.bound_by) == (approx(CUBE / 2e-4), None, None)
 
 
+@pytest.mark.parametrize(
+    ("name", "capability", "warp", "units", "gib", "peak"),
+    [
+        ("AMD Radeon Graphics", (9, 0), 64, 110, 64, 191.5e12),
+        ("", (9, 4), 64, 304, 192, 1307.4e12),
+        ("NVIDIA A100-PG509-200", (8, 0), 32, 108, 40, 312e12),
+        ("", (9, 0), 32, 110, 64, None),  # NVIDIA's 9.0 is no gfx90a
+    ],
+)
+def test_a_card_with_a_vague_name_is_known_by_its_make(name, capability, warp, units, gib, peak):
+    device = dict(zip(("computeMajor", "computeMinor"), capability, strict=True))
+    device |= {"id": 0, "name": name, "warpSize": warp, "numSms": units, "totalGlobalMem": gib << 30}
+    (only,) = analysis_of(matmul(2000, 4096, 4096, 4096), deviceProperties=[device]).matmuls
+    assert only.share_of_roofline == (peak and approx(CUBE / peak / 2000e-6))
+
+
 def test_the_roofline_is_that_of_the_device_that_ran_the_kernels():
     devices = [{"id": 1, "name": "Tesla T4"}, *H100["deviceProperties"]]
     (only,) = analysis_of(matmul(200, 4096, 4096, 4096), deviceProperties=devices).matmuls
