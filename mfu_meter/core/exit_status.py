@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from mfu_meter.base.threads import frames_by_thread
+
 _FORKING_FILES = ("multiprocessing/popen_fork.py", "multiprocessing/forkserver.py")
 # Python ends loops and generators by these.
 _NOT_FAILURES = (StopIteration, StopAsyncIteration, GeneratorExit)
@@ -55,7 +57,7 @@ class ProcessEnding:
 
     def __init__(self) -> None:
         self.is_forked_worker, self._script = False, None
-        for frame in _outward(sys._current_frames().get(threading.main_thread().ident or 0)):
+        for frame in _outward(frames_by_thread().get(threading.main_thread().ident or 0)):
             self.is_forked_worker |= _is_forking(frame)
             # A script's frame holds only its globals, so keeping it keeps nothing else alive.
             if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":

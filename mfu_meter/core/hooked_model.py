@@ -91,6 +91,10 @@ class HookedModel:
     def last_pass_raised(self) -> bool:
         return self._call.last_raised
 
+    def is_run_by(self, module: nn.Module) -> bool:
+        """Whether that is this model, one of its wrappers, or a module that holds it."""
+        return any(each is self._layers[-1]() for each in module.modules())
+
     def is_on_stack(self) -> bool:
         """Whether this thread is really inside its call. No hook tells of a call that Ctrl-C ended."""
         layers = {id(layer()) for layer in self._layers}

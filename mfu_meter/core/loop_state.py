@@ -1,9 +1,9 @@
 """Where the training loop is now: on which thread, in which phase, and whether inside a step."""
 
-import sys
 from dataclasses import dataclass, field
 from threading import get_ident
 
+from mfu_meter.base.threads import frames_by_thread
 from mfu_meter.timing.phases import IN_STEP, OTHER
 from mfu_meter.torch_glue.private import in_backward
 
@@ -29,6 +29,7 @@ class LoopState:
     # In a `generate` or a pipeline's schedule that is followed as a whole, where no pass needs its hooks.
     unhooked_thread: int | None = None
     in_schedule: bool = False  # a pipeline's, which says itself where forward and backward are
+    in_capture: bool = False  # of a CUDA graph, so what the training thread launches does not run
     awaits_backward: bool = False  # the training thread is waiting for a backward pass
 
     def is_training_thread(self) -> bool:
@@ -37,7 +38,7 @@ class LoopState:
 
     def has_lost_its_thread(self) -> bool:
         """Whether the training thread has ended."""
-        return self.thread not in (None, get_ident()) and self.thread not in sys._current_frames()
+        return self.thread not in (None, get_ident()) and self.thread not in frames_by_thread()
 
     def is_free(self) -> bool:
         """Whether the calling thread may end the open step, or begin one."""

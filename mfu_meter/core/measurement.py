@@ -12,12 +12,14 @@ from mfu_meter.base.text import as_text
 from mfu_meter.core.batch_values import BatchValues
 from mfu_meter.core.dropped_updates import DroppedUpdates
 from mfu_meter.core.explainer import Explainer
+from mfu_meter.core.graph_listener import GraphListener
 from mfu_meter.core.loop_state import LoopState
 from mfu_meter.core.pipelines import Pipelines
 from mfu_meter.core.recorder import Recorder
 from mfu_meter.core.rollouts.call_recorder import CallRecorder
 from mfu_meter.core.rollouts.rollouts import Rollouts
 from mfu_meter.core.torch_listener import TorchListener
+from mfu_meter.flops.counting import cuda_graphs
 from mfu_meter.flops.counting.count import GUESSED_ATTENTION
 from mfu_meter.flops.estimating.estimators import Estimators
 from mfu_meter.flops.formulas.pairs import FULL, MASKED
@@ -81,6 +83,9 @@ class Measurement:
 
     def start(self) -> None:
         TorchListener(self.recorder, self._dropped_updates, self._problems).listen(self._cleanup)
+        with self._problems.guard("watching CUDA graphs"):
+            settings = self._options.attention, self._models, self._problems
+            cuda_graphs.watchers.use(self._cleanup, GraphListener(*settings, self.recorder, self.rollouts))
         self.explainer.start(self._cleanup)
         self.look_for_libraries()
 

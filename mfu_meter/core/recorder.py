@@ -61,7 +61,9 @@ class Recorder:
         self.estimator = estimators.of_kind(TRAIN)  # of the open step, or of the last one
         self.checkpoints = CheckpointTimes()
         self.before_first_step: Callable[[], None] | None = None
+        self.put_off_step: Callable[[Any, Overrides], object] = lambda batch, overrides: None  # in a capture
         self._splits_every_step = False
+        self._last_backward = -1  # the number of the latest step that had a backward pass on a device
         # For marking by the host's clock without a call: after a step's own work, every call misses the cache.
         self._marks, self._now, self._is_on_host = log.marks, log.now, True
         self._estimators = estimators
@@ -83,7 +85,10 @@ class Recorder:
         loop = self.loop
         if loop.in_step and loop.is_free():
             self.abandon_step()  # it was interrupted, or it wraps smaller steps
-        if loop.in_step or loop.thread is None or loop.phase == EVAL:
+        if loop.in_step or loop.thread is None or loop.phase == EVAL or loop.in_capture:
+            if loop.in_capture:
+                with self._problems.guard("reading a batch"):
+                    self.put_off_step(batch, overrides)
             return False
         try:
             if get_ident() != loop.thread or kind is not self.estimator.kind:
@@ -98,6 +103,8 @@ class Recorder:
                 now = self._now
                 self._marks.append((now(), loop.phase, None))
             else:
+                if self._last_backward != loop.steps_begun - 1:
+                    self.log.follow_stream()
                 self.log.mark(loop.phase, None)
             if self._flops_per_step is not None and overrides.flops is None:
                 overrides = with_flops_per_step(overrides, self._flops_per_step, batch, self._problems)
@@ -238,6 +245,14 @@ class Recorder:
                 self._is_on_host = not self.log.follow_device(
                     peaks.device_info.device, phase, is_only_one=not peaks.several_devices
                 )
+
+    def follow_backward(self) -> None:
+        """A backward pass joins all of a step's streams to the one that it is called on, so that one is timed.
+
+        Where a step begins says less: that may be under a prefetcher's stream, or a teacher's.
+        """
+        self._last_backward = self.loop.steps_begun
+        self.log.follow_stream()
 
     def note_work_in(self, phase: str) -> None:
         """Part of the open step's forward or backward ran in this phase."""

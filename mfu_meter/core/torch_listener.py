@@ -48,6 +48,8 @@ class TorchListener:
         if get_ident() != loop.thread or in_backward():  # a reentrant checkpoint runs one inside another
             return
         loop.awaits_backward = loop.trains = True
+        if loop.phase in IN_STEP:
+            self._recorder.follow_backward()
         if loop.phase != STEP and loop.phase in IN_STEP and not loop.in_schedule:
             self._recorder.switch(BACKWARD)
         elif loop.in_step and loop.phase not in IN_STEP:
@@ -63,7 +65,7 @@ class TorchListener:
 
     def _after_update(self, optimizer: object) -> None:
         loop = self._loop
-        if not loop.is_training_thread():
+        if not loop.is_training_thread() or loop.in_capture:
             return
         if loop.phase in (AFTER_BACKWARD, AFTER_UPDATE):
             self._recorder.switch(AFTER_UPDATE)

@@ -203,6 +203,10 @@ class Capture:
     @never_compiled
     def _before_other_prepares(self, call: Call) -> None:
         def note_cancelled() -> None:
+            is_elsewhere = not (self.is_on_this_thread or private_profiler.is_profiling_here())
+            if self.is_recording and is_elsewhere and not self._is_cancelled:
+                # Left to cancel another thread's recording, torch 2.11 raises. An empty one here stops Kineto first.
+                private.call_atomically(self._calls.enable, self._calls.disable)
             self._is_cancelled = self._is_other_running = self.is_recording
             self._has_stray_observer |= self.is_recording and not mode_stack.can_change()
 

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from threading import get_ident
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from mfu_meter.base.breakdown import OUTSIDE, ModuleKey
 from mfu_meter.torch_glue import private
 
@@ -40,8 +38,7 @@ class NodeRows:
 
         None if the graph is too large, or a node's thread cannot be told.
         """
-        roots = [each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs]
-        stretches = {node: self._stretch_of(node) for node in roots if node is not None}
+        stretches = {node: self._stretch_of(node) for node in private.root_nodes(outputs)}
         pending, entries = list(stretches), set(stretches)
         while pending:
             if len(stretches) > private.MOST_TOUCHED_NODES:

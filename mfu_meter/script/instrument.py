@@ -40,7 +40,7 @@ class Instrumenter:
         self._witness = parents_witness  # in the script's own process, made as it starts its first worker
         self._is_worker = parents_witness is not None
         self._is_on = True  # false in a DataLoader's worker
-        self._has_models = self._has_raised = False
+        self._has_models = self._has_raised = self._watches_captures = False
         self._forks = 0
         self._stop_watching_weights: Callable[[], None] = lambda: None
         self._loop: PlainLoop | None = None
@@ -179,6 +179,7 @@ class Instrumenter:
         with self._problems.guard("metering the script"):
             hook = torch.nn.modules.module.register_module_parameter_registration_hook(self._weight_made)
             self._stop_watching_weights = hook.remove
+            self._wrap(torch.cuda.graph, "__init__", before=self._capture_is_coming)
             if self._options.no_grad == "work" and not self._is_worker:
                 self._has_models = True  # perhaps: one that is loaded from a pickle registers nothing
                 self._get_loop().await_models()
@@ -186,6 +187,15 @@ class Instrumenter:
                 issubclass(type(each), torch.nn.Module) for each in gc.get_objects()
             ):
                 self._weight_made()  # by the script's top level, or as the worker's arguments were unpickled
+
+    def _capture_is_coming(self, block: object) -> None:
+        """A script may capture its CUDA graphs before it makes the optimizer or the Trainer that opens a meter."""
+        from mfu_meter.flops.counting import cuda_graphs
+        from mfu_meter.flops.models import Models
+
+        if not self._watches_captures:
+            self._watches_captures = True
+            cuda_graphs.watchers.add(cuda_graphs.Watcher(self._options.attention, Models([]), self._problems))
 
     def _weight_made(self, *told: object) -> None:
         if self._is_on and not self._has_models:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Protocol
 
 from mfu_meter.timing import phases
 from mfu_meter.timing.marks import AnyNote, Mark, Note
-from mfu_meter.timing.phases import AFTER_CALL, ASIDE, CALL, DATA_WAIT, FORWARD, OTHER, STEP, WAIT
+from mfu_meter.timing.phases import AFTER_CALL, ASIDE, CALL, DATA_WAIT, OTHER, WAIT
 from mfu_meter.timing.step import Step
 from mfu_meter.timing.strides import Stride
 
-# Events in flight. That is dozens of steps, and a host is seldom further ahead. Beyond it, marks go without one.
+# Events in flight. That is dozens of steps, and a host is seldom further ahead. Beyond it, marks share the last one.
 _MOST_EVENTS = 256
 _RESERVE_EVENTS = 64  # more, for the marks of other phases, whose time must not be shared out among steps
 _IDLE = (OTHER, DATA_WAIT, WAIT, AFTER_CALL)  # the phases in which the host gives the device little to do
@@ -41,11 +41,15 @@ class HostClock:
     def __init__(self, now: Callable[[], float], marks: deque[Mark]) -> None:
         self._now = now
         self._marks = marks
+        self.events: Events | None = None
 
     def mark(self, phase: str, note: AnyNote | None) -> float:
         """Returns the host's time."""
         self._marks.append((now := self._now(), phase, note))
         return now
+
+    def follow_stream(self) -> None:
+        """Time the current stream from now on. A prefetcher's side stream is in no order with it."""
 
     def catch_up(self, patience_seconds: float = 0) -> bool:
         """Pass on the marks that the device has reached, and say whether that was all of them.
@@ -70,8 +74,7 @@ class Events(Protocol):
     def record(self, event: Any) -> None: ...
     def is_capturing(self) -> bool: ...
     def is_idle(self) -> bool: ...
-    def follow_stream(self) -> None:
-        """Record on the current stream from now on. A prefetcher's side stream is in no order with it."""
+    def follow_stream(self) -> None: ...
 
 
 class _Pending(NamedTuple):
@@ -105,28 +108,34 @@ class DeviceClock(HostClock):
         super().__init__(clock.monotonic, marks)
         self._sleep = clock.sleep
         self._collected_at = -math.inf
-        self._events: Events | None = events
+        self.events = events
         self._failed = failed
-        self._is_busy = self._step_has_begun = False
+        self._is_busy = False
+        self._last_event_is_routine = False  # and so may move on to a later mark
         self._free: list[Any] = []  # events that have been read, to record again
         # Each event was recorded at the last of its marks.
         self._in_flight: deque[tuple[Any, list[_Pending]]] = deque()
         self._eventless: list[_Pending] = []
         self._latest: _Pending | None = None
         self._reached: _Reached | None = None
+        self._last_seconds: dict[tuple[str, str], float] = {}  # by an interval's phase and the next one's
 
     def mark(self, phase: str, note: AnyNote | None) -> float:
-        if self._events is None:
+        if self.events is None:
             return super().mark(phase, note)
         before, mark = self._latest, _Pending(self._now(), phase, note)
         self._latest = mark
         self._eventless.append(mark)
-        self._step_has_begun |= phase in (STEP, FORWARD) or (phase is CALL and type(note) is not Step)
+        if phase is CALL and before and before.phase in _IDLE:
+            self.follow_stream()
         routine = before is not None and phase in _ROUTINE and before.phase in _ROUTINE
         if before and routine and before.phase == OTHER and _is_instant(before, mark):
             return mark.host_time  # the gap between two steps is not worth an event
         self._use_events(self._stamp, routine, note is not None)
         return mark.host_time
+
+    def follow_stream(self) -> None:
+        self._use_events(_follow_stream)
 
     def catch_up(self, patience_seconds: float = 0) -> bool:
         self._use_events(self._catch_up, patience_seconds)
@@ -143,32 +152,33 @@ class DeviceClock(HostClock):
         return [mark for _, marks in tuple(self._in_flight) for mark in marks] + self._eventless
 
     def _use_events(self, action: Callable[..., None], *args: Any) -> None:
-        if self._events is None or self._is_busy:  # a signal handler may call in the middle of a call
+        if self.events is None or self._is_busy:  # a signal handler may call in the middle of a call
             return
         try:
             self._is_busy = True
-            if not self._events.is_capturing():
-                action(self._events, *args)
+            if not self.events.is_capturing():
+                action(self.events, *args)
             self._is_busy = False
         except BaseException as error:
             self._is_busy = False
             if not isinstance(error, Exception):
                 raise
-            if self._events is not None:
+            if self.events is not None:
                 self._fall_back(credits_steps=True)
                 self._failed(error)
-        if self._events is None:  # a signal handler may have closed the meter meanwhile
+        if self.events is None:  # a signal handler may have closed the meter meanwhile
             self.release()
 
     def _stamp(self, events: Events, routine: bool, has_note: bool) -> None:
-        if self._step_has_begun and self._latest and self._latest.phase != DATA_WAIT:
-            self._step_has_begun = False
-            events.follow_stream()
         is_due = self._eventless[-1].host_time - self._collected_at > _FRESH_SECONDS
         if (is_due or not routine) and self._stamp_if_idle(events):
             return
-        self._record(events, _MOST_EVENTS if routine else _MOST_EVENTS + _RESERVE_EVENTS)
-        if has_note or is_due or not routine or len(self._in_flight) >= _MOST_EVENTS:
+        if len(self._in_flight) >= _MOST_EVENTS:
+            self._collect()
+        shares_time = routine and self._last_event_is_routine
+        self._record(events, _MOST_EVENTS if shares_time else _MOST_EVENTS + _RESERVE_EVENTS)
+        self._last_event_is_routine = routine
+        if has_note or is_due or not routine:
             self._collect()
 
     def _stamp_if_idle(self, events: Events) -> bool:
@@ -199,11 +209,16 @@ class DeviceClock(HostClock):
             polls = polls + 1 if len(self._in_flight) == before else 0
 
     def _record(self, events: Events, most: int) -> None:
+        """With no event to spare, the last one moves here. So it is always known when the device ran out of work."""
         if len(self._in_flight) < most:
             event = self._free.pop() if self._free else events.new()
             events.record(event)
             self._in_flight.append((event, self._eventless))
-            self._eventless = []
+        else:
+            event, marks = self._in_flight[-1]
+            events.record(event)
+            marks += self._eventless
+        self._eventless = []
 
     def _collect(self) -> None:
         self._collected_at = self._now()
@@ -224,7 +239,7 @@ class DeviceClock(HostClock):
     def _pass_on(self, first: _Pending, marks: list[_Pending], at: float, seconds: float) -> float:
         """Share the device's `seconds` between the intervals that end at `marks`."""
         intervals = list(pairwise([first, *marks]))
-        weights = [1.0] if len(marks) == 1 else _weights(intervals)
+        weights = self._weights(intervals, seconds)
         per_weight = seconds / sum(weights)
         for (begin, end), weight in zip(intervals, weights, strict=True):
             share, on_host = weight * per_weight, end.host_time - begin.host_time
@@ -238,9 +253,28 @@ class DeviceClock(HostClock):
             self._marks.append((at, end.phase, end.note))
         return at
 
+    def _weights(self, intervals: list[tuple[_Pending, _Pending]], seconds: float) -> list[float]:
+        """How one event's `seconds` are shared among its intervals.
+
+        Many share an event when the device is far behind. It then spends its time on steps and not on waits, and
+        on each part of a step as it did when that last had an event to itself.
+        """
+        kinds = [None if begin.phase in _IDLE else (begin.phase, end.phase) for begin, end in intervals]
+        busy = list(filter(None, kinds))
+        if len(busy) == 1:
+            self._last_seconds[busy[0]] = max(seconds, 1e-9)  # weights must not all be 0
+            return [float(kind is not None) for kind in kinds]
+        if busy:
+            usual = seconds / len(busy) or 1.0
+            return [self._last_seconds.get(kind, usual) if kind else 0.0 for kind in kinds]
+        waiting = [
+            0.0 if _is_instant(begin, end) else end.host_time - begin.host_time for begin, end in intervals
+        ]
+        return waiting if any(waiting) else [1.0] * len(intervals)
+
     def _fall_back(self, *, credits_steps: bool) -> int:
         """Pass on what is pending at the host's times, and drop every event. Returns the pending steps."""
-        self._events, pending = None, self._pending()
+        self.events, pending = None, self._pending()
         at = self._reached.device_time if self._reached else -math.inf
         for host_time, phase, note in pending:
             if isinstance(note, Step | Stride) and not credits_steps:
@@ -251,17 +285,9 @@ class DeviceClock(HostClock):
         return sum(isinstance(mark.note, Step | Stride) for mark in pending)
 
 
+def _follow_stream(events: Events) -> None:
+    events.follow_stream()
+
+
 def _is_instant(begin: _Pending, end: _Pending) -> bool:
     return end.host_time - begin.host_time < _INSTANT_SECONDS
-
-
-def _weights(intervals: list[tuple[_Pending, _Pending]]) -> list[float]:
-    """How one event's time is shared among several intervals.
-
-    Marks go without events when the device is far behind, and it then spends its time on steps and not on waits.
-    """
-    busy = [float(begin.phase not in _IDLE) for begin, _ in intervals]
-    waiting = [
-        0.0 if _is_instant(begin, end) else end.host_time - begin.host_time for begin, end in intervals
-    ]
-    return busy if any(busy) else waiting if any(waiting) else [1.0] * len(intervals)

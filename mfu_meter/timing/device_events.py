@@ -5,12 +5,14 @@ from typing import Any
 import torch
 
 from mfu_meter.timing.clocks import Events
+from mfu_meter.torch_glue.events import open_captures
 
 
 class _TorchEvents:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._backend = getattr(torch, device.type)
+        self._is_stream_capturing = getattr(self._backend, "is_current_stream_capturing", bool)
         self.follow_stream()
 
     def follow_stream(self) -> None:
@@ -26,8 +28,8 @@ class _TorchEvents:
         return bool(self._stream.query())
 
     def is_capturing(self) -> bool:
-        check = getattr(self._backend, "is_current_stream_capturing", None)
-        return bool(check and check())
+        """CUDA forbids every thread to ask about an event while any of them captures a graph."""
+        return bool(open_captures.users or self._is_stream_capturing())
 
 
 def events_of(device: torch.device) -> Events | None:

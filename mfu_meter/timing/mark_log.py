@@ -24,7 +24,7 @@ class MarkLog:
         self.marks = self._timeline.marks  # stamped, and not yet folded
         self.now = time.monotonic
         self._clock = HostClock(self.now, self.marks)
-        self.mark = self._clock.mark
+        self.mark, self.follow_stream = self._clock.mark, self._clock.follow_stream
         # What a reading holds that no mark tells.
         self.pipeline: Pipeline | None = None
         self.unpadded_share: Callable[[], float | None] = lambda: None
@@ -46,15 +46,14 @@ class MarkLog:
         self._device = device
         if events := device_events.events_of(device) if is_only_one else None:
             self._clock = DeviceClock(self._time, self.marks, events, self._clock_failed)
-            self.mark = self._clock.mark
+            self.mark, self.follow_stream = self._clock.mark, self._clock.follow_stream
             self.mark(ASIDE, None)  # the first event, from which the rest are measured
             self.mark(phase, None)
         return events is not None
 
     def new_events(self) -> Events | None:
-        """More events on the current stream, if marks are stamped by a device's clock."""
-        is_on_device = isinstance(self._clock, DeviceClock)
-        return device_events.events_of(self._device) if self._device and is_on_device else None
+        """For more events on the stream that is timed, if marks are stamped by a device's clock."""
+        return self._clock.events
 
     def catch_up(self, patience_seconds: float = 0) -> bool:
         """For the training thread. False if the device has not got to the host's last mark."""

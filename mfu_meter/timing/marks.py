@@ -15,6 +15,7 @@ class Note(Enum):
     UPDATED = auto()  # the weights were updated between steps
     UPDATE_DROPPED = auto()  # an earlier step's update has turned out to have changed nothing
     SAVED = auto()  # a checkpoint is complete
+    CAPTURED = auto()  # the compile that has just ended was a CUDA graph's capture
     CALL_ABANDONED = auto()  # the open call will not end
     WAIT_ABANDONED = auto()  # the open rollout ended with its last call
     ROLLOUT_ENDED = auto()

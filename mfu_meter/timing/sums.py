@@ -150,16 +150,22 @@ class Sums:
         return Sums(*added)
 
     @property
+    def is_mostly_unknown(self) -> bool:
+        """Then the steps whose FLOPs are known, such as a warm-up's, do not speak for the run."""
+        return self.unknown_steps > 0 and self.known_seconds < self.timed_seconds / 2
+
+    @property
     def mfu(self) -> float | None:
-        return ratio(self.rated_ideal_seconds, self.rated_seconds)
+        return None if self.is_mostly_unknown else ratio(self.rated_ideal_seconds, self.rated_seconds)
 
     @property
     def compute_mfu(self) -> float | None:
-        return ratio(self.rated_ideal_seconds, self.rated_step_seconds)
+        return None if self.is_mostly_unknown else ratio(self.rated_ideal_seconds, self.rated_step_seconds)
 
     @property
     def bf16_mfu(self) -> float | None:
-        return ratio(self.bf16_ideal_seconds, self.rated_seconds) if self.bf16_capacity_flops else None
+        is_known = self.bf16_capacity_flops and not self.is_mostly_unknown
+        return ratio(self.bf16_ideal_seconds, self.rated_seconds) if is_known else None
 
     @property
     def hfu(self) -> float | None:
@@ -182,7 +188,7 @@ class Sums:
 
     @property
     def flops_per_second(self) -> float | None:
-        return ratio(self.known_flops, self.known_seconds)
+        return None if self.is_mostly_unknown else ratio(self.known_flops, self.known_seconds)
 
     @property
     def tokens_per_second(self) -> float | None:

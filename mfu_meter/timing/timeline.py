@@ -324,6 +324,8 @@ class Timeline:
             self._totals.drop_update()
         elif note is Note.SAVED:
             self._checkpoints += 1
+        elif note is Note.CAPTURED:
+            self._kinds_seen.clear()  # so it is no recompile
         elif note is Note.ENDED_EARLIER:
             self._overrun = self._parts.pop_pending() if self._parts else 0.0
             self._inside -= self._overrun

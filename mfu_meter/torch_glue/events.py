@@ -15,6 +15,15 @@ backward = Tap(*private.BACKWARD)
 fetch = Tap(*private.FETCH)  # of one batch from a DataLoader
 loader_start = Tap(torch.utils.data.DataLoader, "__iter__")  # which may start worker processes
 save = Tap(torch, "save")
+# Its users are the captures of CUDA graphs that are under way, on any thread.
+open_captures = Shared(lambda until: None)
+
+
+@private.never_compiled
+def announce_update(optimizer: object) -> None:
+    """For one that torch's hooks do not tell of: it was compiled, or a CUDA graph has replayed it."""
+    for listener in updates.users:
+        listener(optimizer)
 
 
 @private.never_compiled

@@ -123,10 +123,7 @@ def _own_entries() -> list[tuple[Any, _Entry]]:
 
 
 def _callers(frame: FrameType | None = None) -> Iterator[CodeType]:
-    frame = frame or _getframe()
-    while frame is not None:
-        yield frame.f_code
-        frame = frame.f_back
+    return (each.f_code for each in private.frames_from(frame or _getframe(1)))
 
 
 def _only_counters() -> bool:

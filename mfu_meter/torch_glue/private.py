@@ -6,7 +6,7 @@ Importing this never fails for a name that has moved. Using the name does, insid
 import logging
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from operator import methodcaller
@@ -103,13 +103,13 @@ NEEDED_TO_COUNT = (
             "DispatchKey.Python DispatchKey.PythonTLSSnapshot _dispatch_tls_set_dispatch_key_excluded",
             "DispatchKey.CompositeExplicitAutograd DispatchKey.CompositeImplicitAutograd",
             "DisableTorchFunction _InferenceMode _RestorePythonTLSSnapshot _disabled_torch_dispatch_impl",
-            "_dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key",
+            "_dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_key_for_device",
             "_dispatch_tls_is_dispatch_key_included _dispatch_tls_set_dispatch_key_included",
             "_dispatch_tls_local_exclude_set _dispatch_tls_is_dispatch_key_excluded",
             "_len_torch_dispatch_stack _get_dispatch_stack_at",
             "_push_on_torch_dispatch_stack _pop_torch_dispatch_stack",
             "_current_autograd_node _current_graph_task_id _is_fwd_grad_enabled",
-            "_autograd._get_sequence_nr",
+            "_autograd._get_sequence_nr _storage_id",
         )
         for name in names.split()
     ),
@@ -203,6 +203,12 @@ def creates_graph(args: Sequence[Any]) -> bool:
     return bool(args[3])
 
 
+def root_nodes(outputs: Iterable[Any]) -> list[Any]:
+    """Given the first argument of `BACKWARD`, which has tensors or gradient edges. Each node comes once."""
+    nodes = (each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in outputs)
+    return [node for node in dict.fromkeys(nodes) if node is not None]
+
+
 def autograd_is_compiled() -> bool:
     return bool(find("torch._dynamo.compiled_autograd:compiled_autograd_enabled"))
 
@@ -273,6 +279,12 @@ def has_kernel(overload: str, key: Any) -> bool:
     return torch._C._dispatch_has_kernel(overload) and torch._C._dispatch_has_kernel_for_dispatch_key(
         overload, key
     )
+
+
+@cache
+def has_device_kernel(op: Any, device_type: str) -> bool:
+    """Those for the meta device do not count: torch writes many of them in Python, from the composite kernel."""
+    return device_type != "meta" and has_kernel(op.name(), torch._C._dispatch_key_for_device(device_type))
 
 
 @cache
@@ -403,6 +415,11 @@ def without_function_modes(action: Callable[[], object]) -> None:
         if entered:
             guard.__exit__(None, None, None)
         raise
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """`untyped_storage()` would leave the storage with a second owner, and autograd then never adds into it."""
+    return int(torch._C._storage_id(tensor))  # type: ignore[attr-defined]
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -556,14 +573,43 @@ def compiled_call_edge() -> Target:
 
 def modules_being_called() -> Iterator[object]:
     """On this thread, from the innermost outward."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in frames_from(sys._getframe(1)):
         code = frame.f_code
         if code.co_name == MODULE_FRAME.function and code.co_filename.replace("\\", "/").endswith(
             MODULE_FRAME.file
         ):
             yield frame.f_locals.get("self")
+
+
+class ModuleCall(NamedTuple):
+    module: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """This one and its callers, from the innermost outward."""
+    while frame is not None:
+        yield frame
         frame = frame.f_back
+
+
+def outermost_module_call(frame: FrameType) -> ModuleCall | None:
+    calls = [each for each in frames_from(frame) if each.f_code is MODULE_CALL_CODE]
+    return ModuleCall(*map(calls[-1].f_locals.get, ("self", "args", "kwargs"))) if calls else None  # type: ignore[arg-type]
+
+
+def graph_classes() -> list[type]:
+    """`CUDAGraph`, which is ROCm's too, and its likes for other accelerators as far as this torch has them."""
+    return list(
+        filter(None, map(find, ("torch.cuda:CUDAGraph", "torch.xpu:XPUGraph", "torch.accelerator:Graph")))
+    )
+
+
+def is_inside_compiler(frame: FrameType) -> bool:
+    """Whether `torch.compile` itself has called this frame, and not some code of the user's that it runs."""
+    files = (each.f_code.co_filename.replace("\\", "/") for each in frames_from(frame))
+    return any("torch/_inductor/" in file or "torch/_dynamo/backends/" in file for file in files)
 
 
 def is_compiled_call(frame: FrameType) -> bool:

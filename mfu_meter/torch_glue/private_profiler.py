@@ -53,7 +53,12 @@ def profiler_flag_switch(on: bool) -> Callable[[], object]:
 
 def is_profiling() -> bool:
     """Whether some profiler is recording. It is False during a schedule's warm-up."""
-    return bool(_profiler._is_profiler_enabled or _profiler_bindings._profiler_enabled())
+    return bool(_profiler._is_profiler_enabled or is_profiling_here())
+
+
+def is_profiling_here() -> bool:
+    """Whether one records this thread."""
+    return bool(_profiler_bindings._profiler_enabled())
 
 
 def may_have_open_profiler() -> bool:

@@ -24,8 +24,10 @@ class _Constructor:
 
     @private.never_compiled
     def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
-        is_for_subclass = owner is not Tensor or _getframe(1).f_code.co_name == "__new__"
-        return self if is_for_subclass and self._only_counters() else self._original
+        # A guard looks it up from C++, under some frame whose code does not name it.
+        code = _getframe(1).f_code
+        is_for_a_call = owner is not Tensor or "__new__" in (*code.co_names, *code.co_consts)
+        return self if is_for_a_call and self._only_counters() else self._original
 
     @private.never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

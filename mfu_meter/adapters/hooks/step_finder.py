@@ -111,7 +111,7 @@ class StepFinder:
         if self._core.rollouts.is_users and get_ident() == loop.thread:
             self._core.rollouts.before_pass(hooked, arguments, graph)
             return
-        if in_backward():
+        if in_backward() or loop.in_capture:
             return
         trains = hooked.is_trained and torch.is_grad_enabled()
         if trains and self._is_between_steps() and hooked.in_train_mode:  # as most steps begin
@@ -142,6 +142,13 @@ class StepFinder:
                 self._core.switch(AFTER_BACKWARD)
         elif self._loop.phase == EVAL and self._eval.is_open and self._is_ours():
             self._core.switch(AFTER_EVAL)
+
+    def before_new_batch(self) -> None:
+        if self._step:
+            self._step.has_new_batch = True
+
+    def takes_any_pass(self) -> bool:
+        return self._core.rollouts.takes_any_pass()
 
     def pass_raised(self, hooked: HookedModel) -> None:
         self._core.rollouts.pass_raised(hooked)
@@ -245,7 +252,7 @@ class StepFinder:
             step.fingerprint_at_backward = self._core.fingerprint()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        self._in_update = True  # L-BFGS runs many passes inside one
+        self._in_update = not self._loop.in_capture  # L-BFGS runs many passes inside one
 
     def after_update(self, optimizer: Optimizer | None) -> None:
         """None stands for a part of a compiled update, of which more may follow."""

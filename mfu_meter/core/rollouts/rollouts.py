@@ -67,6 +67,14 @@ class Rollouts:
         self._depth = 0  # the levels around the user's rollout
         self._evaluated: HookedModel | None = None  # whose pass was booked as evaluation
 
+    @property
+    def are_inferred(self) -> bool:
+        """As the steps are, by a way in such as `attach`."""
+        return self.before_rollout is not None
+
+    def takes_any_pass(self) -> bool:
+        return self.is_users or self.no_grad == "work"
+
     def look_for_transformers(self) -> None:
         self.generations.watch(self._until)
 
@@ -231,6 +239,9 @@ class Rollouts:
             self._end_evaluation()
             self._evaluated = hooked
             self._recorder.enter(EVAL)
+
+    def before_new_batch(self) -> None:
+        pass
 
     def after_pass(self, hooked: HookedModel) -> None:
         if not self.end_pass(hooked) and self._evaluated is hooked and get_ident() == self._loop.thread:

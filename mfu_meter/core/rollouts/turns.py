@@ -1,7 +1,8 @@
 """Lets one thread at a time record a call, in a job whose threads all serve the same model."""
 
-import sys
 from threading import get_ident
+
+from mfu_meter.base.threads import frames_by_thread
 
 
 class Turns:
@@ -17,7 +18,7 @@ class Turns:
     def take(self) -> bool:
         """False if it is another thread's turn."""
         holder = self._holder.setdefault(None, thread := get_ident())
-        if holder != thread and holder not in sys._current_frames():
+        if holder != thread and holder not in frames_by_thread():
             self._holder.clear()
             holder = self._holder.setdefault(None, thread)
         return holder == thread

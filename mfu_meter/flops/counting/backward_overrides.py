@@ -1,8 +1,4 @@
-"""Marks the autograd nodes whose backward is counted by a user's formula or a graph's replay, not op by op.
-
-The mark is kept on the node itself. Its number would not do: on a GPU, a checkpoint's second forward makes
-nodes on the device's thread, which numbers them from zero again.
-"""
+"""Marks the autograd nodes whose backward is counted by a user's formula or a graph's replay, not op by op."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,6 +8,7 @@ from torch import Tensor
 
 from mfu_meter.flops.counting.count import Count
 from mfu_meter.flops.counting.dataflow import tensors_of
+from mfu_meter.flops.counting.node_marks import NodeMarks
 from mfu_meter.torch_glue import private
 
 
@@ -54,7 +51,7 @@ class BackwardOverrides:
     """The overrides of one counter, used by the same threads as it. Other counters do not see its marks."""
 
     def __init__(self) -> None:
-        self._key = object()  # in `node.metadata`
+        self._marks: NodeMarks[list[BackwardOverride]] = NodeMarks()
         self._all: list[BackwardOverride] = []
         self._waiting: list[_Waiting] = []
 
@@ -62,10 +59,15 @@ class BackwardOverrides:
     def any(self) -> bool:
         return bool(self._all or self._waiting)
 
+    @property
+    def await_formulas(self) -> bool:
+        """Whether some formula's backward has not been reached."""
+        return any(override.count is not None and not override.passes for override in self._all)
+
     def add(self, override: BackwardOverride, nodes: Iterable[Any]) -> None:
         self._all.append(override)
         for node in nodes:
-            node.metadata.setdefault(self._key, []).append(override)
+            self._marks.setdefault(node, []).append(override)
 
     def add_once_recorded(self, override: BackwardOverride, result: object) -> None:
         """For an op whose node is made in C++. Its result gets that node only after the mode has returned."""
@@ -89,7 +91,7 @@ class BackwardOverrides:
     def on_running_node(self) -> BackwardOverride | None:
         """The override of the node whose backward is running. This also notes that the pass has reached it."""
         node = private.running_node() if self._all else None
-        overrides: list[BackwardOverride] = [] if node is None else node.metadata.get(self._key, [])
+        overrides = [] if node is None else self._marks.get(node) or []
         for override in overrides:
             override.passes.add(private.backward_number())
         return overrides[0] if overrides else None

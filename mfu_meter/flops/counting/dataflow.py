@@ -26,7 +26,7 @@ NEW_IN_BACKWARD = 8  # memory that backward allocated, even as zeros: a raw kern
 
 _ALLOCATES = re.compile(r"aten::((new_)?(empty|zeros)(_like|_strided)?|lift_fresh)")
 _OVERWRITES = frozenset({"aten::copy_", "aten::fill_", "aten::zero_"})
-_COPIES = frozenset({"aten::clone", "aten::_to_copy", "aten::copy_", "aten::to", "aten::contiguous"})
+_COPIES = frozenset({"aten::clone", "aten::_to_copy", "aten::copy_"})
 
 
 class ByIdentity(Generic[Value]):
@@ -72,7 +72,11 @@ def op_of(op: Any, name: str, args: Any, kwargs: dict[str, Any], result: object)
     if _ALLOCATES.fullmatch(name):
         return Op(name, [], tensors_of(result), overwrites=True, allocates=True, computes=False)
     if getattr(op, "is_view", False):
-        return Op(name, [], [], overwrites=False, allocates=False, computes=False)
+        # `contiguous`, `reshape` and `to` are declared as views, and yet may copy. Only the storage tells.
+        sources = tensors_of(args[:1])
+        own = set(map(id, storages_of(*sources)))
+        copies = [each for each in tensors_of(result) if own.isdisjoint(map(id, storages_of(each)))]
+        return Op(name, sources if copies else [], copies, overwrites=True, allocates=False, computes=False)
     if name.startswith("c10d::"):  # no schema says so, but collectives write their first argument
         reads, writes = tensors_of(args[1:]), tensors_of(args[:1])
         overwrites = bool(reads) or "recv" in name

@@ -53,7 +53,8 @@ class FunctionCall:
         self.is_priced = False  # by a built-in formula, for forward and backward
         self.has_begun = False
         self.has_formula = False  # for its forward: its own, or that of a module around it
-        self._is_checked = not function.__module__.startswith("torch.")  # for hidden matmuls
+        # For hidden matmuls. Of torch's own Functions, only those that replay a CUDA graph have any.
+        self._is_checked = not function.__module__.startswith("torch.") or function.__name__ == "Graphed"
         self._is_suspect = sounds_like_matmul(function.__name__)  # or it takes a weight and another matrix
         self._origins = Origins()
         self._matrices: dict[int, _Input] = {}  # by position among the arguments

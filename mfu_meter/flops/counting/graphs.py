@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from sys import _getframe
 from typing import Any
 
 from torch import Tensor, fx
@@ -104,9 +105,17 @@ def _outline(module: fx.GraphModule) -> str:
     )
 
 
+def is_running_a_copy() -> bool:
+    """Whether this thread is inside compiled code that is counted from a copy of its graph."""
+    node = private.running_node()
+    if node is not None and node.name() == private.COMPILED_BACKWARD:
+        return True
+    callers = (frame.f_code for frame in private.frames_from(_getframe()))
+    return any((code.co_filename, code.co_name) == (__file__, "run") for code in callers)
+
+
 def _announce_update() -> None:
-    for updated in events.updates.users:
-        updated(None)
+    events.announce_update(None)
 
 
 def _capturing(call_user_compiler: Callable[..., Any]) -> Callable[..., Any]:

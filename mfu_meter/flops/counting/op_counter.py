@@ -132,7 +132,7 @@ class OpCounter(private.UnwrappedMode):
                 if any(map(private.dispatches_itself, types)) and name not in custom.OPS:
                     self._note_replicas(name, args)
                     return NotImplemented  # the subclass runs, and its ops on plain tensors come back here
-            runs_as_one_op = name in custom.OPS or any(map(_has_own_kernel, args)) if inner_kernel else True
+            runs_as_one_op = not inner_kernel or name in custom.OPS or _has_own_kernel(func, args)
         except Exception as error:
             self._failed(str(func), error)
             name, inner_kernel, is_watched = "", None, False
@@ -424,9 +424,13 @@ def _describe(op: Any) -> tuple[str, Callable[..., Any] | None]:
     return name, private.composite_kernel(op, explicit=is_python_op) if looks_inside else None
 
 
-def _has_own_kernel(argument: object) -> bool:
-    """Nested and oneDNN tensors have kernels of their own, which the composite kernel must not replace."""
-    return isinstance(argument, torch.Tensor) and (argument.is_nested or argument.is_mkldnn)
+def _has_own_kernel(op: Any, args: Sequence[Any]) -> bool:
+    """As nested tensors have, and Apple's GPUs for `linear`. The composite kernel must not replace it."""
+    tensors = (each for each in args if isinstance(each, torch.Tensor))
+    return any(
+        each.is_nested or each.is_mkldnn or private.has_device_kernel(op, each.device.type)
+        for each in tensors
+    )
 
 
 def _product_of(name: str, args: Any, op_flops: OpFlops) -> Product:

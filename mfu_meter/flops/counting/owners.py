@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mfu_meter.base.breakdown import OUTSIDE, UPDATE, ModuleKey
 from mfu_meter.flops.counting.dataflow import ByIdentity, tensors_of
+from mfu_meter.flops.counting.node_marks import NodeMarks
 from mfu_meter.flops.module_names import ModuleNames
 from mfu_meter.torch_glue import private
 
@@ -24,7 +25,7 @@ class Owners:
         self._by_number: dict[int, Hashable] = {}
         # On torch 2.9, the node of an `autograd.Function` has no `metadata` yet as it is made.
         self._by_function: ByIdentity[Hashable] = ByIdentity()
-        self._mark = object()  # in `node.metadata`
+        self._marks: NodeMarks[Hashable] = NodeMarks()
         # The results of the last op, which get their node only once the counter has returned.
         self._unmarked: tuple[list[Tensor], Hashable] | None = None
         self._nodes_touched, self._last_number = 0, -1
@@ -64,9 +65,7 @@ class Owners:
         if owner is None and node is not None:
             # A leaf's node has no op. It runs straight after the node that gave it its gradient.
             is_leaf = hasattr(node, "variable")
-            marked = (
-                self._in_backward if is_leaf else self._by_function.get(node) or node.metadata.get(self._mark)
-            )
+            marked = self._in_backward if is_leaf else self._by_function.get(node) or self._marks.get(node)
             owner = marked or self._by_number.get(private.node_number(node))
         self._in_backward = owner
         if torch.is_grad_enabled():
@@ -85,7 +84,7 @@ class Owners:
                 # Asking a view for its node can make a new one.
                 node: Any = result.grad_fn if private.view_base(result) is None else None
                 if node is not None:
-                    node.metadata.setdefault(self._mark, owner)
+                    self._marks.setdefault(node, owner)
 
 
 @dataclass(eq=False)

@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from mfu_meter.flops.formulas.registry import Call, Formula, OpFlops
+from mfu_meter.flops.formulas.registry import Call, Formula, OpFlops, is_readable
 from mfu_meter.torch_glue import private
 
 
@@ -38,6 +39,40 @@ class Guess(NamedTuple):
 def may_hold_mask(value: object) -> bool:
     """Such an argument of a graph is kept until the step has been added up. Activations would be too large."""
     return isinstance(value, Tensor) and not value.is_floating_point() and not value.is_complex()
+
+
+class GraphMasks:
+    """Picks the arguments of one step's compiled graphs that may be masks.
+
+    One that an earlier graph returned is copied. Under `reduce-overhead` torch records another CUDA graph for each
+    pattern of such results that are still alive, so none may be kept for longer than the program keeps it.
+    """
+
+    def __init__(self) -> None:
+        # By the storage of each such result, and then by the view.
+        self._copies: dict[int, dict[Hashable, Tensor]] = {}
+
+    def note_results(self, results: object) -> None:
+        for each in filter(_is_plain_mask, private.tree_leaves(results)):
+            self._copies[private.storage_id(each)] = {}
+
+    def among(self, args: Sequence[Any]) -> dict[int, Tensor]:
+        """By position. In a CUDA graph's capture there are none, since nothing can be read then."""
+        masks = {index: each for index, each in enumerate(args) if may_hold_mask(each) and is_readable(each)}
+        return {index: self._to_keep(each) for index, each in masks.items()}
+
+    def _to_keep(self, mask: Tensor) -> Tensor:
+        copies = self._copies.get(private.storage_id(mask)) if _is_plain_mask(mask) else None
+        if copies is None:
+            return mask
+        view = mask.storage_offset(), mask.shape, mask.stride(), mask.dtype
+        if view not in copies:
+            copies[view] = mask.clone()
+        return copies[view]
+
+
+def _is_plain_mask(value: object) -> bool:
+    return type(value) is Tensor and value.is_cuda and value.layout == torch.strided and may_hold_mask(value)
 
 
 class FakeInputs:

@@ -12,7 +12,7 @@ from torch import Tensor
 from mfu_meter.base.breakdown import OUTSIDE, ModuleKey
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import log
-from mfu_meter.flops.counting import extension_calls
+from mfu_meter.flops.counting import extension_calls, gradient_sums
 from mfu_meter.flops.counting.backward_overrides import BackwardOverride, NewNodes
 from mfu_meter.flops.counting.callers import Role, find_caller
 from mfu_meter.flops.counting.count import Count
@@ -22,12 +22,15 @@ from mfu_meter.flops.counting.graphs import Graph
 from mfu_meter.flops.counting.op_counter import WATCHED_COMPILED, OpCounter
 from mfu_meter.flops.counting.owners import StepOwners
 from mfu_meter.flops.counting.replay import GraphCounts, Inputs, outputs_of
-from mfu_meter.flops.counting.replayed_attention import Guess, may_hold_mask
+from mfu_meter.flops.counting.replayed_attention import GraphMasks, Guess
 from mfu_meter.flops.counting.torch_2_9 import HideModeFromGuards
 from mfu_meter.flops.formulas import blind_spots, custom
 from mfu_meter.flops.formulas.registry import Formula
+from mfu_meter.flops.formulas.traffic import bytes_of_adding
 from mfu_meter.flops.models import Models
+from mfu_meter.flops.roofline import OpCost
 from mfu_meter.torch_glue import events, mode_stack, private
+from mfu_meter.torch_glue.patches import Call
 
 _MISSED_OPS = (
     "a block in the loop turned torch's dispatch modes off, so the count may be low. Put `with "
@@ -74,6 +77,7 @@ class StepCounter(OpCounter):
         # Both are known after `total`. The first errs high, and is much the same on every rank.
         self.cost_seconds = self.measured_seconds = 0.0
         self._runs: list[_GraphRun] = []
+        self._graph_masks = GraphMasks()
         self.saw_backward = False
         self._cleanup, self._output_hooks, self._watching = Cleanup(), Cleanup(), Cleanup()
 
@@ -118,12 +122,13 @@ class StepCounter(OpCounter):
             self._owners.close_gap()
             new_nodes = NewNodes(args)
             if self.reads_masks:
-                run.masks = {index: each for index, each in enumerate(args) if may_hold_mask(each)}
+                run.masks = private.without_modes(partial(self._graph_masks.among, args))
             run.inputs = private.without_modes(partial(Inputs.of, args))
         self._runs.append(run)
         with self.redirected(run.watched, in_graph=True):
             result = compiled(*args)
         try:
+            self._graph_masks.note_results(result)
             if new_nodes is not None:
                 self._override_backward(run, new_nodes, outputs_of(result, args))
             if self.functions.are_running:
@@ -156,6 +161,19 @@ class StepCounter(OpCounter):
             self._add_flops(self._custom_flops(custom.OPS[name], args, kwargs, result, module, 0)[0], module)
         elif op_flops := self.by_formula(name, formula, self.call_of(args, kwargs, result)):
             self._add_flops(op_flops, module)
+
+    def add_replay(self, count: Count | None, *, has_backward: bool) -> None:
+        """A CUDA graph has been replayed. `count` is that of its capture, if there is one."""
+        if self.paused:
+            return
+        self.saw_backward |= has_backward
+        self.safely("a CUDA graph", self.functions.skip_all_checks)
+        if count is not None:
+            self.safely("a CUDA graph", partial(self._add_replayed, count))
+
+    def _add_replayed(self, count: Count) -> None:
+        role = find_caller().role
+        self._destination(role).add(count, as_recomputed=role is Role.RECOMPUTED)
 
     def note_final_update(self) -> None:
         """A step may end inside its update's hook, before this counter is told of the update."""
@@ -190,15 +208,32 @@ class StepCounter(OpCounter):
             self._failed("a Triton kernel", error)
 
     @private.never_compiled
-    def _before_backward(self, call: object) -> None:
-        """Compiled autograd would trace the outputs' hooks and recompile. Drop them, and take all as used."""
+    def _before_backward(self, call: Call) -> None:
         self.saw_backward = True
         if private.autograd_is_compiled():
-            self._output_hooks.run()
-            for run in self._runs:
-                if run.hooked_outputs and not run.used_outputs:
-                    run.used_outputs[private.backward_number()] = run.hooked_outputs
-                    self.count.doubts.add(_COMPILED_AUTOGRAD)
+            self._drop_output_hooks()
+        elif private.is_active(self) and not self.paused:
+            self.safely(
+                "a sum of gradients",
+                partial(gradient_sums.add_in_place, self._cleanup, call.args[0], self._add_gradient_sum),
+            )
+
+    def _add_gradient_sum(self, gradient: Tensor) -> None:
+        def add() -> None:
+            self._add_bytes(
+                "aten::add", OpCost(gradient.device, self.owners.of_op(), bytes_of_adding(gradient))
+            )
+
+        if self.counts_bytes and not self.paused:
+            self.safely("a sum of gradients", add)
+
+    def _drop_output_hooks(self) -> None:
+        """Compiled autograd would trace them and recompile. So all outputs are taken as used."""
+        self._output_hooks.run()
+        for run in self._runs:
+            if run.hooked_outputs and not run.used_outputs:
+                run.used_outputs[private.backward_number()] = run.hooked_outputs
+                self.count.doubts.add(_COMPILED_AUTOGRAD)
 
     def _override_backward(self, run: _GraphRun, new_nodes: NewNodes, results: list[Any]) -> None:
         """Leave a compiled backward to the replay, and hook the outputs to learn which get a gradient."""

@@ -13,7 +13,7 @@ from mfu_meter.flops.counting.fingerprint import thread_offset
 from mfu_meter.flops.counting.step_counter import StepCounter
 from mfu_meter.flops.estimating.learner import Learner
 from mfu_meter.flops.estimating.step_cache import CachedShape, Records, StepCache
-from mfu_meter.flops.estimating.step_records import SeenStep, StepRecords
+from mfu_meter.flops.estimating.step_records import Replay, SeenStep, StepRecords
 from mfu_meter.flops.models import Models
 from mfu_meter.flops.overrides import NO_OVERRIDES, Overrides
 from mfu_meter.options import Options
@@ -52,10 +52,12 @@ class Estimator:
         self.kind = kind
         self.counter: StepCounter | None = None  # while the open step is being counted
         self.offset = thread_offset()  # the training thread's
+        self.replays: tuple[Replay, ...] = ()  # in the open step
         self._cache = StepCache()
         self._shapes = self._cache.shapes
         self.learner = Learner(models, records, self._cache, problems, now)
         self._models = models
+        self._records = records
         self._problems = problems
         self._attention = options.attention
         self._on_checkup = on_checkup
@@ -96,7 +98,7 @@ class Estimator:
         if self.counter is not None:  # an interrupt came as the last step ended
             self.abandon()
         self._number += 1
-        self._overrides = overrides
+        self._overrides, self.replays = overrides, ()
         self._signature = signature = signature_of(batch)
         shape = self._shapes.get(signature)
         if shape is None or self._number >= self._next_look:
@@ -127,15 +129,25 @@ class Estimator:
         fingerprint = next_node_number() + self.offset.value - self._first_node
         if self.counter is not None:
             return self._finish_count(self.counter, fingerprint, updated)
-        key = fingerprint if self._overrides is NO_OVERRIDES else (fingerprint, self._overrides)
+        is_plain = self._overrides is NO_OVERRIDES and not self.replays
+        key = fingerprint if is_plain else (fingerprint, self._overrides, self.replays)
         records = self._shape.records.get(key) or self._estimate(fingerprint, key)
         return records[updated] or self._with_uncounted_update(records[0])
 
     def abandon(self) -> None:
         if self.counter is not None:
-            self._count_next_step()
+            self.count_next_step()
             self.counter.stop()
             self.counter = None
+
+    def count_next_step(self) -> None:
+        self.learner.planner.count_soon()
+        self._next_look = 0
+
+    def note_unseen_graph(self) -> None:
+        if not self._records.has_unseen_graph:
+            self._records.note_unseen_graph()
+            self._shapes.clear()
 
     def _look_closer(self, batch: Any, shape: CachedShape | None) -> None:
         learner, is_given = self.learner, self._overrides.flops is not None
@@ -167,7 +179,7 @@ class Estimator:
     def _start_count(self, *, is_new: bool) -> None:
         try:
             if not mode_stack.can_change():
-                self._count_next_step()
+                self.count_next_step()
                 return
             self.learner.planner.count_began(self._signature)
             counts_bytes = self.learner.wants_bytes(self._number, self._signature if is_new else None)
@@ -176,10 +188,6 @@ class Estimator:
         except Exception as error:
             self.abandon()
             self.learner.stop_counting(f"watching a step failed ({describe(error)})")
-
-    def _count_next_step(self) -> None:
-        self.learner.planner.count_soon()
-        self._next_look = 0
 
     def _finish_count(self, counter: StepCounter, fingerprint: int, updated: bool) -> Step:
         counter.stop()
@@ -211,5 +219,12 @@ class Estimator:
         samples = shape.samples if overrides.samples is None else overrides.samples
         tokens = shape.tokens if overrides.tokens is None else overrides.tokens
         return SeenStep(
-            self._number, self.kind, self._signature, fingerprint, samples, tokens, overrides.flops
+            self._number,
+            self.kind,
+            self._signature,
+            fingerprint,
+            samples,
+            tokens,
+            overrides.flops,
+            self.replays,
         )

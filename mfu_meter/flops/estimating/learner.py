@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from mfu_meter.base.problems import Problems
-from mfu_meter.base.work import Traffic, Work
+from mfu_meter.base.work import Traffic, Work, blend
 from mfu_meter.flops.batches import Signature, device_of, sizes_in
 from mfu_meter.flops.counting.count import Count
 from mfu_meter.flops.counting.step_counter import StepCounter
@@ -20,7 +20,7 @@ from mfu_meter.flops.estimating.checkups import Checkups
 from mfu_meter.flops.estimating.planner import Planner
 from mfu_meter.flops.estimating.sample_sets import SampleSets
 from mfu_meter.flops.estimating.step_cache import StepCache
-from mfu_meter.flops.estimating.step_records import SeenStep, StepRecords
+from mfu_meter.flops.estimating.step_records import CAPTURING, SeenStep, StepRecords
 from mfu_meter.flops.estimating.traffic_samples import TrafficSamples
 from mfu_meter.flops.estimating.uncounted_fingerprints import Occurrence
 from mfu_meter.flops.estimating.unsure import UnsureSteps
@@ -32,13 +32,18 @@ _NOTABLE_SHARE = 0.01  # of a step's FLOPs; less than that cannot move MFU by a 
 _SECONDS_PER_SHAPE = 300e-6  # what it takes to work out a cached shape again, as each must be after a count
 _MOST_OCCURRENCES = 8  # of a fingerprint that no count has caught, after which its estimate is cached
 _MOST_FORWARD_ONLY = 64  # fingerprints that are remembered as such
+# In a row. A loop may skip a batch, but one that goes on so has work that is not seen.
+_MOST_EMPTY_COUNTS = 3
 _CLOSE_SIZE, _MOST_SIZES = 1.4, 32  # a ratio of two batches' elements, and how many are compared with
 _AUDITS_PER_BYTES = 4  # so that bytes follow a change that leaves the FLOPs alone, if late
 _VARIES = "the work differs between steps of one batch shape, so the count is an average of sampled steps."
 
 
 class Learner:
-    """For the training thread. It clears `cache` whenever what it knows has changed."""
+    """For the training thread. It clears `cache` whenever what it knows has changed.
+
+    What a CUDA graph replays is known from its capture. So of a step that has replays, only the rest is learnt.
+    """
 
     def __init__(
         self,
@@ -62,7 +67,9 @@ class Learner:
         self._cache = cache
         self._problems = problems
         self._now = now
-        self._sets = SampleSets(models)
+        self._eager_sets, self._sets_beside_graphs = SampleSets(models), SampleSets(models)
+        self._sets = self._eager_sets  # those of the latest step that was not cached
+        self._empty_counts = 0
         self._batch_device: torch.device | None = None  # of the step that is being counted
         if name := private.moved(private.NEEDED_TO_COUNT):
             self.stop_counting(f"this torch has no {name}")
@@ -70,7 +77,11 @@ class Learner:
     @property
     def only_holds_rollouts(self) -> bool:
         """The steps that were counted did nothing but generate, whose calls are priced apart."""
-        return self._holds_rollouts and self.planner.counted_steps > 0 and not self._sets.current.has_flops
+        return self._holds_rollouts and self.planner.counted_steps > 0 and not self._has_flops
+
+    @property
+    def _has_flops(self) -> bool:
+        return self._sets is self._sets_beside_graphs or self._sets.current.has_flops
 
     def note_rollout(self) -> None:
         """In the open step. What it brings back may change the step's work with no sign."""
@@ -93,7 +104,7 @@ class Learner:
             return False
         # The first step is counted even if its FLOPs are given, for its device and its precision.
         is_counted = not planner.counted_steps or (
-            not (is_given or self._records.is_data_parallel)
+            not (is_given or self._records.are_blind)
             and (
                 planner.is_count_due(number)
                 if self.only_holds_rollouts
@@ -134,8 +145,10 @@ class Learner:
         """Returns the counted step's record."""
         if updated:
             counter.note_final_update()
+        self._choose_sets(step)
         count, before = counter.total(), self._sets.current.variation
         self.planner.counted_steps += 1
+        self._empty_counts = 0 if count.work.flops or step.replays else self._empty_counts + 1
         self._models.refresh()
         self._records.add_count(count, self._batch_device, flops_are_given=step.given_flops is not None)
         if updated or counter.saw_backward:
@@ -145,8 +158,9 @@ class Learner:
         # What a rollout brings back is not known ahead, so count on for as long as each count is news.
         if self._holds_rollouts and count.work.flops and self._sets.current.wants_count(step.signature):
             self.planner.count_soon()
-        if step.given_flops is None:
-            self._sets.for_new_count().add(step.signature, step.fingerprint, count.work)
+        if step.given_flops is None and CAPTURING not in step.replays:  # its warm-up would not come again
+            beside_graphs = blend([(1, count.work), (-1, step.replayed_work)])
+            self._sets.for_new_count().add(step.signature, step.fingerprint, beside_graphs)
             self.unsure.clear(partial(self._sets.current.knows, step.signature))
             if counter.reads_masks:
                 self._records.add_masked_out(count)
@@ -191,12 +205,18 @@ class Learner:
         """The record of a step that was not counted, and whether it will hold for later steps like it."""
         if step.given_flops is not None:
             return self._records.of_given_flops(step, step.given_flops), True
+        self._choose_sets(step)
         occurrence, samples = self._check_fingerprint(step), self._sets.current
         if self.planner.has_more_calls and samples.wants_count(step.signature):
             self.planner.count_soon()
         work, exact = (
             samples.estimate(step.signature, step.fingerprint) if samples.has_flops else (Work(), True)
         )
+        if step.replays:
+            exact &= bool(samples.fingerprints) or not step.fingerprint  # with no count, there may be more
+            work = blend([(1, work), (1, step.replayed_work)])
+            for count in filter(None, {each: each.count for each in step.replays}.values()):
+                self._records.add_count(count, None, flops_are_given=False)
         record = self.record(step, work, exact=exact and not (occurrence and occurrence.is_recurring))
         if occurrence is not None and record.exact:
             self.unsure.add_uncounted(step.fingerprint, step.number if has_recompiled else None)
@@ -207,15 +227,20 @@ class Learner:
             return self._records.of_given_flops(step, step.given_flops)
         if self.only_holds_rollouts:
             return self._records.of_work(step._replace(kind=ROLLOUT_WAIT), work, Traffic(), exact=exact)
-        if step.kind == TRAIN and step.fingerprint in self._without_backward:
+        replays_backward = any(each.has_backward or each is CAPTURING for each in step.replays)
+        if step.kind == TRAIN and step.fingerprint in self._without_backward and not replays_backward:
             step = step._replace(kind=FORWARD_ONLY)
-        if self._sets.current.has_flops and not self._records.is_data_parallel:
+        is_unseen = not work.flops and self._empty_counts >= _MOST_EMPTY_COUNTS
+        if self._has_flops and not (is_unseen or self._records.are_blind):
             return self._records.of_work(step, work, self.traffic.estimate(work.flops), exact=exact)
         return self._records.of_unknown_work(step, was_counted=self.planner.can_count)
 
+    def _choose_sets(self, step: SeenStep) -> None:
+        self._sets = self._sets_beside_graphs if step.replays else self._eager_sets
+
     def _add_traffic(self, step: SeenStep, count: Count, *, updated: bool) -> Traffic | None:
         """None where the user gave the FLOPs, since that is for work that a count does not see whole."""
-        if step.given_flops is not None or self._records.is_data_parallel or not count.work.flops:
+        if step.given_flops is not None or self._records.are_blind or not count.work.flops:
             return None
         self._sizes_with_bytes.append(_size_of(step.signature))
         owed = self.planner.uncounted_updates if self.traffic.update is None else 0

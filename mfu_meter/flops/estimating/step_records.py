@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 
 from mfu_meter.base.problems import Problems
-from mfu_meter.base.work import Traffic, Work, blend
+from mfu_meter.base.work import Traffic, Work, blend, total
 from mfu_meter.flops.batch_share import BatchShare
 from mfu_meter.flops.batches import Signature
 from mfu_meter.flops.call_shapes import Call
@@ -24,6 +24,22 @@ from mfu_meter.torch_glue import private
 
 _MOST_UNCOUNTED_OPS = 50  # their names go into every rank's file
 _SEVERAL_DEVICES = "the work is spread over several devices, and what runs in other threads is not seen."
+_UNSEEN_GRAPH = (
+    "a CUDA graph is replayed whose capture the meter did not see, so its FLOPs are unknown and there is no MFU. "
+    "Open the meter before the graph is captured, or give the FLOPs of each step to Meter."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    """One replay of a CUDA graph in a step. Those of one capture are equal."""
+
+    tag: int
+    count: Count | None = field(compare=False)  # None if the capture was not seen
+    has_backward: bool = field(default=False, compare=False)
+
+
+CAPTURING = Replay(0, Count())  # stands for a capture in a step, which runs nothing
 
 
 class SeenStep(NamedTuple):
@@ -36,6 +52,11 @@ class SeenStep(NamedTuple):
     samples: float | None
     tokens: float | None
     given_flops: float | None
+    replays: tuple[Replay, ...] = ()
+
+    @property
+    def replayed_work(self) -> Work:
+        return total(each.count.work for each in self.replays if each.count is not None)
 
 
 class StepRecords:
@@ -50,6 +71,7 @@ class StepRecords:
         self.doubts: tuple[str, ...] = ()
         # `nn.DataParallel` runs replicas in threads that the counter cannot see.
         self.is_data_parallel = False
+        self.has_unseen_graph = False  # a CUDA graph whose capture was not counted
         self._models = models
         self._problems = problems
         self._given_bandwidth = options.memory_bandwidth
@@ -65,6 +87,15 @@ class StepRecords:
     def flops_are_given(self) -> bool:
         """For every step."""
         return self._has_given and not self._has_inferred
+
+    @property
+    def are_blind(self) -> bool:
+        """The main work cannot be seen, so the FLOPs of the rest would mislead."""
+        return self.is_data_parallel or self.has_unseen_graph
+
+    def note_unseen_graph(self) -> None:
+        self.has_unseen_graph = True
+        self.doubt(_UNSEEN_GRAPH)
 
     @property
     def masked_out_share(self) -> float | None:
@@ -141,7 +172,7 @@ class StepRecords:
 
     def of_call(self, call: Call, work: Work, traffic: Traffic | None = None, *, exact: bool) -> Step:
         peak = self.peak_of(work)
-        if self.is_data_parallel:
+        if self.are_blind:
             return Step(kind=call.kind, samples=call.samples, tokens=call.tokens, is_step=False)
         return Step(
             flops=work.flops,
@@ -168,8 +199,8 @@ class StepRecords:
 
     def of_unknown_work(self, step: SeenStep, *, was_counted: bool) -> Step:
         self._has_inferred = True
-        # Hidden ops and several devices have warnings of their own.
-        if was_counted and not self.uncounted and not self.peaks.several_devices:
+        # These three have warnings of their own.
+        if was_counted and not (self.uncounted or self.has_unseen_graph or self.peaks.several_devices):
             self._problems.warn(
                 "no matmul, convolution or attention was seen in a step, so there is no MFU. Run forward and "
                 "backward inside the step and on its thread, or pass flops_per_step."

@@ -13,19 +13,20 @@ from mfu_meter.flops.formulas.registry import known_as
 from mfu_meter.torch_glue import private
 from mfu_meter.torch_glue.patches import patch
 
-_HARMLESS_NAMESPACE = re.compile(
-    r"_?(c10d\w*|profiler|prims?|fsdp|dtensor|inductor\w*|streams|rngprims|debug\w*|quantized_decomposed"
-    r"|torchvision|torchaudio|torch_scatter)"
+# Torch's own, and libraries that name their ops as it does.
+_TORCH_NAMESPACE = re.compile(
+    r"_?(aten|symm_mem|mkldnn|mkl|c10d\w*|profiler|prims?|fsdp|dtensor|inductor\w*|streams|rngprims|debug\w*"
+    r"|quantized_decomposed|torchvision|torchaudio|torch_scatter)"
 )
-# Libraries whose ops say in their names whether they multiply, as torch's own do.
+# Libraries whose ops say in their names whether they multiply, in words of their own.
 _PLAINLY_NAMED = re.compile(r"bitsandbytes|te_(softmax|attention|kv_cache|moe)")
 _HARMLESS_OPS = frozenset({"flash_attn::fwd_combine", "flash_attn::get_scheduler_metadata"})
 _HARMLESS_HIGHER_ORDER = re.compile(r".*(rng_state|print|autograd_function_apply|wrap\w*|hints_wrapper)")
 _MATMUL_IN_ATEN = re.compile(
-    r"(^|_)(add|hsp|sspadd)?mm(_|$)|matmul|attention|conv(\dd|olution)|^quantized_(lstm|gru)"
+    r"(^|_)((add|hsp|s|sspadd)?mm|linear|conv)(_|$)|matmul|attention|conv(\dd|olution)|^quantized_(lstm|gru|rnn)"
 )
 # Ops that are named after a matmul or a convolution, and only prepare for it.
-_ONLY_REARRANGES = re.compile(r"reorder|_search$|flatten_weight")
+_ONLY_REARRANGES = re.compile(r"reorder|_search$|(flatten|quantize)_weight|_prepack$")
 _MATMUL_IN_NAME = re.compile(
     r"attn|attention|linear|dense|matmul|gemm|conv(?!ert)|mlp|expert|moe", re.IGNORECASE
 )
@@ -35,13 +36,13 @@ _MATMUL_IN_NAME = re.compile(
 def is_suspect(name: str) -> bool:
     """Torch's own ops are suspect only if named like a matmul. Other libraries' are unless known to be harmless."""
     namespace, _, op = name.partition("::")
-    if namespace in ("aten", "symm_mem", "mkldnn", "mkl"):
+    if _TORCH_NAMESPACE.fullmatch(namespace):
         return bool(_MATMUL_IN_ATEN.search(op)) and not _ONLY_REARRANGES.search(op)
     if namespace == "higher_order":
         return op.startswith("triton") or not _HARMLESS_HIGHER_ORDER.fullmatch(op)
     if _PLAINLY_NAMED.fullmatch(namespace):
         return bool(re.search(r"gem[mv]|matmul|linear|attn|(^|_)mm$", op))
-    return not (_HARMLESS_NAMESPACE.fullmatch(namespace) or known_as(name) in _HARMLESS_OPS)
+    return known_as(name) not in _HARMLESS_OPS
 
 
 def hiding_matmuls(name: str, args: object, kwargs: dict[str, Any]) -> str | None:

@@ -81,6 +81,26 @@ def _many_matmuls(call: Call) -> OpFlops:
     return OpFlops(sum(_product(left, right).flops for left, right in pairs), call.args[0][0])
 
 
+def _linear_passes(source: Tensor, weight: Tensor, passes: int) -> OpFlops:
+    outputs = math.prod(weight.shape[:-1])
+    return OpFlops(
+        passes * 2 * source.numel() * outputs * _real_products(source), source, ragged=source.is_nested
+    )
+
+
+@register_formula("linear")
+def _linear(call: Call) -> OpFlops:
+    """It is one op only where it has a kernel of its own: on Apple's GPUs, for nested tensors, and with `out=`."""
+    return _linear_passes(call.args[0], call.args[1], passes=1)
+
+
+@register_formula("linear_backward", "mkldnn_linear_backward")
+def _linear_backward(call: Call) -> OpFlops:
+    """The input's gradient and the weight's each cost what forward did."""
+    source, _, weight, wanted = call.args[:4]
+    return _linear_passes(source, weight, passes=sum(wanted[:2]))
+
+
 @register_formula(
     "_weight_int8pack_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu", "mkldnn_linear"
 )

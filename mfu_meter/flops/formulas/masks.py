@@ -1,5 +1,6 @@
 """Reads how much of attention a mask lets through. That waits for the device, so only a counted step may."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -39,10 +40,11 @@ def read_block_mask(
     if not all(is_readable(each) for each in (*blocks, *buffers) if isinstance(each, Tensor)):
         return None
     key = blocks.partial_counts.data_ptr(), blocks.partial_counts.shape, queries, keys
-    if key not in known:  # the tensor is kept, so that no other gets its address
-        known[key] = _safely(partial(_read_blocks, blocks, buffers, queries, keys)), blocks.partial_counts
-    opening: Opening | None = known[key][0]
-    return opening
+    if key not in known or known[key][1]() is None:  # once the tensor is gone, another may get its address
+        opening = _safely(partial(_read_blocks, blocks, buffers, queries, keys))
+        known[key] = opening, weakref.ref(blocks.partial_counts)
+    found: Opening | None = known[key][0]
+    return found
 
 
 def _safely(read: Callable[[], Opening]) -> Opening | None:

@@ -86,6 +86,11 @@ def bytes_moved(
     return Moved(device, size) if size else None
 
 
+def bytes_of_adding(term: Tensor) -> int:
+    """To a sum of its own size, which is read and written."""
+    return 3 * _region_of(term).bytes
+
+
 @cache
 def _plan_of(op: Any, name: str, as_in_place: bool) -> _Plan | None:
     """None for an op that never moves anything, or of which nothing is known."""
@@ -169,7 +174,7 @@ def _region_of(tensor: Tensor) -> _Region:
     distinct, span = (elements, elements) if tensor.is_contiguous() else _footprint(tensor)
     start = int(tensor.storage_offset()) * width
     return _Region(
-        tensor.untyped_storage(), tensor.device, start, start + span * width, distinct * width, width
+        private.storage_id(tensor), tensor.device, start, start + span * width, distinct * width, width
     )
 
 

@@ -1,0 +1,81 @@
+"""Books a CUDA graph's capture as `compile`, and credits each replay to the step or the call that it is in."""
+
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.base.problems import Problems
+from mfu_meter.core.recorder import Recorder
+from mfu_meter.core.rollouts.rollouts import Rollouts
+from mfu_meter.flops.counting.captures import Capture, shapes_of
+from mfu_meter.flops.counting.cuda_graphs import Watcher
+from mfu_meter.flops.estimating.step_records import CAPTURING, Replay
+from mfu_meter.flops.models import Models
+from mfu_meter.flops.overrides import Overrides
+from mfu_meter.timing.marks import Note
+from mfu_meter.timing.phases import AFTER_BACKWARD, CALL, COMPILE, FORWARD, IN_STEP, OTHER, WAIT
+
+
+class GraphListener(Watcher):
+    """Nothing runs during a capture, so a step that begins in one is put off: each replay is that step."""
+
+    def __init__(
+        self, attention: str, models: Models, problems: Problems, recorder: Recorder, rollouts: Rollouts
+    ) -> None:
+        super().__init__(attention, models, problems)
+        self._recorder, self._loop = recorder, recorder.loop
+        self._rollouts = rollouts
+        self._steps: WeakKeyDictionary[Capture, list[tuple[Any, Overrides]]] = WeakKeyDictionary()
+
+    def capture_begins(self, capture: Capture, until: Cleanup) -> None:
+        recorder, loop = self._recorder, self._loop
+        if get_ident() != loop.thread:
+            return
+        if loop.phase in IN_STEP:
+            recorder.estimator.replays += (CAPTURING,)
+            until.add(setattr, recorder.estimator, "fingerprint", recorder.estimator.fingerprint)
+        steps = self._steps[capture] = []
+        until.add(self._capture_ended)
+        recorder.enter(COMPILE)
+        recorder.put_off_step = lambda batch, overrides: steps.append((shapes_of(batch), overrides))
+        loop.in_capture = True
+
+    def replay_begins(self, capture: Capture) -> Callable[[], None] | None:
+        steps, recorder = self._steps.get(capture), self._recorder
+        if not steps or self._loop.in_step or not recorder.begin_step(*steps[0]):
+            return None
+        for batch, _ in steps[1:]:
+            recorder.add_call(batch, is_new_batch=True)
+        return recorder.end_step
+
+    def replayed(self, capture: Capture) -> None:
+        recorder, loop = self._recorder, self._loop
+        if not loop.is_training_thread():
+            return
+        count, estimator, phase = capture.counts.get(self.attention), recorder.estimator, loop.phase
+        if phase in IN_STEP:
+            estimator.replays += (Replay(capture.tag, count, capture.has_backward),)
+            if capture.accumulates:
+                loop.trains = True
+                recorder.follow_backward()
+            if capture.accumulates and phase == FORWARD:  # with no mark between them, the step is not split
+                recorder.switch(AFTER_BACKWARD)
+        if count is None and self._needs_a_count():
+            estimator.note_unseen_graph()
+
+    def _needs_a_count(self) -> bool:
+        """Between the steps that a way in infers, a graph of which nothing is known may well be a step."""
+        phase = self._loop.phase
+        if phase in IN_STEP:
+            return not self._recorder.estimator.has_given_flops
+        return phase in (CALL, WAIT) or (phase is OTHER and self._rollouts.are_inferred)
+
+    def _capture_ended(self) -> None:
+        recorder, loop = self._recorder, self._loop
+        if loop.in_capture and loop.thread is not None:
+            recorder.leave(COMPILE)
+            recorder.log.mark(loop.phase, Note.CAPTURED)
+            recorder.estimator.count_next_step()  # to see what runs beside the replays
+        loop.in_capture = False
