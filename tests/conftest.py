@@ -1,5 +1,7 @@
+import gc
 import logging
 import os
+import tempfile
 
 import pytest
 import torch
@@ -7,8 +9,10 @@ import torch
 from mfu_meter.core.process import open_cores
 from mfu_meter.goodput.names import TakenNumbers
 from mfu_meter.timing import clocks
-from tests.support import device_thread
-from tests.support.time import FakeTime
+from tests.card import build
+from tests.card.state import simulated_card
+from tests.support import device_thread, fork_server
+from tests.support.time import CardTime, FakeTime
 
 # Two test workers share the machine, and a run's bits must not depend on its threads.
 torch.set_num_threads(1)
@@ -24,11 +28,63 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--device-thread"):
         device_thread.install()
+    if not hasattr(config, "workerinput"):  # the workers of pytest-xdist share the fork servers
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ |= {fork_server.FOLDER: folder.name, fork_server.OWNER: str(os.getpid())}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Or each garbage collection in a test walks all that the libraries' imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu"):
+        if (real := item.get_closest_marker("real_card")) and (
+            simulated_card() or not torch.cuda.is_available()
+        ):
+            pytest.skip(f"needs a real card, for {real.args[0]}")
+        if not torch.cuda.is_available():
+            lacks_card()
+
+
+def lacks_card():
+    reason = build.why_unavailable() or "pytest was not started on it, as `make test` does"
+    (pytest.fail if os.environ.get("NEEDS_CARD") else pytest.skip)(f"needs the simulated card, but {reason}")
+
+
+@pytest.fixture(autouse=True)
+def card_has_no_complaints():
+    """On the simulated card, each test finds it idle, and fails for a call that CUDA forbids or the card lacks."""
+    if card := simulated_card():
+        card.reset()
+    yield
+    if card and (complaints := card.take_complaints()):
+        pytest.fail(f"the simulated card complains: {sorted(set(complaints))}")
+
+
+@pytest.fixture
+def card():
+    """The simulated card's tallies and settings."""
+    return simulated_card() or lacks_card()
+
+
+@pytest.fixture
+def card_clock(card, monkeypatch):
+    """Like `clock`, for meters and the simulated card together. Time also passes while the host waits for the card."""
+    driven = CardTime(card)
+    monkeypatch.setattr(clocks, "system_time", driven.as_time)
+    return driven
+
+
+@pytest.fixture
+def on_card(card_clock):
+    """The same, and new tensors are made on the simulated card."""
+    with torch.device("cuda"):
+        yield card_clock
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +105,17 @@ def isolated(monkeypatch, tmp_path):
     yield
     for left_open in open_cores.newest_first():
         left_open.close(failed=False)
+
+
+@pytest.fixture(autouse=True)
+def tf32_as_it_was():
+    """On a GPU, a Trainer that compiles turns it on for the whole process."""
+    owners = torch.backends, torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    before = [owner.fp32_precision for owner in owners]
+    yield
+    for owner, precision in zip(owners, before, strict=True):
+        if owner.fp32_precision != precision:
+            owner.fp32_precision = precision
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from pytest import approx
 
 from mfu_meter.cli.arguments import read_job
-from tests.support.programs import ROOT, run_python, scrape, start_python, torchrun, value
+from tests.support.programs import NOTHING, ROOT, TRAINERS, run_python, scrape, start_python, torchrun, value
 from tests.support.time import eventually
 
 EXAMPLES = ROOT / "examples"
@@ -18,12 +18,15 @@ STEP = 2 * 256 * (2 * 256 * 1024 + 3 * 1024 * 10)
 AS_A_USER = {"MFU_METER_SUMMARY": "1", "MFU_METER_PORT": "0"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["plain_loop", "attach_hooks", "lightning_callback", "fabric_loop"])
 def test_each_way_in_counts_the_same_work(name):
-    done = run_python(EXAMPLES / f"{name}.py", env={**AS_A_USER, "MFU_METER_RUN_DIR": "run"})
+    done = run_python(
+        EXAMPLES / f"{name}.py", env={**AS_A_USER, "MFU_METER_RUN_DIR": "run"}, imported=TRAINERS
+    )
     job = read_job("run")
     assert (job.sums.steps, job.sums.model_flops, job.status) == (3 * 64, 3 * 64 * STEP, "finished")
-    assert re.search(r"MFU [\d.]+% +goodput [\d.]+%", done.stdout)
+    assert re.search(r"MFU [\d.]+% .*goodput [\d.]+%", done.stdout)
 
 
 def test_the_tensorboard_example():
@@ -37,11 +40,13 @@ def test_the_tensorboard_example():
     assert [each.value for each in mfu] == approx([each.value / 1000 for each in teraflops], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_torchrun_example():
     torchrun(EXAMPLES / "torchrun_ddp.py", env={**AS_A_USER, "CUDA_VISIBLE_DEVICES": ""})
     assert read_job("runs/ddp").sums.model_flops == 3 * 64 * STEP
 
 
+@pytest.mark.slow
 def test_the_resume_example():
     run_python(EXAMPLES / "resume_after_crash.py", env=AS_A_USER, status=-signal.SIGKILL)
     assert "lost work" in run_python(EXAMPLES / "resume_after_crash.py", env=AS_A_USER).stdout
@@ -62,30 +67,38 @@ def small():
 
 
 def test_the_generation_example(small):
-    done = run_python(EXAMPLES / "batch_generation.py", small, env={**AS_A_USER, "MFU_METER_RUN_DIR": "run"})
+    done = run_python(
+        EXAMPLES / "batch_generation.py",
+        small,
+        env={**AS_A_USER, "MFU_METER_RUN_DIR": "run"},
+        imported=TRAINERS,
+    )
     job = read_job("run")
     assert (job.sums.steps, job.sums.generated_tokens, job.flops_exact) == (3, 3 * 8 * 48, True)
     assert "per million generated tokens" in " ".join(done.stdout.split())
 
 
+@pytest.mark.slow
 def test_the_grpo_example(small):
-    done = run_python(EXAMPLES / "grpo.py", small, env=AS_A_USER)
+    done = run_python(EXAMPLES / "grpo.py", small, env=AS_A_USER, imported=TRAINERS)
     job = read_job("runs/grpo")
     assert (job.sums.steps, job.sums.samples) == (16, 64) and "prefill" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_lora_example(small):
-    done = run_python(EXAMPLES / "huggingface_lora.py", small, env=AS_A_USER)
+    done = run_python(EXAMPLES / "huggingface_lora.py", small, env=AS_A_USER, imported=TRAINERS)
     job = read_job("runs/lora")
     assert (job.sums.steps, job.sums.samples, job.flops_exact) == (30, 120, True)
     assert "'mfu'" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_and_serves_live_metrics(tmp_path):
     shutil.copytree(ROOT / "mfu_meter", tmp_path / "source/mfu_meter")
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path / "source")
-    run_python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", "source")
+    run_python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", "source", imported=NOTHING)
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
         wheel.extractall("site")
         assert {"mfu_meter/py.typed", "mfu_meter/hardware/peaks.csv", "mfu_meter/report/page.html"} <= {
@@ -96,7 +109,7 @@ def test_the_demo_runs_from_a_wheel_and_serves_live_metrics(tmp_path):
 
     environment = {**AS_A_USER, "PYTHONPATH": "site", "CUDA_VISIBLE_DEVICES": ""}
     with start_python(
-        "-m", "mfu_meter", "demo", "--seconds", "6", "--run-dir", "run", env=environment
+        "-m", "mfu_meter", "demo", "--seconds", "6", "--run-dir", "run", env=environment, imported=NOTHING
     ) as demo:
         port = next(found[1] for line in demo.stdout if (found := re.search(r":(\d+)/metrics", line)))
         eventually(lambda: value(scrape(port), "steps_total"))

@@ -216,6 +216,7 @@ def phases(callback):
     return [callback.meter.snapshot().seconds[phase] for phase in ("startup", "step", "lost", "downtime")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [None, "named"])
 @pytest.mark.parametrize(("after_steps", "seconds"), [(0, [1, 7, 0, 0]), (4, [1, 8, 3, 0])])
 def test_auto_find_batch_size_is_one_run(clock, tmp_path, warnings, capfd, run, after_steps, seconds):
@@ -229,12 +230,14 @@ def test_auto_find_batch_size_is_one_run(clock, tmp_path, warnings, capfd, run, 
     assert "failed" not in "".join(capfd.readouterr())
 
 
+@pytest.mark.slow
 def test_every_failed_try_is_lost(clock, callback):
     train([callback], model := Hungry(clock.sleep, 1, 2), **{**SEARCH, "per_device_train_batch_size": 4})
     assert model.rows in ([4, 4, 2, 2, *[1] * 8], [4, 4, 3, 3, 2, 2, *[1] * 8])
     assert phases(callback) == [1, 8, len(model.rows) - 8 - 1, 0]
 
 
+@pytest.mark.slow
 def test_a_try_that_fails_where_no_wrapper_sees_it_is_lost_too(clock, callback):
     class FailsOnce(TrainerCallback):
         def on_train_begin(self, args, state, *rest, **kwargs):
@@ -251,6 +254,7 @@ def test_a_try_that_fails_where_no_wrapper_sees_it_is_lost_too(clock, callback):
     assert (phases(callback), callback.meter.snapshot().seconds["other"]) == ([1, 8, 2, 0], 1)
 
 
+@pytest.mark.slow
 def test_a_search_after_a_resume_keeps_the_checkpoints_steps(clock, callback):
     saving = {**SEARCH, "save_strategy": "steps", "save_steps": 3}
     train([callback], Model(clock.sleep), **{**saving, "max_steps": 3})
@@ -258,6 +262,7 @@ def test_a_search_after_a_resume_keeps_the_checkpoints_steps(clock, callback):
     assert (phases(resumed), resumed.meter.snapshot().restarts) == ([2, 2 + 5, 3, 0], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [out_of_memory, lambda seconds: 1 / 0])
 def test_a_search_that_gives_up_is_a_failed_run(callback, error):
     with pytest.raises((RuntimeError, ZeroDivisionError)):
@@ -265,6 +270,7 @@ def test_a_search_that_gives_up_is_a_failed_run(callback, error):
     assert is_closed_as_failed(callback)
 
 
+@pytest.mark.slow
 def test_each_search_is_a_run_of_its_own_and_pickles_meanwhile(clock, callback):
     class Pickling(TrainerCallback):
         def on_step_end(self, *args, **kwargs):
@@ -276,6 +282,7 @@ def test_each_search_is_a_run_of_its_own_and_pickles_meanwhile(clock, callback):
     assert callback.meter is not first and phases(callback) == [1, 7, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_search_trains_as_without_the_meter_and_frees_a_failed_try():
     def weights(enabled):
         def keep(module, args, output):
@@ -303,6 +310,7 @@ def test_a_method_that_has_moved_costs_only_its_own_figures(clock, monkeypatch, 
     assert ["predict" in warning for warning in warnings()] == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resumes", [False, True])
 def test_the_time_left_goes_by_the_trainers_own_steps(clock, callback, resumes):
     class Stop(TrainerCallback):

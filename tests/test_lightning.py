@@ -171,6 +171,7 @@ def times(callback, *phases):
     return [callback.meter.snapshot().seconds[phase] for phase in phases]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("search", "seconds"),
     [
@@ -189,6 +190,7 @@ def test_a_tuners_search_is_the_startup_of_the_fit_after_it(
     assert (len(list(tmp_path.glob("mfu_runs/*"))), warnings()) == (1, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("crashes_first", [False, True])
 @pytest.mark.parametrize(
     ("finder", "steps"),

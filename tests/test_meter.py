@@ -14,9 +14,8 @@ from pytest import approx
 
 from mfu_meter import Meter
 from mfu_meter.flops.estimating import estimator
-from tests.support.device import SimulatedDevice, pretend_card
 from tests.support.lin import LIN, Loop, layer, rows
-from tests.support.programs import free_port, run_python
+from tests.support.programs import NOTHING, free_port, run_python
 
 
 def test_what_is_given_overrides_what_is_inferred():
@@ -193,6 +192,17 @@ def test_batch_replicas_divides_samples_and_tokens_but_not_this_ranks_flops(cloc
     assert (meter.snapshot().samples, meter.snapshot().model_flops) == (3 * 8 / 4, 3 * LIN)
 
 
+def test_steps_in_which_nothing_is_seen_do_not_pass_for_an_mfu_near_zero(clock):
+    """As when a loop warms up in torch, and then goes on in an extension's own kernels."""
+    with Meter(peak_flops=1e9) as meter:
+        Loop(clock).steps(meter, 3)
+        for _ in range(100):
+            with meter.step(rows()):
+                clock.sleep(1)
+    assert (meter.snapshot().steps, meter.snapshot().mfu) == (103, None)
+
+
+@pytest.mark.slow
 def test_importing_is_quiet_and_light_and_an_unclosed_meter_reports_at_exit():
     script = """
 import sys, mfu_meter
@@ -201,7 +211,7 @@ meter = mfu_meter.Meter(summary=True, peak_flops=1e12)
 assert not {"lightning", "transformers"} & set(sys.modules)
 with meter.step(): pass
 """
-    done = run_python("-c", script)
+    done = run_python("-c", script, imported=NOTHING)
     assert "finished after" in " ".join(done.stdout.split())
     (line,) = [line for line in done.stderr.splitlines() if "torch/" not in line or "jit" in line]
     assert line.startswith("mfu_meter: no matmul")
@@ -291,13 +301,12 @@ def test_metrics_are_the_recent_figures_and_leave_out_what_is_unknown(clock):
     assert meter.metrics() == approx(expected)
 
 
-def test_metrics_do_not_touch_the_device(clock, monkeypatch):
-    pretend_card(monkeypatch, "NVIDIA H200", device=(device := SimulatedDevice(clock)))
+def test_metrics_do_not_touch_the_device(on_card, card):
     meter = Meter(peak_flops=10 * LIN)
-    Loop(clock).steps(meter, 10)
-    device.launch(device_seconds=100, host_seconds=0)
-    before = device.calls, clock.now
-    assert meter.metrics()["mfu"] == approx(0.1, rel=0.01) and (device.calls, clock.now) == before
+    Loop(on_card).steps(meter, 10)
+    on_card.launch(100)
+    before = card.event_calls, card.now
+    assert meter.metrics()["mfu"] == approx(0.1, rel=0.01) and (card.event_calls, card.now) == before
 
 
 def test_a_notebook_gets_the_html_report_in_a_frame_and_no_style_of_its_own(clock):

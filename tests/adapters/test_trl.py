@@ -82,6 +82,7 @@ def grpo(callback, reward=lambda: None, lora=None, **settings):
     return trainer, lengths
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{}, {"gradient_accumulation_steps": 4, "max_steps": 4}, {"beta": 0.1, "num_iterations": 2}],

@@ -10,7 +10,7 @@ from mfu_meter.cli import main
 from mfu_meter.options import read_options
 from tests.support.device import pretend_card
 from tests.support.jobs import Attempt
-from tests.support.programs import run_python
+from tests.support.programs import NOTHING, run_python
 
 
 @pytest.fixture
@@ -189,7 +189,7 @@ for line in ("--help", "run --help", "demo --help", "calibrate --help", "plan --
         main(line.split())
 print("torch" in sys.modules)
 """
-    assert run_python("-c", script).stdout.endswith("False\n")
+    assert run_python("-c", script, imported=NOTHING).stdout.endswith("False\n")
 
 
 def numbers_in(record):
@@ -221,6 +221,7 @@ def test_a_fault_in_our_code_is_not_blamed_on_the_files(clock, monkeypatch, line
         main(line.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["report run --json a.json --html a.html", "compare run run", "plan run"])
 def test_no_damaged_figure_gives_a_traceback(clock, tmp_path, line):
     record(clock, "run", [1, 2, 1], peak_flops={"fp32": 1e7, "bf16": 1e8}, price_per_hour=1)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mfu_meter.cli import main
-from tests.support.programs import ROOT, program, run_python
+from tests.support.programs import NOTHING, ROOT, program, run_python
 
 RULES = "prometheus/rules.yml"
 
@@ -24,8 +24,9 @@ def files_in(folder):
 SHIPPED = files_in(ROOT / "grafana")
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_writes_all_of_grafana_but_its_generator(tmp_path):
-    for name in ("mfu_meter", "grafana"):
+    for name in ("mfu_meter", "grafana", "tests/card"):
         shutil.copytree(
             ROOT / name, f"source/{name}", symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
         )
@@ -37,10 +38,22 @@ def test_an_installed_wheel_writes_all_of_grafana_but_its_generator(tmp_path):
     )  # the wheel is made from the sdist
     shutil.rmtree("source")
     (wheel,) = tmp_path.glob("dist/*.whl")
-    run_python("-m", "pip", "install", "--no-index", "--no-deps", "--no-compile", "--target", "site", wheel)
+    run_python(
+        "-m",
+        "pip",
+        "install",
+        "--no-index",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        "site",
+        wheel,
+        imported=NOTHING,
+    )
+    assert {path.name.partition("-")[0] for path in Path("site").iterdir()} == {"bin", "mfu_meter"}
     script = "import sys, mfu_meter.cli as cli; cli.main(['dashboards', 'my stack'])\n"
     script += "print(cli.__file__, 'torch' in sys.modules)"
-    out = run_python("-c", script, env={"PYTHONPATH": str(tmp_path / "site")}).stdout
+    out = run_python("-c", script, env={"PYTHONPATH": str(tmp_path / "site")}, imported=NOTHING).stdout
     assert out.endswith(
         f"-f '{tmp_path}/my stack/compose.yaml' up -d\n{tmp_path}/site/mfu_meter/cli/__init__.py False\n"
     )

@@ -7,7 +7,7 @@ from rich.cells import cell_len
 
 from mfu_meter.cli import main
 from tests.explain.traces.handmade import H100, kernel, launched, matmul, of_rank, op, write
-from tests.support.programs import run_python
+from tests.support.programs import NOTHING, run_python
 
 CUBE = 2 * 4096**3
 # From 10 to 1,010 us: 200 of compute, 500 of communication, 250 idle and 50 of copying.
@@ -145,4 +145,4 @@ assert main(["explain", "trace.json"]) == main(["explain", "trace.json", "--json
 assert "torch" not in sys.modules
 """
     write([*STEP, kernel("é", 10, 20)], **H100)
-    assert "###" in run_python("-c", program, env={"PYTHONIOENCODING": "ascii"}).stdout
+    assert "###" in run_python("-c", program, env={"PYTHONIOENCODING": "ascii"}, imported=NOTHING).stdout

@@ -6,9 +6,8 @@ from torch import nn
 
 from mfu_meter import Meter, attach
 from mfu_meter.core.dropped_updates import DroppedUpdates
-from mfu_meter.timing import device_events
 from tests.support.counting import differences, state_of, step_of
-from tests.support.device import SimulatedDevice
+from tests.support.device import read_through_the_card
 
 OVERFLOWS = (True, False, False, True, True, False, True)
 
@@ -51,15 +50,13 @@ def test_one_optimizer_that_updates_is_enough(overflowing):
     assert train("meter", True, overflowing)[0].optimizer_steps == 7
 
 
-def test_a_flag_on_a_device_is_read_once_the_device_has_got_to_it(clock, monkeypatch):
-    """The device is simulated."""
-    device, taken_back = SimulatedDevice(clock), []
-    monkeypatch.setattr(device_events, "events_of", lambda used: device)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+def test_a_flag_on_a_device_is_read_once_the_device_has_got_to_it(card_clock, monkeypatch):
+    read_through_the_card(monkeypatch)
+    taken_back = []
     updates = DroppedUpdates(lambda: taken_back.append(1))
-    device.launch(5, 0)
+    card_clock.launch(5)
     for step, found_inf in enumerate((1.0, 0.0, 2.0), 1):
         updates.note_update(step, type("Fused", (), {"found_inf": torch.tensor(found_inf)}))
     assert (updates.collect(None), taken_back) == (False, [])
-    device.drain()
+    torch.cuda.synchronize()
     assert (updates.collect(None), taken_back) == (True, [1, 1])

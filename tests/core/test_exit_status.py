@@ -66,6 +66,7 @@ def finished(folder):
     return json.loads((folder / "ledger.json").read_text())["finished"]
 
 
+@pytest.mark.slow
 def test_a_meter_that_is_left_open(tmp_path):
     lines = [f"if is_child('{index}'): {ending}" for index, (ending, *_) in enumerate(ENDINGS)]
     lines += [

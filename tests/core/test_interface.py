@@ -14,7 +14,7 @@ from mfu_meter.flops.overrides import Overrides
 from mfu_meter.options import read_options
 from tests.support.installed import differences_from, installed
 from tests.support.lin import FORWARD, LIN, layer, rows
-from tests.support.programs import run_python
+from tests.support.programs import NOTHING, run_python
 
 
 def opened(model=None, **options):
@@ -123,4 +123,4 @@ def test_what_mfu_meter_run_needs_before_the_script_starts_imports_no_library():
     script = (
         "import sys, mfu_meter.script.instrument; print({'torch', 'prometheus_client'} & set(sys.modules))"
     )
-    assert run_python("-c", script).stdout.strip() == "set()"
+    assert run_python("-c", script, imported=NOTHING).stdout.strip() == "set()"

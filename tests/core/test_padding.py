@@ -10,8 +10,7 @@ from pytest import approx
 from mfu_meter import Meter, attach
 from mfu_meter.cli import main
 from mfu_meter.core.padding import Padding
-from mfu_meter.timing import device_events
-from tests.support.device import SimulatedDevice
+from tests.support.device import read_through_the_card
 from tests.support.programs import scrape, value
 
 OPTIONS = {"peak_flops": 1e12, "flops_per_step": 1e9}
@@ -106,16 +105,14 @@ def test_under_attach_and_in_prometheus():
         assert value(scrape(meter.port), "unpadded_tokens_total") == (6 + 7 + 8) / 2
 
 
-def test_a_mask_on_a_device_is_read_once_the_device_has_got_to_it(clock, monkeypatch):
-    """The device is simulated."""
-    device, padding = SimulatedDevice(clock), Padding(lambda: None)
-    monkeypatch.setattr(device_events, "events_of", lambda used: device)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    device.launch(5, 0)
+def test_a_mask_on_a_device_is_read_once_the_device_has_got_to_it(card_clock, monkeypatch):
+    read_through_the_card(monkeypatch)
+    padding = Padding(lambda: None)
+    card_clock.launch(5)
     for length in (1, 3):
         padding.sample(padded(length, 5), 10, False, 1)
     assert padding.unpadded_share is None
-    device.drain(), clock.sleep(1)
+    torch.cuda.synchronize(), card_clock.sleep(1)
     padding.collect()
     assert padding.unpadded_share == (6 + 8) / 20
 

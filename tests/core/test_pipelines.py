@@ -42,6 +42,7 @@ def assert_counted_once(figures, stages_per_rank=1):
 
 
 # They are one test, so that two test workers do not each run the processes.
+@pytest.mark.slow
 def test_two_ranks(ranks, folder):
     for name, (_, stages_per_rank) in SCHEDULES.items():
         for way in ("attach", "step"):
@@ -76,12 +77,14 @@ def check_report(run_dir, ranks, name, slow):
     assert "8 micro-batches would make a step up to" in " ".join(job_text(job).split())
 
 
+@pytest.mark.slow
 def test_a_middle_stage_is_given_no_batch(tmp_path):
     ranks = run_ranks(tmp_path, 3)
     for name in ("1f1b attach", "1f1b step", "replicas"):
         assert_counted_once([rank[name] for rank in ranks])
 
 
+@pytest.mark.slow
 def test_a_script_under_run(tmp_path):
     Path("train.py").write_text(
         "import torch.distributed as dist\n"

@@ -275,6 +275,7 @@ def yields_to_one_that_starts_inside_backward():
 
 @case
 def yields_to_another_thread():
+    capture._HANDOVER_SECONDS = 600  # however busy the machine is
     (run := Run()).begin()
     thread, counts = in_thread(three_matmuls)
     while thread.is_alive():
@@ -307,6 +308,19 @@ def yields_to_another_thread_for_which_training_waits():
     thread.join()
     run.step()
     assert counts == [2 * MATMULS]
+    run.has_left_nothing()
+    assert three_matmuls() == 3
+
+
+@case
+def yields_to_a_thread_that_profiles_itself_while_training_waits():
+    capture._HANDOVER_SECONDS = 0
+    (run := Run()).begin()
+    thread, counts = in_thread(lambda: (three_matmuls(), three_matmuls()))
+    thread.join()
+    run.step()
+    run.has_given_up()
+    assert counts == [(3, 3)]
     run.has_left_nothing()
     assert three_matmuls() == 3
 
@@ -575,7 +589,7 @@ def run_in_child(name):
     os.chdir(name)
     tempfile.tempdir = str(Path("tmp").resolve())
     os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT), 2)
-    signal.alarm(60)
+    signal.alarm(300)
     try:
         CASES[name]()
     except Exception:

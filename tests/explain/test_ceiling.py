@@ -55,6 +55,13 @@ def test_the_longer_time_is_taken_op_by_op_and_mbu_leaves_elementwise_ops_out(cl
     assert figures.mbu == approx(2 * moved / 0.001 / BANDWIDTH)
 
 
+def test_each_sum_of_gradients_reads_two_and_writes_one(clock):
+    """The layer runs three times, on inputs that need no gradient."""
+    thrice = lambda model: lambda x: model(x) + model(x) + model(x)  # noqa: E731
+    sums = 2 * 3 * (4 * 8 * WIDTH) + 2 * 3 * WEIGHT  # two of the outputs, and two of the weight's gradients
+    assert run(clock, [8], wrap=thrice).bytes_moved == 3 * 2 * matmul(8)[1] + sums
+
+
 def test_a_compiled_region_is_taken_as_fused(clock):
     figures = run(clock, [1024] * 5, act=True, wrap=lambda model: torch.compile(model, backend="aot_eager"))
     assert (figures.bytes_moved, figures.ceiling_mfu) == (5 * 2 * matmul(1024)[1], approx(1))

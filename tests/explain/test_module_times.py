@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mfu_meter import Meter
 from tests.support.compiling import Backend
-from tests.support.device import SimulatedDevice, pretend_card
+from tests.support.device import pretend_card
 from tests.support.towers import STEP, Delay, Tower, batch, times_of, train
 
 SECONDS = {"norm": (1, 2), "up": (0.1, 0.2), "head": (0.01, 0.02)}
@@ -118,6 +118,7 @@ class Slow(Backend):
         return run
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @WAYS
 @pytest.mark.parametrize("how", ["wrapper", "in place", "function"])
@@ -170,21 +171,20 @@ def test_under_lightning(clock):
     assert times_of(callback.meter) == {f"net.{name}": times for name, times in TIMES.items()}
 
 
-def test_on_a_device_the_times_are_its_own_and_nothing_waits(clock, monkeypatch):
-    device = SimulatedDevice(clock)
-    pretend_card(monkeypatch, "NVIDIA H200", device=device)
-    model = Tower(lambda seconds: device.launch(seconds / 100, 1e-5), **SECONDS)
+def test_on_a_device_the_times_are_its_own_and_nothing_waits(on_card, card):
+    alive, card.queue_depth = card.events_alive, 10**6
+    model = Tower(lambda seconds: on_card.launch(seconds / 100, 1e-5), **SECONDS)
     with Meter(model) as meter:
         for _ in range(12):
             with meter.step(x := batch()):
                 model(x).sum().backward()
-        assert clock.now - 1000 < 0.01 and times_of(meter) == {}  # the device is over a second behind
+        assert card.now - 1000 < 0.01 and times_of(meter) == {}  # the device is over a second behind
     modules = meter.snapshot().modules
     for name, (forward, backward) in TIMES.items():
         assert (modules[name].forward_seconds, modules[name].backward_seconds) == approx(
             (forward / 100, backward / 100), rel=1e-3
         )
-    assert not device.events
+    assert card.events_alive == alive
 
 
 def test_an_accelerator_without_a_clock_gives_flops_and_no_times(clock, monkeypatch):

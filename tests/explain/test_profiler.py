@@ -3,17 +3,20 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from mfu_meter.cli.arguments import read_job
-from tests.support.programs import run_python, torchrun
+from tests.support.programs import NOTHING, run_python, torchrun
 
 CASES = Path(__file__).with_name("profiler_cases.py")
 # glibc then unmaps the profiler's blocks as they are freed, so that a write to one is a crash.
 UNMAPPING = {"MALLOC_MMAP_THRESHOLD_": "32768"}
 
 
+@pytest.mark.slow
 def test_each_case_in_a_process_of_its_own():
     """One test, so that torch is imported once. `python profiler_cases.py NAME` runs a single case."""
-    statuses = json.loads(run_python(CASES, env=UNMAPPING).stdout.splitlines()[-1])
+    statuses = json.loads(run_python(CASES, env=UNMAPPING, imported=NOTHING).stdout.splitlines()[-1])
     assert len(statuses) > 20
     failures = [
         f"{name}: exit status {status}\n{Path(name, 'stderr').read_text()}"
@@ -43,6 +46,7 @@ logged.wait()
 """
 
 
+@pytest.mark.slow
 def test_an_unedited_script_gets_a_profile_on_each_of_two_ranks():
     Path("train.py").write_text(DDP_SCRIPT)
     flags = ("--explain", "profile", "--run-dir", "run", "--peak-flops", "1e12")

@@ -82,6 +82,7 @@ def test_copies_and_pickles_that_are_made_in_a_sampled_step_are_clean():
     assert len(made) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["Meter", "attach"])
 def test_a_model_with_hooks_of_its_own_compiles_no_more_often(way):
     def graphs(**options):
@@ -131,6 +132,7 @@ def test_compiled_code_in_another_thread_meets_no_hook():
     assert seen == [0] * 12
 
 
+@pytest.mark.slow
 def test_compiled_autograd_compiles_no_more_often():
     def graphs(**options):
         torch.compiler.reset()
@@ -176,6 +178,7 @@ def test_a_failure_of_the_timer_is_one_warning_and_training_goes_on(monkeypatch,
     assert figures.modules["head"].forward_seconds is None and differences_from(before) == []
 
 
+@pytest.mark.slow
 def test_a_very_long_chain_of_nodes_does_not_overflow_the_stack():
     script = """
 import torch, mfu_meter

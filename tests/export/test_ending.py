@@ -64,6 +64,7 @@ def stepped(meter):
     return meter
 
 
+@pytest.mark.slow
 def test_two_replicas_page_for_a_kill_and_for_no_clean_finish(tmp_path):
     rules = yaml.safe_load((ROOT / "grafana/prometheus/rules.yml").read_text())
     rules["groups"][0]["interval"] = "500ms"
@@ -113,6 +114,7 @@ def test_two_replicas_page_for_a_kill_and_for_no_clean_finish(tmp_path):
         next_trial.close(failed=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut_short", ["by its bound", "by Ctrl-C"])
 def test_an_exit_that_waits_for_a_scraper_that_never_returns_ends_well(tmp_path, cut_short):
     seconds = 4 if cut_short == "by its bound" else 300

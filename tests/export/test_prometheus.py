@@ -3,6 +3,7 @@
 import json
 import time
 
+import pytest
 from pytest import approx
 
 from mfu_meter import Meter
@@ -14,6 +15,7 @@ HOSTILE = 'a "run"/../with\nlines, é'
 MFU = "sum(rate(mfu_meter_timed_ideal_seconds_total[1m])) / sum(rate(mfu_meter_timed_seconds_total[1m]))"
 
 
+@pytest.mark.slow
 def test_prometheus_scrapes_a_run_of_known_step_time_and_sees_it_finish(tmp_path):
     model, peak, ends = layer(), LIN / 0.05 / 0.4, []  # 40% MFU at 50 ms a step
     meter = Meter(model, port=0, peak_flops=peak)
@@ -31,6 +33,7 @@ def test_prometheus_scrapes_a_run_of_known_step_time_and_sees_it_finish(tmp_path
         assert query(url, MFU)[0][1] == approx(known, rel=0.03)
 
 
+@pytest.mark.slow
 def test_prometheus_discovers_free_ports_and_the_files_go_at_exit(tmp_path, clock):
     folder = tmp_path / "targets"
     meters = [Meter(port=0, discovery_dir=folder, run=run) for run in ("plain", HOSTILE)]

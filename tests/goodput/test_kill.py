@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from mfu_meter.cli.arguments import read_job
-from tests.support.programs import run_python, start_python
+from tests.support.programs import TRAINERS, run_python, start_python
 from tests.support.time import eventually
 
 SCRIPT = Path(__file__).with_name("killable.py")
@@ -25,27 +25,34 @@ def step_seconds(entries):
     return [end - begin for begin, end in zip(begins, ends, strict=False)]
 
 
+def after_first_step(entries):
+    ends = [at for what, at in entries if what == "end"]
+    return ends[-1] - ends[0]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=lambda how: how.name)
 @pytest.mark.parametrize("way", ["plain", "lightning"])
 def test_goodput_across_a_kill_matches_a_stopwatch(way, how):
-    with start_python(SCRIPT, way, 100_000) as first:
+    with start_python(SCRIPT, way, 100_000, imported=TRAINERS) as first:
         try:
             eventually(lambda: first.poll() is not None or len(step_seconds(diary())) >= 55, 300)
         finally:
             first.send_signal(how)
         first.communicate()
     before = diary()
-    run_python(SCRIPT, way, 50)
+    run_python(SCRIPT, way, 50, imported=TRAINERS)
     after = diary()[len(before) :]
 
     saved = [what for what, _ in before].index("saved")
-    kept = sum(step_seconds(before[:saved])[1:]) + sum(step_seconds(after)[1:])  # a first step is start-up
+    kept = before[:saved], after  # but for the first step of each, which is start-up
+    asleep, in_all = sum(sum(step_seconds(each)[1:]) for each in kept), sum(map(after_first_step, kept))
     wall = after[-1][1] - before[0][1]
     totals = read_job("run").totals
     lost, downtime = (totals.by_phase[phase].seconds for phase in ("lost", "downtime"))
     assert totals.restarts == 1
-    # The stopwatch has only the sleep in each step, and on a busy machine the rest of it is a point more.
-    assert totals.goodput == approx(kept / wall, abs=0.025)
+    # The stopwatch has only the sleep in each step. On a quiet machine the two bounds are a point or two apart.
+    assert asleep / wall - 0.025 < totals.goodput < in_all / wall + 0.01
     # Steps since the ledger was last written cannot be told from downtime.
     assert lost + downtime == approx(after[0][1] - before[saved][1], rel=0.05)
     assert 0 < lost <= before[-1][1] - before[saved][1] + 0.2
@@ -63,6 +70,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 def test_a_run_is_finished_only_if_nothing_cut_it_short():
     """Each ending in a fork of its own, since importing torch takes longer than all of them."""
     script = f"""

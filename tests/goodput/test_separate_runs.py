@@ -207,6 +207,7 @@ main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_own_meter", [True, False])
 def test_the_configs_of_a_multirun_of_which_one_fails(has_own_meter):
     pytest.importorskip("hydra")

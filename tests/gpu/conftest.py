@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from mfu_meter.timing import clocks
+from tests.card.state import simulated_card
 from tests.gpu.comparison import Comparison
 
 
@@ -12,6 +14,14 @@ def device(request):
 @pytest.fixture
 def compare(device, record_property):
     return Comparison(device, record_property)
+
+
+@pytest.fixture
+def host(request):
+    """The host's `monotonic` and `sleep`. On the simulated card they are driven, so no load can disturb a stopwatch."""
+    if simulated_card() and request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("card_clock")
+    return clocks.system_time()
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from tests.gpu.models import Functional
 ROWS, HEADS, LENGTH, WIDTH = 2, 2, 128, 64
 SCORES = 2 * ROWS * HEADS * LENGTH * LENGTH * WIDTH  # Q K^T
 
-pytestmark = pytest.mark.parametrize("mode", ["eager", "compiled"])
+pytestmark = pytest.mark.parametrize("mode", ["eager", pytest.param("compiled", marks=pytest.mark.slow)])
 
 
 def train(compare, attend, mode, shape=(ROWS, HEADS, LENGTH, WIDTH), **options):
@@ -42,6 +42,7 @@ def test_each_backend(device, compare, backend, mode):
     assert_counted(snapshot, 6 * SCORES, recomputed=0 if backend == "MATH" else SCORES)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention(device, compare, mode, monkeypatch):
     if device == "cpu":  # torch refuses a backward here, though its reference kernel has one
@@ -56,6 +57,7 @@ def test_flex_attention(device, compare, mode, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("kernel", ["sdpa", "flex"])
+@pytest.mark.real_card("the mask's values")
 def test_masked_attention_over_packed_documents(device, compare, mode, kernel, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)

@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 from mfu_meter import Meter
-from tests.gpu.comparison import REORDERED_SUMS, assert_counted, compiled
+from tests.gpu.comparison import REORDERED_SUMS, Comparison, assert_counted, compiled
 from tests.gpu.models import LINEAR, MLP, linear, mlp, rows
 from tests.support import zoo
 from tests.support.counting import count
@@ -39,6 +39,44 @@ def test_inductor(device, compare, mode, way, monkeypatch):
         assert replays[0] == replays[1] >= 2 * (PAST_AN_AUDIT - 5)
 
 
+class HandsOnAMask(nn.Module):
+    """Three graphs, of which the first gives the second a mask that the program drops before the third."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = linear(), linear()
+
+    def forward(self, x):
+        x, mask = self.first(x), x > 0
+        torch._dynamo.graph_break()
+        x = self.second(x) * mask
+        del mask
+        torch._dynamo.graph_break()
+        return x.tanh()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["meter", "attach"])
+def test_reduce_overhead_records_no_more_graphs(way, monkeypatch, record_property):
+    captures, begin = [], torch.cuda.CUDAGraph.capture_begin  # how many each run has made
+
+    def counted_begin(*args, **kwargs):
+        captures[-1] += 1
+        begin(*args, **kwargs)
+
+    def prepare(model):
+        captures.append(0)
+        return torch.compile(model, mode="reduce-overhead")
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", counted_begin)
+    compare = Comparison("cuda", record_property)
+    snapshot = compare.loop(HandsOnAMask(), rows(), way=way, steps=PAST_AN_AUDIT, prepare=prepare)
+    record_property("graphs", f"{captures[0]}, and {captures[1]} unmetered")
+    assert_counted(snapshot, MLP, steps=PAST_AN_AUDIT)
+    assert captures[0] == captures[1] >= 2 * 3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("blocks", ["plain", "checkpointed"])
 def test_a_compiled_gpt_under_autocast(device, compare, blocks):
     model = zoo.GPT(zoo.non_reentrant) if blocks == "checkpointed" else zoo.GPT()
@@ -83,6 +121,7 @@ class CheckpointedBlocks(nn.Module):
         return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["reentrant", "non_reentrant"])
 def test_checkpointing_with_a_compiled_part(device, compare, kind):
     """On a GPU the second forward runs on the device's thread, which numbers its autograd nodes apart."""

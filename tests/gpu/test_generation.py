@@ -1,6 +1,5 @@
 """Generation and rollouts: their FLOPs, their tokens, their time on the device, and that none of it waits."""
 
-import time
 from contextlib import nullcontext
 
 import pytest
@@ -19,6 +18,7 @@ def language():
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.real_card("the tokens' values")
 def test_generate(device, compare, language, cache):
     """On a GPU, transformers compiles the static cache's decode step into a CUDA graph."""
     jobs, ended = [(2, 6, 24), (2, 6, 9), (2, 6, 17)], []
@@ -57,6 +57,7 @@ def test_generate(device, compare, language, cache):
     assert (snapshot.generated_tokens, snapshot.errors) == (2 * (24 + 9 + 17), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("way", ["meter", "attach"])
 def test_rollouts_and_steps_take_turns(device, compare, way, is_compiled):
@@ -102,18 +103,18 @@ def test_decoding_never_waits_for_the_device(language):
 
 @pytest.mark.gpu
 @pytest.mark.exclusive
-def test_calls_and_waits_are_timed_on_the_device(record_property):
+def test_calls_and_waits_are_timed_on_the_device(host, record_property):
     model = torch.nn.Linear(8192, 8192, bias=False, device="cuda", dtype=torch.bfloat16)
     batch = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
     with open_meter("meter", model, None) as meter, torch.no_grad():
         for _ in range(2):
-            before, began = meter.snapshot().by_kind, time.perf_counter()
+            before, began = meter.snapshot().by_kind, host.monotonic()
             with meter.rollout():
                 for _ in range(200):
                     model(batch)
                 torch.cuda.synchronize()
-                computed = time.perf_counter() - began
-                time.sleep(0.5)
+                computed = host.monotonic() - began
+                host.sleep(0.5)
             meter.state_dict()  # which waits for the marks
     took = {kind: each.seconds - before[kind].seconds for kind, each in meter.snapshot().by_kind.items()}
     record_property("calls against a stopwatch", f"{took['forward'] / computed:.3f}")

@@ -1,10 +1,7 @@
 """A stream that does not finish, as when a collective's peer has died. On a CPU there is only the flush to check."""
 
 import json
-import os
 import signal
-import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +10,7 @@ import torch
 from mfu_meter import Meter
 from tests.gpu.comparison import sgd_step
 from tests.gpu.models import MLP, mlp, rows
-from tests.support.programs import run_python
+from tests.support.programs import NOTHING, run_python
 
 pytestmark = pytest.mark.exclusive
 
@@ -23,7 +20,7 @@ HANG_CYCLES = 26_000_000_000  # 13 s at 2 GHz, an H100's top clock
 
 
 @pytest.fixture
-def hung_meter(device):
+def hung_meter(device, host):
     """A meter whose last step is stuck on the device."""
     model, batch = mlp().to(device), rows().to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -39,10 +36,10 @@ def hung_meter(device):
         yield meter
 
 
-def assert_gives_up(call, device, record_property):
-    started = time.perf_counter()
+def assert_gives_up(call, device, host, record_property):
+    started = host.monotonic()
     call()
-    seconds = time.perf_counter() - started
+    seconds = host.monotonic() - started
     record_property("returned after", f"{seconds:.2f} s")
     if device == "cuda":
         assert not torch.cuda.current_stream().query(), (
@@ -51,10 +48,9 @@ def assert_gives_up(call, device, record_property):
         assert seconds < PATIENCE_SECONDS
 
 
-def test_close_gives_up_and_flushes(device, hung_meter, record_property):
-    assert_gives_up(hung_meter.close, device, record_property)
-    importable = {"PYTHONPATH": os.pathsep.join(sys.path)}
-    run_python("-m", "mfu_meter", "report", "run", "--json", "report.json", env=importable)
+def test_close_gives_up_and_flushes(device, hung_meter, host, record_property):
+    assert_gives_up(hung_meter.close, device, host, record_property)
+    run_python("-m", "mfu_meter", "report", "run", "--json", "report.json", imported=NOTHING)
     report = json.loads(Path("report.json").read_text())
     assert report["status"] in ("finished", "failed")  # which only the last flush writes
     assert report["steps"] in (FINISHED_STEPS, FINISHED_STEPS + 1)  # the stuck step may be credited or not
@@ -62,11 +58,11 @@ def test_close_gives_up_and_flushes(device, hung_meter, record_property):
     assert json.loads(Path("run/ledger.json").read_text())["totals"]["kept"]["flops"] == report["model_flops"]
 
 
-def test_state_dict_in_a_signal_handler_gives_up(device, hung_meter, record_property):
+def test_state_dict_in_a_signal_handler_gives_up(device, hung_meter, host, record_property):
     states = []
     before = signal.signal(signal.SIGUSR1, lambda *_: states.append(hung_meter.state_dict()))
     try:
-        assert_gives_up(lambda: signal.raise_signal(signal.SIGUSR1), device, record_property)
+        assert_gives_up(lambda: signal.raise_signal(signal.SIGUSR1), device, host, record_property)
     finally:
         signal.signal(signal.SIGUSR1, before)
     kept = json.loads(states[0]["mfu_meter"])["totals"]["kept"]

@@ -12,6 +12,7 @@ ways = pytest.mark.parametrize("way", ["meter", "attach"])
 
 
 @ways
+@pytest.mark.real_card("the flag's and the mask's values")
 def test_dropped_updates_and_padding_are_read_without_waiting(device, way):
     class Model(nn.Embedding):
         def forward(self, input_ids, attention_mask):

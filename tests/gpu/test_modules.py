@@ -29,7 +29,7 @@ def test_each_modules_flops_and_a_time_for_each_direction(device, reentrant):
 
 @pytest.mark.gpu
 @pytest.mark.exclusive
-def test_the_times_are_the_devices_and_the_step_stays_under_its_ceiling(record_property):
+def test_the_times_are_the_devices_and_the_step_stays_under_its_ceiling(host, record_property):
     model = nn.Sequential()
     model.small, model.act, model.large = nn.Linear(4096, 4096), nn.GELU(), nn.Linear(4096, 16384)
     model.to("cuda", torch.bfloat16)

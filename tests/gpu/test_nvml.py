@@ -10,7 +10,7 @@ from pytest import approx
 from mfu_meter import Meter
 from tests.gpu.test_timing import Work
 
-pytestmark = pytest.mark.exclusive
+pytestmark = [pytest.mark.exclusive, pytest.mark.real_card("NVML")]
 
 BUSY_SECONDS = 6
 

@@ -31,13 +31,6 @@ def set_tf32(convolutions, matmuls):
     torch.backends.cuda.matmul.fp32_precision = matmuls
 
 
-@pytest.fixture(autouse=True)
-def tf32_settings_restored():
-    before = tf32_settings()
-    yield
-    set_tf32(*before)
-
-
 def datasheet_peak(flops_by_precision):
     """Total FLOPs over the time that they take with each precision at this card's peak."""
     peaks = {
@@ -74,7 +67,8 @@ def train_in_fp32(compare, setting, **options):
     snapshot = compare.loop(model, torch.randn(2, 64, 16, 16), tolerance=REORDERED_SUMS, **options)
     convolution = 2 * (2 * 2 * 16 * 16 * 64 * 64 * 9)  # the images need no gradient
     matmul, scores = 3 * (2 * 2 * 64 * 16 * 16 * 16), 2 * 2 * 64 * 16 * 16 * 16
-    expected = {"fp32": STEPS * 6 * scores}  # fused attention keeps full accuracy
+    # On a card, fused attention runs on tensor cores whatever the settings.
+    expected = {"tf32" if compare.device == "cuda" else "fp32": STEPS * 6 * scores}
     for flops, mode in zip((convolution, matmul), SETTINGS[setting], strict=True):
         precision = "tf32" if (compare.device, mode) == ("cuda", "tf32") else "fp32"
         expected[precision] = expected.get(precision, 0) + STEPS * flops
@@ -92,6 +86,7 @@ def test_tf32_is_read_from_the_settings(device, compare, setting):
 
 @pytest.mark.exclusive
 @pytest.mark.parametrize("setting", ["default", "tf32_on"])
+@pytest.mark.real_card("cuDNN")
 def test_a_measured_peak_covers_tf32_and_fp32(device, compare, setting, record_property):
     snapshot = train_in_fp32(compare, setting, peak_flops="measure")
     assert (snapshot.peak_source, snapshot.mfu is None) == ("measured", False)
@@ -130,6 +125,7 @@ class Fp8Linear(torch.autograd.Function):
         return fp8_product(gradient, weight.t()), fp8_product(gradient.t(), x.t())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "compiled"])
 def test_an_fp8_layer_before_a_bf16_one(device, compare, mode):
     require_capability(device, (8, 9))
@@ -169,11 +165,13 @@ def large_op(kind, device):
     [
         ("matmul", "default", "fp32"),
         ("matmul", "tf32_on", "tf32"),
-        ("convolution", "default", "tf32"),
+        pytest.param("convolution", "default", "tf32", marks=pytest.mark.real_card("cuDNN")),
         ("scaled_matmul", "default", "fp8"),
     ],
 )
-def test_a_large_op_runs_near_the_peak_of_its_precision(device, kind, setting, precision, record_property):
+def test_a_large_op_runs_near_the_peak_of_its_precision(
+    device, host, kind, setting, precision, record_property
+):
     """On an H100 the TF32 peak is 7 times the fp32 one, so mistaking one for the other misses these bounds."""
     require_capability(device, (8, 9) if precision == "fp8" else (8, 0))
     set_tf32(*SETTINGS[setting])

@@ -37,6 +37,7 @@ def profiled(device, compare, way, prepare=lambda model: model, after_step=lambd
 
 
 @each_way
+@pytest.mark.real_card("CUPTI")
 def test_a_loop_that_pauses_between_steps_is_launch_bound(device, compare, way, record_property):
     snapshot, profile = profiled(device, compare, way, after_step=lambda: time.sleep(0.03))
     assert_counted(snapshot, MLP, steps=STEPS)
@@ -50,6 +51,7 @@ def test_a_loop_that_pauses_between_steps_is_launch_bound(device, compare, way, 
 
 
 @each_way
+@pytest.mark.real_card("CUPTI")
 def test_a_compiled_model_is_not_compiled_again(device, compare, way):
     graphs = []
 
@@ -64,6 +66,7 @@ def test_a_compiled_model_is_not_compiled_again(device, compare, way):
 
 @pytest.mark.gpu
 @pytest.mark.exclusive
+@pytest.mark.real_card("CUPTI")
 def test_how_much_slower_launches_are_after_a_capture(record_property):
     """Torch leaves CUPTI attached. This measures what that costs a loop that is bound by its launches."""
     model, batch = mlp().cuda(), rows().cuda()

@@ -1,6 +1,5 @@
 """The meter's times against a stopwatch. On a CPU, only bounds that hold under any load are asserted."""
 
-import time
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -38,22 +37,24 @@ class Work:
 
 
 @pytest.fixture
-def work(device):
+def work(device, host):
     return Work(device)
 
 
 @pytest.mark.parametrize("stream", ["default_stream", "side_stream"])
-def test_step_time_is_within_one_percent_of_a_synchronised_stopwatch(device, work, stream, record_property):
+def test_step_time_is_within_one_percent_of_a_synchronised_stopwatch(
+    device, work, host, stream, record_property
+):
     with Meter(work.model) as meter:
         work.steps(meter, 5)
         work.backend.synchronize()
         with work.backend.stream(work.backend.Stream()) if stream == "side_stream" else nullcontext():
             work.steps(meter, 5)
             meter.state_dict()  # waits for the device
-            before, started = meter.snapshot().seconds["step"], time.perf_counter()
+            before, started = meter.snapshot().seconds["step"], host.monotonic()
             work.steps(meter, 500)
             work.backend.synchronize()
-            stopwatch = time.perf_counter() - started
+            stopwatch = host.monotonic() - started
     booked = meter.snapshot().seconds["step"] - before
     record_property("step time", f"{booked:.4f} s")
     record_property("stopwatch", f"{stopwatch:.4f} s")
@@ -72,9 +73,9 @@ def test_a_large_16_bit_matmul_is_between_half_and_all_of_the_peak(device, work,
         assert 0.5 < snapshot.mfu < (1.2 if "GeForce" in snapshot.device else 1)
 
 
-def test_a_fetch_that_hides_behind_the_device_is_not_data_wait(device, work, record_property):
+def test_a_fetch_that_hides_behind_the_device_is_not_data_wait(device, work, host, record_property):
     with Meter(work.model) as meter:
-        for _ in meter.batches(time.sleep(0.001) for _ in range(50)):
+        for _ in meter.batches(host.sleep(0.001) for _ in range(50)):
             work.steps(meter, 1, passes=5)
     waited = meter.snapshot().seconds["data_wait"]
     record_property("data wait", f"{1000 * waited:.2f} ms")
@@ -83,14 +84,14 @@ def test_a_fetch_that_hides_behind_the_device_is_not_data_wait(device, work, rec
     assert waited < 0.2 * 50 * 0.001 if device == "cuda" else waited >= 49 * 0.001
 
 
-def test_a_fetch_that_starves_the_device_is_data_wait(device, work, record_property):
+def test_a_fetch_that_starves_the_device_is_data_wait(device, work, host, record_property):
     fetches = []
 
     def loader():
         for _ in range(11):
-            started = time.perf_counter()
-            time.sleep(0.03)
-            fetches.append(time.perf_counter() - started)
+            started = host.monotonic()
+            host.sleep(0.03)
+            fetches.append(host.monotonic() - started)
             yield
 
     with Meter(work.model) as meter:
@@ -103,14 +104,14 @@ def test_a_fetch_that_starves_the_device_is_data_wait(device, work, record_prope
     assert waited == approx(stopwatch, rel=0.05) if device == "cuda" else waited >= stopwatch
 
 
-def test_queued_steps_are_not_booked_to_the_phase_that_waits_for_them(device, work, record_property):
+def test_queued_steps_are_not_booked_to_the_phase_that_waits_for_them(device, work, host, record_property):
     with Meter(work.model) as meter:
         work.steps(meter, 25, passes=4)
         with meter.phase("checkpoint"):
             work.backend.synchronize()  # as copying the weights to the host would
-            started = time.perf_counter()
-            time.sleep(0.2)
-            stopwatch = time.perf_counter() - started
+            started = host.monotonic()
+            host.sleep(0.2)
+            stopwatch = host.monotonic() - started
     booked = meter.snapshot().seconds["checkpoint"]
     record_property("checkpoint", f"{booked:.4f} s")
     record_property("stopwatch", f"{stopwatch:.4f} s")

@@ -24,6 +24,7 @@ def forking_loader():
     return DataLoader(rows(BATCHES * ROWS), ROWS, worker_init_fn=lambda index: gc.collect(), **workers)
 
 
+@pytest.mark.slow
 def test_workers_forked_while_a_meter_is_open(device, compare, way):
     def train(metered):
         model, loader, losses = mlp().to(device), forking_loader(), []

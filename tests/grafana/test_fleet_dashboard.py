@@ -1,8 +1,11 @@
 """The values that the fleet dashboard shows for the history in history.py."""
 
+import pytest
 from pytest import approx
 
 from tests.grafana.boards import BOARDS
+
+pytestmark = pytest.mark.slow
 
 TABLE = "Runs, lowest 16-bit MFU first"
 # FLOPs in a step over its seconds and the 16-bit peak.

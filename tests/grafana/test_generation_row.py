@@ -15,6 +15,8 @@ from tests.grafana.boards import GENERATION_ROW, View, expressions
 from tests.grafana.recording import END, EPOCH, INTERVAL, Recording, offset
 from tests.support.programs import ROOT, query
 
+pytestmark = pytest.mark.slow
+
 COST = "Cost per million generated tokens"
 STEP = work(TRAIN, 4, mfu=0.4, mbu=0.1, tokens=1000)
 PROMPT = work(PREFILL, 2, mfu=0.5, mbu=0.2, tokens=600)

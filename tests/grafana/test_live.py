@@ -87,6 +87,7 @@ def empty_panels(views):
     ]
 
 
+@pytest.mark.slow
 def test_on_a_live_scrape_each_named_series_exists_and_each_panel_has_data(clock, tmp_path):
     meter, one_round = with_every_series(clock)
     with prometheus(tmp_path, {"static_configs": [{"targets": [f"127.0.0.1:{meter.port}"]}]}) as url:
@@ -101,6 +102,7 @@ def test_on_a_live_scrape_each_named_series_exists_and_each_panel_has_data(clock
         meter.__exit__(RuntimeError, RuntimeError(), None)  # a clean close would wait for a scrape
 
 
+@pytest.mark.slow
 def test_on_a_live_scrape_of_training_alone_the_row_for_generation_is_empty_too(clock, tmp_path):
     meter, loop = opened(clock, port=0)
     with prometheus(tmp_path, {"static_configs": [{"targets": [f"127.0.0.1:{meter.port}"]}]}) as url:
@@ -117,6 +119,7 @@ def test_on_a_live_scrape_of_training_alone_the_row_for_generation_is_empty_too(
         meter.__exit__(RuntimeError, RuntimeError(), None)  # a clean close would wait for a scrape
 
 
+@pytest.mark.slow
 def test_a_run_that_finished_on_a_real_gateway(clock, tmp_path):
     gateway_program = program("prometheus-pushgateway", "pushgateway")
     with serving(gateway_program, "--persistence.file=") as gateway:

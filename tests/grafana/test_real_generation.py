@@ -42,6 +42,7 @@ def board(tmp_path_factory):
         yield View(url, "run", EPOCH + END, 300, run="rl")
 
 
+@pytest.mark.slow
 def test_time_and_mfu_by_kind(board):
     shares = {kind: seconds / g.ROUND_SECONDS for kind, seconds in SECONDS_BY_KIND.items()}
     assert board.shown("Time by kind") == approx(shares, rel=0.03)

@@ -167,11 +167,13 @@ HEALTHY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEALTHY)
 def test_nothing_fires_on_a_healthy_run(tmp_path, name):
     check(tmp_path, HEALTHY[name], none_until(END - MINUTE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "last_progress", "allowed"),
     [
@@ -191,6 +193,7 @@ def test_a_hang_fires_five_minutes_after_the_wait_that_is_allowed(tmp_path, scri
     check(tmp_path, [script], (stalled, due - MINUTE, []), (stalled, due + 3 * MINUTE, ["TrainingStalled"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "quiet_until", "alert", "by"),
     [

@@ -20,6 +20,7 @@ def promtool(*arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_the_cases_pass():
     promtool("test", "rules", CASES)
 
@@ -34,6 +35,7 @@ def test_each_alert_has_a_case_that_fires_and_one_that_does_not(alert):
     assert {bool(check["exp_alerts"]) for check in checks if check["alertname"] == alert} == {True, False}
 
 
+@pytest.mark.slow
 def test_on_the_history_only_the_troubled_runs_fire(recording, tmp_path):
     def firing(alert, job, run, rank=""):
         labels = {"alertname": alert, "job": job, "run": run, "rank": rank}

@@ -9,6 +9,8 @@ from pytest import approx
 from tests.grafana.boards import BOARDS, View, expressions
 from tests.grafana.recording import END, EPOCH, INTERVAL, SCRAPES, Recording
 
+pytestmark = pytest.mark.slow
+
 MFUS = "MFU, compute MFU and HFU"
 WALL = "Where wall time goes"
 RANKS = "Ranks, straggler first"

@@ -14,6 +14,7 @@ from tests.support.programs import free_port, start_python
 SCRIPT = Path(__file__).with_name("two_nodes_script.py")
 
 
+@pytest.mark.slow
 def test_ranks_agree_after_one_of_two_nodes_restarts():
     """Two real agents. Each node has a folder of its own, as on local disks, so only rank 0 has the ledger."""
     flags = "--nnodes=2 --max-restarts=2 --monitor-interval=0.1 --rdzv-backend=c10d --local-addr=127.0.0.1"

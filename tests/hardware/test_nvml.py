@@ -20,7 +20,7 @@ from mfu_meter.report.job import Job
 from tests.support import nvml
 from tests.support.lin import LIN, Loop
 from tests.support.nvml import GIB, OTHER, OWN, SLICE, sample, sampler_of, train_on
-from tests.support.programs import run_python, value
+from tests.support.programs import NOTHING, run_python, value
 from tests.support.time import eventually
 
 WATTS, TOKENS = 400, 1000
@@ -365,8 +365,9 @@ print("in a hung call", fork())
 """
 
 
+@pytest.mark.slow
 def test_a_real_process_finds_the_library_forks_between_calls_and_exits_though_one_hangs(tmp_path):
     pytest.importorskip("pynvml")
     nvml.compiled(tmp_path)
-    done = run_python("-c", SCRIPT, env={"LD_LIBRARY_PATH": str(tmp_path)})
+    done = run_python("-c", SCRIPT, env={"LD_LIBRARY_PATH": str(tmp_path)}, imported=NOTHING)
     assert done.stdout == "after a slow call 0\nin a hung call 1\n" and "no answer in 1 s" in done.stderr

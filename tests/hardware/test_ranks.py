@@ -2,8 +2,6 @@
 
 import json
 import os
-import socket
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,7 +11,7 @@ from mfu_meter import Meter
 from mfu_meter.cli.arguments import read_job
 from mfu_meter.report.findings import findings_of
 from tests.support.lin import LIN
-from tests.support.programs import free_port, run_python, torchrun
+from tests.support.programs import TRAINERS, can_bind, free_port, run_python, torchrun
 
 SCRIPT = Path(__file__).with_name("ranks_script.py")
 
@@ -26,6 +24,7 @@ def each(way, field):
     return [snapshot[field] for snapshot in both(way)]
 
 
+@pytest.mark.slow
 def test_under_torchrun():
     """One launch serves all of these, since starting it takes longer than they do."""
     torchrun(SCRIPT)
@@ -56,9 +55,10 @@ def test_under_torchrun():
     assert first["lost"] == second["lost"] >= 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_under_lightning(strategy):
-    done = run_python(SCRIPT, strategy, env={"MFU_METER_SUMMARY": "1"})
+    done = run_python(SCRIPT, strategy, env={"MFU_METER_SUMMARY": "1"}, imported=TRAINERS)
     job = read_job("run")
     assert [(rank.rank, rank.reading.sums.steps, rank.finished) for rank in job.ranks] == [
         (0, 6, True),
@@ -143,10 +143,3 @@ def test_ranks_that_turn_out_to_share_a_host_take_the_next_ports(monkeypatch, wa
         monkeypatch.setenv("RANK", "2")
         with Meter(port=base) as other:
             assert (one.port, other.port, warnings()) == (base, base + 1, [])
-
-
-def can_bind(port):
-    with socket.socket() as probe, suppress(OSError):
-        probe.bind(("127.0.0.1", port))
-        return True
-    return False

@@ -14,7 +14,6 @@ from mfu_meter.report.job import Job
 from mfu_meter.report.rest_of_step import parts_of_rest
 from mfu_meter.torch_glue.patches import Tap
 from tests.support import lin
-from tests.support.device import SimulatedDevice, pretend_card
 
 
 @pytest.fixture
@@ -117,14 +116,13 @@ def test_one_rank_alone_cannot_tell_a_slow_stage(rank_of):
     assert "slow_stage" not in findings and "may also be a slower stage" in findings["pipeline_bubble"].action
 
 
-def test_on_a_device_the_bubble_is_by_the_devices_clock(clock, schedule_of, monkeypatch):
-    pretend_card(monkeypatch, "NVIDIA H100 80GB HBM3", device=(device := SimulatedDevice(clock)))
-    schedule = schedule_of(0, 3, 3, lambda seconds: device.launch(seconds, 0.001))
+def test_on_a_device_the_bubble_is_by_the_devices_clock(schedule_of, on_card):
+    schedule = schedule_of(0, 3, 3, lambda seconds: on_card.launch(seconds, 0.001))
     with Meter(schedule._stage.model) as meter:
         for _ in range(10):
             with meter.step():
                 schedule.step(lin.rows())
-            device.drain()
+            torch.cuda.synchronize()
     assert (meter.snapshot().pipeline_bubble, meter.snapshot().samples) == approx(
         (0.2, 10 * len(lin.rows())), rel=0.01
     )

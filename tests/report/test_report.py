@@ -16,7 +16,7 @@ from mfu_meter.report.job import Job
 from mfu_meter.report.text import print_report
 from tests.support.jobs import Attempt
 from tests.support.lin import LIN, Loop, rows
-from tests.support.programs import run_python
+from tests.support.programs import NOTHING, run_python
 from tests.support.time import eventually
 
 HOSTILE = '<script>alert("x")</script> [bold]$run \x1b[2J名前' * 4
@@ -135,6 +135,7 @@ def test_the_pages_bars_step_down_from_the_whole(clock):
     assert [*bars[:2], bars[-1]] == [("90.00", "10.00"), ("85.00", "5.00"), ("0.00", "24.10")]
 
 
+@pytest.mark.slow
 def test_only_the_page_imports_jinja2(clock):
     Attempt(clock).steps(3).meter.close()
     script = """
@@ -146,7 +147,7 @@ from mfu_meter import Meter  # torch may import jinja2 for itself
 Meter(summary=True).close()
 assert "mfu_meter.report.html" not in sys.modules
 """
-    run_python("-c", script)
+    run_python("-c", script, imported=NOTHING)
 
 
 def test_the_chart_covers_earlier_attempts_with_a_gap(clock, capsys):

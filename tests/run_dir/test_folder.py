@@ -96,6 +96,7 @@ def test_a_run_dir_that_cannot_be_made_costs_one_warning(clock, tmp_path, warnin
     assert (run.spent(), len(warnings()), (tmp_path / "run").read_text()) == ({"step": 3}, 1, "a file")
 
 
+@pytest.mark.slow
 def test_a_filesystem_that_hangs_stalls_neither_training_nor_exit(clock, tmp_path, warnings):
     (tmp_path / "run").mkdir()
     os.mkfifo(tmp_path / "run/ledger.json")  # opening it blocks for good

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 from pytest import approx
 
 from mfu_meter.cli.arguments import read_job
@@ -17,6 +18,7 @@ from tests.support.programs import torchrun
 TOKEN = 3 * 2 * 16 * 16  # its FLOPs
 
 
+@pytest.mark.slow
 def test_unequal_ranks_through_two_crashes():
     """The second crash comes before a new checkpoint, so the third attempt resumes from the first one's."""
     for attempt, kept_steps in (("6 4 fails", 6), ("3 0 fails", 4 + 3), ("5 0 ends", 4 + 5)):

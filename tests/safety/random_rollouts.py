@@ -75,6 +75,9 @@ class Job(nn.Module):
         self.plan, self.by_hand, self.losses = plan, plan.style.startswith("by hand"), []
         self.policy, self.reference = (Gpt() if self.by_hand else decoder() for _ in range(2))
         self.reference.eval().requires_grad_(False)
+        # Under autocast, the static cache of transformers 5.17 refuses values of another dtype than its keys.
+        for layer in self.policy.model.layers if plan.style == "static" else ():
+            layer.self_attn.v_proj.register_forward_hook(lambda module, inputs, values: values.float())
 
     def gather(self, prompts, new):
         self.policy.train(self.plan.in_train_mode)

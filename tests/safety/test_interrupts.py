@@ -51,7 +51,7 @@ class Interrupt:
         if not frame.f_code.co_filename.startswith(PACKAGE):
             return None
         if event in ("call", "line") and not is_entering_a_guard(frame):
-            line = Path(frame.f_code.co_filename).name, frame.f_lineno
+            line = frame.f_code.co_filename.rpartition("/")[2], frame.f_lineno
             self.lines[line] = self.lines.get(line, 0) + 1
             if (line, self.lines[line]) == self.target:
                 raise KeyboardInterrupt
@@ -108,6 +108,7 @@ def is_rounded():
         return (torch.full((1, 1), 0.001) @ torch.ones(1, 1)).item() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("way", ["Meter", "attach"])
 def test_in_a_counted_step(way, some):
@@ -133,6 +134,7 @@ def test_in_a_counted_step(way, some):
         assert differences_from(before) == [], target
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("way", ["Meter", "attach"])
 def test_in_a_step_that_is_timed_by_module(way, some):
@@ -191,6 +193,7 @@ def test_freeing_a_tensor_runs_no_python_in_which_an_interrupt_would_be_dropped(
     assert "in_forward" in called and called.isdisjoint({"remove", "_remove", "__del__"})
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_while_closing_in_the_middle_of_a_counted_step(some):
     def open_loop():
@@ -231,6 +234,7 @@ class Gathering:
 ROLLOUT_FILES = {path.name for path in Path(PACKAGE, "core/rollouts").glob("*.py")} | {"rollout_finder.py"}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("way", ["beside", "inside", "attach"])
 def test_in_a_rollout(way, request):

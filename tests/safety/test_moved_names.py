@@ -13,7 +13,7 @@ from mfu_meter.torch_glue import version as torch_version
 from tests.support.installed import differences_from, installed
 from tests.support.lin import LIN, layer, rows
 from tests.support.lit import Lit, batches, trainer
-from tests.support.programs import run_python
+from tests.support.programs import NOTHING, run_python
 
 
 def train(way, **options):
@@ -66,6 +66,7 @@ def test_without_a_place_that_is_wrapped_steps_are_still_counted(owner, name, mo
     assert differences_from(before) == []
 
 
+@pytest.mark.slow
 def test_the_import_survives_names_that_are_really_gone():
     script = """
 import torch, torch._dynamo
@@ -83,7 +84,7 @@ with attach(model, optimizer, strict=False, peak_flops=1e12) as meter:
         optimizer.step()
 print(meter.snapshot().steps, meter.snapshot().model_flops)
 """
-    done = run_python("-c", script)
+    done = run_python("-c", script, imported=NOTHING)
     assert done.stdout.split() == ["3", "None"]
     assert done.stderr.count("mfu_meter: ") == 3  # counting, compiles and fetches
 

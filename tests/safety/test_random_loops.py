@@ -44,6 +44,7 @@ def test_random_loops(way, request, monkeypatch):
     assert sampled >= 0.7 * loops  # the shortest loops end before a step is timed by module
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("way", random_rollouts.WAYS)

@@ -15,7 +15,7 @@ from mfu_meter.flops.batch_amounts import samples_and_tokens
 from mfu_meter.flops.batches import signature_of
 from tests.support.jobs import ledger_in
 from tests.support.lin import layer, rows
-from tests.support.programs import free_port
+from tests.support.programs import free_port, run_python
 
 
 def trial(way="attach", model=None, **options):
@@ -44,9 +44,7 @@ def no_collector():
     trial().close()  # torch's first optimizer imports much, and leaves cycles
     gc.collect()
     gc.disable()
-    gc.freeze()  # so that the meter's own collections are quick
     yield
-    gc.unfreeze()
     gc.enable()
 
 
@@ -60,6 +58,7 @@ SWEEPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_a_sweep_that_never_closes_its_meters(sweep, no_collector):
     (trials, one_trial), (threads, files) = SWEEPS[sweep], held()
@@ -168,3 +167,38 @@ def test_reading_a_batch_is_bounded_and_finds_the_arrays_behind_the_metadata(met
 def test_a_batch_of_very_many_tensors_is_known_by_the_first_few_thousand():
     assert len(signature_of([torch.ones(1)] * 100_000)) <= 4096
     assert len(signature_of({"images": [torch.ones(1)] * 1000})) == 1000
+
+
+LOOPED_EXPERTS = """
+import resource, sys, torch, mfu_meter
+from torch.utils.checkpoint import checkpoint
+
+class Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(128, 48, 48))
+
+    def mix(self, x):
+        return sum((x @ self.weight[expert]).tanh() for expert in range(128))
+
+    def forward(self, x):
+        return checkpoint(self.mix, x, use_reentrant=False) if sys.argv[1] == "checkpointed" else self.mix(x)
+
+def peak_megabytes():
+    for _ in range(2):
+        model(torch.ones(4, 48)).mean().backward()
+        optimizer.step()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+model = torch.nn.Sequential(*(Experts() for _ in range(4)))
+optimizer = torch.optim.SGD(model.parameters())
+before = peak_megabytes()
+with mfu_meter.attach(model, optimizer, peak_flops=1e12, memory_bandwidth=1e11):
+    print(peak_megabytes() - before)
+"""
+
+
+@pytest.mark.parametrize("variant", ["plain", "checkpointed"])
+def test_experts_that_are_sliced_in_a_loop_do_not_grow_the_process(variant):
+    """Each of the 512 slices has a gradient of 1.2 MB. A heap that could reuse none would grow by 600 MB."""
+    assert int(run_python("-c", LOOPED_EXPERTS, variant).stdout) < 100

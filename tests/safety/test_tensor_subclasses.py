@@ -24,6 +24,12 @@ class Explicit(torch.Tensor):
         return torch.Tensor.__new__(cls, values)
 
 
+class Boxes(torch.Tensor):
+    @classmethod
+    def of(cls, values):
+        return torch.Tensor.__new__(cls, values)
+
+
 class MakesOneInBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -45,6 +51,8 @@ USES = {
     "of a list": lambda x: x * Plain([1.0, 2, 3, 4]),
     "through super": lambda x: x * Tagged(x.detach(), "tag"),
     "through Tensor": lambda x: x * Explicit(x.detach()),
+    "in a classmethod": lambda x: x * Boxes.of(x.detach()),
+    "in a function": lambda x: x * torch.Tensor.__new__(Plain, x.detach()),
     "no subclass": lambda x: x * torch.Tensor([3.0]),
     "CausalBias": biased,
     "in backward": MakesOneInBackward.apply,
@@ -73,6 +81,8 @@ def test_a_counted_step_runs_as_an_unmetered_one(name):
 
 @pytest.mark.parametrize("name", USES)
 def test_a_compiled_function_makes_the_same_graphs(name):
+    if name == "of a tensor" and torch.__version__ < (2, 13):
+        pytest.skip("this torch cannot compile it, with or without a meter")
     results = []
     for enabled in (False, True):
         torch.compiler.reset()

@@ -8,7 +8,7 @@ import pytest
 
 from mfu_meter.cli.arguments import read_job
 from tests.support.lin import FORWARD, LIN
-from tests.support.programs import run_python, start_python, torchrun
+from tests.support.programs import NOTHING, run_python, start_python, torchrun
 
 RUN = ("-m", "mfu_meter", "run", "--run-dir", "run", "--peak-flops", "1e12")
 SETUP = """
@@ -76,7 +76,7 @@ torch.save(model.state_dict(), "weights.pt")
 print(__name__, sys.argv)
 sys.exit(7)
 """
-    done = metered(text, "--port", "1", "--run", "-m", "--help", status=7)
+    done = metered(text, "--port", "1", "--run", "-m", "--help", status=7, imported=NOTHING)
     job = read_job("run")
     assert "__main__ ['train.py', '--port', '1', '--run', '-m', '--help']" in done.stdout
     assert (job.sums.steps, job.sums.model_flops, job.status) == (6, 6 * (LIN + FORWARD), "failed")
@@ -84,9 +84,10 @@ sys.exit(7)
     assert job.first.run.startswith("train-")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_each_framework_is_metered_once(framework):
-    done = metered(FRAMEWORKS[framework])
+    done = metered(FRAMEWORKS[framework], imported=NOTHING)
     job = read_job("run")
     assert (job.sums.steps, job.sums.samples, job.sums.model_flops) == (6, 48, 6 * LIN)
     assert (job.status, job.totals.restarts, done.stdout.count("mfu_meter: ")) == ("finished", 0, 1)
@@ -153,6 +154,7 @@ def test_signals_reach_the_script(handler, status):
         assert process.wait() == status
 
 
+@pytest.mark.slow
 def test_under_torchrun():
     ddp = "torch.distributed.init_process_group('gloo')\nmodel = torch.nn.parallel.DistributedDataParallel(model)"
     torchrun(*RUN, script(SETUP + ddp + LOOP + "torch.distributed.destroy_process_group()"))
@@ -160,8 +162,11 @@ def test_under_torchrun():
     assert (len(job.ranks), len({rank.run for rank in job.ranks}), job.sums.model_flops) == (2, 1, 12 * LIN)
 
 
+@pytest.mark.slow
 def test_the_ranks_that_lightning_starts_are_metered_too():
-    metered(FRAMEWORKS["lightning"].replace("trainer()", "trainer(strategy='ddp', devices=2)"))
+    metered(
+        FRAMEWORKS["lightning"].replace("trainer()", "trainer(strategy='ddp', devices=2)"), imported=NOTHING
+    )
     job = read_job("run")
     assert (len(job.ranks), job.sums.model_flops) == (2, 6 * LIN)
 

@@ -45,6 +45,7 @@ def metered(text, *flags):
     return run_python(*RUN, *flags, "job.py", env={"MFU_METER_SUMMARY": "1"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", INFERENCE)
 def test_inference(script):
     done = metered(INFERENCE[script], "--no-grad", "work")

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from mfu_meter.cli.arguments import read_job
 from tests.support.lin import LIN
 from tests.support.programs import free_port, get, program, run_python, samples_in, serving
@@ -41,6 +43,7 @@ def runs():
     return sorted((job.first.reading.sums.steps, job.status) for job in jobs)
 
 
+@pytest.mark.slow
 def test_each_worker_each_task_of_a_pool_and_each_group_of_ranks_is_a_run():
     """In one script, since starting one takes longer than they do. Each run is known by its number of steps."""
     text = """
@@ -48,7 +51,7 @@ def as_rank(rank):
     torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
     train(10, torch.nn.parallel.DistributedDataParallel(layer()))
     from mfu_meter.core.process import open_cores
-    print(rank, open_cores.newest_first()[0].port, flush=True)
+    os.write(1, b"%d %d\\n" % (rank, open_cores.newest_first()[0].port))  # at once, as the other rank may too
     torch.distributed.destroy_process_group()
 
 def task(steps):

@@ -23,6 +23,7 @@ def installed():
         *((torch, "save"), (sys, "exit"), (torch.nn.Module, "__getstate__")),
         *((torch.nn.Module, "__call__"), (GenerationMixin, "_sample"), (GenerationMixin, "_beam_search")),
         (torch.utils.data.DataLoader, "__iter__"),
+        *((torch.cuda.CUDAGraph, name) for name in ("capture_begin", "capture_end", "replay")),
         *(
             private_profiler.PROFILER_PREPARE,
             *private_profiler.PROFILER_STARTS,

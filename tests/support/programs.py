@@ -2,21 +2,29 @@
 
 import json
 import os
+import random
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import urllib.parse
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import fork_server, relay
 from tests.support.time import eventually
 
 ROOT = Path(__file__).parents[2]
+# What a program may find imported as it starts.
+NOTHING = ()
+TORCH = ("torch", "torch._dynamo", "torch.distributed.run", "fvcore.nn", "prometheus_client", "rich.console")
+TRAINERS = (*TORCH, "lightning", "transformers.trainer", "transformers.models.llama.modeling_llama", "peft")
 
 
 def program(*names):
@@ -29,10 +37,24 @@ def program(*names):
     pytest.skip(f"{names[0]} is not installed")
 
 
+def _own_ports():
+    """Each worker has its own, below those that the system gives to connections, and with room after each."""
+    first = 20_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 12)
+    return cycle(random.Random().sample(range(first, first + 1000, 8), 125))
+
+
+_PORTS = _own_ports()
+
+
+def can_bind(port):
+    with socket.socket() as probe, suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return True
+    return False
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return next(filter(can_bind, _PORTS))
 
 
 def get(url):
@@ -105,11 +127,28 @@ def query(url, promql, at=None):
     return [(series["metric"], float(series["value"][1])) for series in result]
 
 
-def start_python(*arguments, env=None, **options):
-    """Python with this checkout importable."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+class _Relayed(subprocess.Popen):
+    def send_signal(self, number):
+        super().send_signal(relay.KILL if number == signal.SIGKILL else number)
+
+
+def start_python(*arguments, env=None, imported=TORCH, on_gpu=False, **options):
+    """Python with this checkout importable, and with no GPU in sight unless it is `on_gpu`.
+
+    It has `imported` these modules already. Pass `NOTHING` where the imports or the interpreter's start matter.
+    """
+    shared = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *_inherited_path()])}
+    shared |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
-    return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **options)
+    options["env"], arguments = {**shared, **(env or {})}, list(map(str, arguments))
+    if on_gpu or not imported or not hasattr(os, "pidfd_open"):
+        return subprocess.Popen([sys.executable, *arguments], **options)
+    address = fork_server.address_of(imported, shared)
+    return _Relayed([sys.executable, "-I", "-S", relay.__file__, address, *arguments], **options)
+
+
+def _inherited_path():
+    return filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
 
 
 def run_python(*arguments, status=0, env=None, **options):

@@ -4,6 +4,7 @@ import inspect
 import logging
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -830,3 +831,53 @@ def test_the_op_inside_a_wrapper_of_the_random_state():
         (aten.sum.default, leaf()), {"rng_state": None, "dtype": torch.half}
     )
     assert wrappers[0](op, args[0].detach(), **kwargs)[1].item() == 4 and kwargs == {"dtype": torch.half}
+
+
+def test_a_backward_passes_roots():
+    first, second = leaf() * 2, leaf() * 3
+    outputs = [first, first, torch.autograd.graph.get_gradient_edge(second), leaf()]
+    assert private.root_nodes(outputs) == [first.grad_fn, second.grad_fn]
+
+
+def test_which_devices_have_a_kernel_of_their_own():
+    assert private.has_device_kernel(aten.mm.default, "cpu")
+    assert not any(private.has_device_kernel(aten.linear.default, each) for each in ("cpu", "meta"))
+
+
+def test_a_storage_is_known_without_gaining_an_owner():
+    whole, other = torch.ones(4), torch.ones(4)
+    assert private.storage_id(whole[2:]) == private.storage_id(whole) != private.storage_id(other)
+    assert torch._C._storage_Use_Count(private.storage_id(other)) == 1
+
+
+def test_the_outermost_call_of_a_module_is_on_the_stack():
+    class Inner(nn.Module):
+        def forward(self, x):
+            return private.outermost_module_call(sys._getframe())
+
+    outer = nn.Sequential(Inner())
+    assert outer(5) == private.ModuleCall(outer, (5,), {})
+    assert private.outermost_module_call(sys._getframe()) is None
+    assert list(private.frames_from(sys._getframe()))[:2] == [sys._getframe(), sys._getframe(1)]
+
+
+def test_the_classes_of_graphs():
+    kinds = private.graph_classes()
+    assert torch.cuda.CUDAGraph in kinds
+    assert all(hasattr(kind, name) for kind in kinds for name in ("capture_begin", "capture_end", "replay"))
+
+
+def test_where_the_compiler_captures_its_own_cuda_graphs():
+    from torch._dynamo.backends import cudagraphs
+    from torch._inductor import cudagraph_trees
+
+    for module in (cudagraphs, cudagraph_trees):
+        assert private.is_inside_compiler(eval(compile("sys._getframe()", module.__file__, "eval")))
+    assert "torch.cuda.graph(" in inspect.getsource(cudagraph_trees)
+    assert not private.is_inside_compiler(sys._getframe())
+
+
+def test_a_profiler_records_its_own_thread():
+    with torch.profiler.profile(), ThreadPoolExecutor() as other:
+        assert private_profiler.is_profiling_here()
+        assert not other.submit(private_profiler.is_profiling_here).result()

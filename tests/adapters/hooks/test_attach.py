@@ -255,6 +255,7 @@ def test_a_copy_of_the_model_is_not_metered_and_closing_removes_the_hooks():
     assert not model._forward_pre_hooks and not model._forward_hooks
 
 
+@pytest.mark.slow
 def test_a_model_saved_whole_loads_without_this_package(tmp_path):
     model = layer()
     with attach(model, sgd(model)):

@@ -118,6 +118,7 @@ def test_evaluation_in_a_loop_with_rollouts_stays_evaluation(clock):
     assert (shot.seconds["eval"], shot.by_kind["forward"].calls) == (2 * 2, 8 * 32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 4])
 @pytest.mark.parametrize("training", [True, False])
 def test_generate_and_then_train(clock, training, steps):
@@ -157,6 +158,7 @@ def test_a_loader_of_what_was_generated_is_told_from_one_of_fixed_data(clock, is
     assert job.result().seconds["eval"] == eval_seconds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validates_first", [True, False])
 @pytest.mark.parametrize("prompts", [loader, batches])
 def test_validation_that_generates_from_a_loader_of_its_own_stays_evaluation(clock, prompts, validates_first):

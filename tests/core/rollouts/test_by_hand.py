@@ -191,6 +191,7 @@ def test_a_transformers_cache_in_a_loop_whose_sampling_is_decode_time(clock, pas
     assert (shot.by_kind["decode"].seconds, shot.seconds["other"], shot.generated_tokens) == (9, 1, 40)
 
 
+@pytest.mark.slow
 def test_llama_2_7b_reads_its_weights_and_its_cache_for_each_token(clock):
     """gpt-fast's published speed and bandwidth for this model imply 13.32 GB."""
     with torch.device("meta"):

@@ -66,6 +66,7 @@ MIXED = {
 ROUTED = {"num_local_experts": EXPERTS, "num_experts_per_tok": CHOSEN}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings", "how"),
     [
@@ -110,13 +111,18 @@ def test_one_long_generation_takes_a_few_counts():
     assert shot.flops_exact and shot.counted_steps <= 10
 
 
+def padded(rows, length):
+    """Without padding, some releases cut a static cache down to the prompt for prefill."""
+    mask = torch.ones(rows, length, dtype=torch.long)
+    mask[0, 0] = 0
+    return mask
+
+
 def test_a_static_cache_costs_its_whole_length():
     expected = 0
     with infer(model := decoder()) as meter:
         for rows, prompt, new in jobs():
-            cache = static_cache(model, rows, 64 + new)
-            mask = torch.ones(rows, prompt, dtype=torch.long)
-            mask[0, 0] = 0
+            cache, mask = static_cache(model, rows, 64 + new), padded(rows, prompt)
             model.generate(ids(rows, prompt), attention_mask=mask, max_new_tokens=new, past_key_values=cache)
             expected += sum(generation_flops(rows, prompt, new, lambda length, queries, new=new: 64 + new))
     assert meter.snapshot().model_flops == close(expected) and meter.snapshot().flops_exact
@@ -129,9 +135,8 @@ def test_a_hybrid_cache_costs_its_whole_length_and_its_window():
     kind = "StaticCache" if RELEASE >= (4, 56) else "HybridCache"
     with infer(model := decoder("Gemma2", **MIXED)) as meter:
         for rows, prompt, new in jobs():
-            model.generate(
-                ids(rows, prompt), max_new_tokens=new, past_key_values=static_cache(model, rows, 64, kind)
-            )
+            cache, mask = static_cache(model, rows, 64, kind), padded(rows, prompt)
+            model.generate(ids(rows, prompt), attention_mask=mask, max_new_tokens=new, past_key_values=cache)
     expected = sum(sum(generation_flops(*job, keys)) for job in jobs())
     assert meter.snapshot().model_flops == close(expected) and meter.snapshot().flops_exact
 
@@ -253,6 +258,7 @@ def test_a_draft_models_passes_count_and_its_tokens_do_not():
     assert shot.by_kind["prefill"].calls == 3 * 2  # of each model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_generate", [True, False])
 def test_a_compiled_decode_step_is_exact_and_compiles_no_more(by_generate):
     def run(is_metered):
@@ -465,6 +471,7 @@ def test_a_copy_that_is_made_during_a_generation_holds_nothing_of_the_meter(clon
     assert torch.equal(copies[0].generate(prompt, max_new_tokens=3), expected)
 
 
+@pytest.mark.slow
 def test_dynamo_compiles_none_of_the_meter_around_a_whole_generation(warnings):
     def frames(is_metered):
         torch.compiler.reset()

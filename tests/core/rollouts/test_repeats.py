@@ -14,7 +14,6 @@ from mfu_meter import Meter, attach
 from mfu_meter.core.rollouts.call_reader import CallReader
 from mfu_meter.core.rollouts.repeats import Repeats
 from tests.safety.test_interrupts import Interrupt, targets_in
-from tests.support.device import SimulatedDevice, pretend_card
 from tests.support.installed import differences_from, installed
 from tests.support.language import Gpt, decoder, generation_flops, gpt_flops, ids
 from tests.support.lin import FORWARD, layer
@@ -86,9 +85,8 @@ def test_a_hang_among_quick_tokens_is_a_stall(clock):
     assert meter.snapshot().seconds["stall"] == pytest.approx(2, abs=0.01)
 
 
-def test_on_a_device_that_runs_behind_the_host(clock, monkeypatch):
-    pretend_card(monkeypatch, "NVIDIA H100 80GB HBM3", device=(device := SimulatedDevice(clock)))
-    (model := decoder()).lm_head.register_forward_hook(lambda *call: device.launch(0.01, 0.008))
+def test_on_a_device_that_runs_behind_the_host(on_card):
+    (model := decoder()).lm_head.register_forward_hook(lambda *call: on_card.launch(0.01, 0.008))
     with attach(model, no_grad="work") as meter:
         decode(model, 1, 8, 200)
     decoding = meter.snapshot().by_kind["decode"]
@@ -290,6 +288,7 @@ def test_an_erratic_loop_reads_the_same_with_and_without_the_short_cut(seed, clo
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["inference", "rollout", "attach"])
 @pytest.mark.parametrize("decodes", [False, True])
 def test_ctrl_c_at_each_line_of_the_short_cut(way, decodes):

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from mfu_meter import Meter, attach
-from tests.support.device import SimulatedDevice, pretend_card
 from tests.support.language import decoder, generation_flops, ids
 from tests.support.lin import FORWARD, LIN, layer, rows
 
@@ -202,21 +201,21 @@ def test_it_decorates_and_does_nothing_when_the_meter_is_off(clock):
         assert agent.meter.snapshot().seconds["step"] == seconds
 
 
-def test_a_device_that_lags_behind_the_host_gives_calls_and_waits_their_own_time(clock, monkeypatch):
-    """The device is simulated. The host launches each pass in 1/64 s, and the device takes 1/8 s over it."""
-    pretend_card(monkeypatch, "NVIDIA H100 80GB HBM3", 132, device := SimulatedDevice(clock))
-    (model := layer()).register_forward_pre_hook(lambda *call: device.launch(0.125, 1 / 64))
+@pytest.mark.parametrize("calls", [16, 150, 600])  # the clock has events for 128
+def test_a_device_that_lags_behind_the_host_gives_calls_and_waits_their_own_time(on_card, calls):
+    """The host launches each pass in 1/64 s, and the device takes 1/8 s over it."""
+    (model := layer()).register_forward_pre_hook(lambda *call: on_card.launch(0.125, 1 / 64))
     with Meter(model) as meter, torch.no_grad():
         for _ in range(4):
             before = meter.snapshot().by_kind
             with meter.rollout():
-                for _ in range(16):
+                for _ in range(calls):
                     model(rows())
-                device.drain()
-                clock.sleep(3)
+                torch.cuda.synchronize()
+                on_card.sleep(3)
             meter.state_dict()
     took = {kind: each.seconds - before[kind].seconds for kind, each in meter.snapshot().by_kind.items()}
-    assert took == pytest.approx({"forward": 2, "rollout_wait": 3}, rel=0.01)
+    assert took == pytest.approx({"forward": calls / 8, "rollout_wait": 3}, rel=0.01)
 
 
 def test_a_torchscript_model_takes_no_hooks_and_is_owned_up_to(warnings):

@@ -65,6 +65,7 @@ def test_convolutions_are_matmuls_and_fused_attention_is_attention():
     assert kinds["attention"] > 0 == kinds["matmul"]
 
 
+@pytest.mark.slow
 def test_ddp_over_gloo_shows_the_rank_that_the_other_waits_for():
     Path("train.py").write_text("""
 import time, torch, torch.distributed as dist

@@ -120,6 +120,7 @@ def train(driver, way, setup, lengths, inner="aot_eager"):
 _unmetered = {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["Meter", "attach", "MFUCallback"])
 @pytest.mark.parametrize("setup", SETUPS)
 def test_every_way_in_is_exact_and_changes_nothing(setup, way):
@@ -162,6 +163,7 @@ def test_other_backends(inner):
     assert figures.flops_exact
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["cnn", "lora", "mixtral_grouped", "checkpoint_selective", "gan"],
@@ -311,6 +313,7 @@ def test_compiled_autograd_is_not_counted_twice():
     assert figures.model_flops == 3 * lin.LIN
 
 
+@pytest.mark.slow
 def test_compiled_autograd_compiles_no_more_than_without_the_meter():
     def graphs(enabled):
         torch.compiler.reset()

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.programs import torchrun
 
+pytestmark = pytest.mark.slow
+
 STEP = 2 * 3 * 2 * 8 * 768 * 768  # two layers, each forward and two gradients
 QUIET = {"MFU_METER_PORT": "none", "MFU_METER_SUMMARY": "0", "MFU_METER_STRICT": "1", "OMP_NUM_THREADS": "1"}
 

@@ -55,6 +55,7 @@ def test_batches_of_two_sizes_in_turn():
     assert figures.counted_steps == 2 and figures.flops_exact
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["shuffled", "ascending", "descending"])
 def test_dynamic_padding_with_short_last_batches(order):
     lengths = random.Random(0).choices(range(8, 400), k=600)

@@ -162,6 +162,7 @@ def test_a_mask_that_is_read_in_several_chunks(monkeypatch):
         assert figures.model_flops == ROWS * HEADS * pairs_of("packed", attention) * PAIR
 
 
+@pytest.mark.slow
 def test_layers_with_their_own_masks_under_inductor():
     def two_layers(q):
         window, packed = dense("window"), dense("packed")
@@ -247,6 +248,7 @@ def block_mask(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["full", "causal", "masked"])
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize("way", ["eager", "aot_eager"])
@@ -258,6 +260,7 @@ def test_flex_attention(way, mask, attention, monkeypatch):
     assert (figures.model_flops, figures.flops_exact) == (expected, True)
 
 
+@pytest.mark.slow
 def test_flex_attention_under_inductor_with_documents_that_differ_by_row():
     documents = torch.stack([DOCUMENT_OF, torch.zeros_like(DOCUMENT_OF)])
     blocks = flex.create_block_mask(

@@ -269,3 +269,35 @@ def test_random_models_against_a_count_made_while_building_them(seed):
         return state_of(model, losses)
 
     assert differences(run(metered=False), run(metered=True)) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    ("input_trains", "weight_trains", "passes"), [(True, True, 3), (False, True, 2), (True, False, 2)]
+)
+def test_a_linear_layer_on_a_nested_tensor_is_one_op_each_way(input_trains, weight_trains, passes):
+    layer = torch.nn.Linear(64, 16).requires_grad_(weight_trains)
+    rows = torch.nested.nested_tensor([torch.ones(10, 64), torch.ones(22, 64)], requires_grad=input_trains)
+    snapshot = count(lambda: layer(rows).to_padded_tensor(0).sum().backward())
+    assert (snapshot.model_flops, snapshot.flops_exact) == (passes * 2 * (10 + 22) * 64 * 16, True)
+
+
+def test_a_linear_layer_into_a_given_tensor():
+    rows, weight, out = torch.ones(8, 64), torch.ones(16, 64), torch.empty(8, 16)
+    assert count(lambda: torch.ops.aten.linear.out(rows, weight, out=out)).model_flops == 2 * 8 * 64 * 16
+
+
+def test_a_devices_own_linear_kernel_runs_and_is_priced():
+    """As on Apple's GPUs. The CPU plays one here."""
+    calls, library = [], torch.library.Library("aten", "IMPL")
+    private.has_device_kernel.cache_clear()
+    try:
+        library.impl("linear", lambda rows, weight, bias=None: calls.append(1) or torch.ones(8, 16), "CPU")
+        with torch.inference_mode():
+            snapshot = count(
+                lambda: torch.nn.functional.linear(torch.ones(8, 64), torch.ones(16, 64)), peak_flops=1e12
+            )
+    finally:
+        library._destroy()
+        private.has_device_kernel.cache_clear()
+    assert (calls, snapshot.model_flops) == ([1], 2 * 8 * 64 * 16)

@@ -164,6 +164,7 @@ def test_a_sparse_gradient_does_not_fill_the_table():
     assert trace_flops(model, torch.arange(8)).ceiling(**GIVEN, optimizer="sgd").bytes_moved < 10_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in ONE_PASS if not name.startswith(("conv1", "conv3"))])
 def test_every_model_has_a_ceiling_and_no_random_number_is_drawn(name):
     job = job_or_skip(name)
@@ -187,6 +188,7 @@ def test_the_live_meter_agrees(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "precision", "images_per_second"),
     [("A100 SXM4 80GB", "fp16", 2470), ("V100 SXM2", "fp32", 367)],
@@ -198,6 +200,7 @@ def test_resnet_50_as_nvidia_published_it(device, precision, images_per_second):
     assert most / 3 < images_per_second < most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [full_size.Llama, full_size.huggingface_llama])
 def test_llama_3_8b_as_torchtitan_published_it(build):
     with torch.device("meta"):
