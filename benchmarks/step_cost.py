@@ -5,10 +5,8 @@ python -m benchmarks.step_cost [lightning] [plain] [huggingface] [--turns 64] [-
 
 import argparse
 import builtins
-import logging
 import os
 import tempfile
-import warnings
 from functools import partial
 from operator import sub
 from pathlib import Path
@@ -21,7 +19,7 @@ from lightning.pytorch.callbacks import ThroughputMonitor
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
-from benchmarks.machine import describe_machine
+from benchmarks.machine import describe_machine, quieten
 from benchmarks.turns import STEPS_IN_A_TURN, take_turns
 from mfu_meter import Meter, attach, cli
 from mfu_meter.huggingface import MFUTrainerCallback
@@ -158,10 +156,8 @@ def short_run_milliseconds(runs, name, base):
     return median(each[name] - (each[base] if name != base else 0) for each in totals) * 1e3
 
 
-def quieten():
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(1)
+def prepare():
+    quieten()
     os.environ.update({f"MFU_METER_{name}": value for name, value in SETTINGS.items()})
 
 
@@ -171,7 +167,7 @@ def main():
     parser.add_argument("--turns", type=int, default=64)
     parser.add_argument("--runs", type=int, default=5, help="processes differ by their memory's layout")
     arguments = parser.parse_args()
-    quieten()
+    prepare()
     print(describe_machine(), flush=True)
     for loops in map(LOOPS.get, arguments.loops):
         runs, base = [take_turns(loops, arguments.turns) for _ in range(arguments.runs)], next(iter(loops))

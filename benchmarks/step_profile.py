@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import mfu_meter
-from benchmarks.step_cost import LOOPS, quieten
+from benchmarks.step_cost import LOOPS, prepare
 
 WARM_UP, STEPS = 200, 21
 PACKAGE = str(Path(mfu_meter.__file__).parent)
@@ -41,7 +41,7 @@ def middle_step(loop):
 
 
 def main():
-    quieten()
+    prepare()
     for loops in LOOPS.values():
         (_, plain), *others = (each for each in loops.items() if each[0] not in ("control", "mfu-meter run"))
         base = middle_step(plain).total()

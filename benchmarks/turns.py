@@ -3,10 +3,19 @@
 import multiprocessing
 import os
 import time
+from unittest import mock
 
 from mfu_meter.flops.estimating.checkups import Checkups
 
 STEPS_IN_A_TURN = 50
+
+
+def leaving_out(seconds):
+    """The meter's recounts get a share of wall time, and the `seconds()` of other loops' turns must not add to that."""
+    note = Checkups.note
+    return mock.patch.object(
+        Checkups, "note", lambda checkups, step, now: note(checkups, step, now - seconds())
+    )
 
 
 class Turn:
@@ -14,9 +23,7 @@ class Turn:
 
     def __init__(self, parent):
         self.parent, self.steps, self.waited = parent, 0, 0.0
-        # The meter's recounts get a share of wall time, and the other loops' turns must not add to that.
-        note = Checkups.note
-        Checkups.note = lambda checkups, step, now: note(checkups, step, now - self.waited)
+        leaving_out(lambda: self.waited).start()
         self.wait()
 
     def wait(self):

@@ -12,10 +12,11 @@ from pathlib import Path
 from benchmarks.gpu_check import page
 from benchmarks.gpu_check.cases import FAILED, NOT_RUN, PASSED, Case, CollectionError, collect, run_in_turn
 from benchmarks.gpu_check.processes import ROOT, describe_exit, interrupted, is_past, run_python
+from benchmarks.gpu_check.wheels import unpack_missing
 
 DOCS_PAGE = Path("docs/gpu-results.md")
 # The shares of the deadline by which the first two stages must end, so that hangs there leave time for the third.
-EXCLUSIVE_SHARE, BENCHMARK_SHARE = 0.4, 0.6
+EXCLUSIVE_SHARE, BENCHMARK_SHARE = 0.35, 0.6
 
 
 def parse_arguments(arguments=None):
@@ -26,15 +27,21 @@ def parse_arguments(arguments=None):
     add(
         "--output", type=Path, help=f"where the page goes; a whole run on a GPU writes {DOCS_PAGE} by default"
     )
-    add("--deadline", type=float, default=450, metavar="SECONDS", help="for the whole check (%(default)s)")
+    add("--deadline", type=float, default=540, metavar="SECONDS", help="for the whole check (%(default)s)")
     add("--case-seconds", type=float, default=120, help="after which a case has hung (%(default)s)")
-    add("--benchmark-seconds", type=float, default=15, help="for each model, or 0 for none (%(default)s)")
+    add(
+        "--benchmark-seconds",
+        type=float,
+        default=45,
+        help="at most, for each model; 0 for none (%(default)s)",
+    )
     add("--jobs", type=int, default=min(os.cpu_count() or 1, 12), help="cases at a time (%(default)s)")
+    add("--wheels", type=Path, default=ROOT / "wheels", help="of packages that this Python may lack")
     return parser.parse_args(arguments)
 
 
 def output_path(options, device):
-    """Only a whole run on a GPU replaces the page in the docs unasked."""
+    """Only a whole run on a real GPU replaces the page in the docs unasked."""
     is_whole = options.benchmark_seconds and not (options.tests or options.keywords or interrupted.is_set())
     return options.output or (ROOT / DOCS_PAGE if device == "cuda" and is_whole else None)
 
@@ -57,7 +64,15 @@ def run_benchmark(case, seconds, deadline):
 
 
 def main():
-    options, started = parse_arguments(), time.monotonic()
+    options = parse_arguments()
+    with tempfile.TemporaryDirectory() as lent:
+        unpack_missing(options.wheels, lent)
+        os.environ["PYTHONPATH"] = os.pathsep.join([lent, os.environ.get("PYTHONPATH", "")])
+        check(options)
+
+
+def check(options):
+    started = time.monotonic()
     for number in (signal.SIGINT, signal.SIGTERM):  # the page is still written
         signal.signal(number, lambda *_: interrupted.set())
 
@@ -68,8 +83,8 @@ def main():
     try:
         device, facts, cases = collect([*selection, "-k", options.keywords or ""], deadline())
     except CollectionError as error:
-        sys.exit(f"{error}\nNo case was found, so nothing ran. Does this Python have all the dependencies?")
-    print(f"On {facts['Card']}" if device == "cuda" else "No GPU: this is a CPU rehearsal.", file=sys.stderr)
+        sys.exit(f"{error}\nNo case was found, so nothing ran. `make gpu-wheels` gathers the dependencies.")
+    print(page.TITLES[device], facts["Card"], sep="\nCard: ", file=sys.stderr)
 
     exclusive, shared = ([case for case in cases if case.exclusive == kind] for kind in (True, False))
     # They compile nothing, and one that hangs holds up all the others, so each gets less time.

@@ -8,6 +8,11 @@ from pathlib import PurePath
 
 from benchmarks.gpu_check.cases import FAILED, NOT_RUN, PASSED, SKIPPED
 
+TITLES = {
+    "cuda": "GPU check results",
+    "simulated": "Rehearsal of the GPU check on the simulated card",
+    "cpu": "CPU rehearsal of the GPU check",
+}
 _LONGEST_REASON = 300
 _FOLDERS_OF_AN_ABSOLUTE_PATH = re.compile(r"(?<![\w./)\]])/(?:[\w.+@-]+/)+")
 
@@ -15,14 +20,9 @@ _FOLDERS_OF_AN_ABSOLUTE_PATH = re.compile(r"(?<![\w./)\]])/(?:[\w.+@-]+/)+")
 def render(device, facts, cases, benchmark_table, seconds):
     counts = Counter(case.outcome for case in cases)
     totals = ", ".join(f"{counts[outcome]} {outcome}" for outcome in (PASSED, FAILED, SKIPPED, NOT_RUN))
-    lines = ["# GPU check results", ""]
-    if device == "cpu":
-        lines = [
-            "# CPU rehearsal of the GPU check",
-            "",
-            "**No GPU was found. Nothing here was run on one.**",
-            "",
-        ]
+    lines = [f"# {TITLES[device]}", ""]
+    if device != "cuda":
+        lines += ["**No GPU was found. Nothing here was run on one.**", ""]
     lines += [f"`make gpu-check` on {date.today()}, in {seconds:.0f} s: {totals}.", ""]
     lines += ["| Part | Found |", "|---|---|", *(_row(name, fact) for name, fact in facts.items()), ""]
     lines += [
@@ -40,8 +40,8 @@ def render(device, facts, cases, benchmark_table, seconds):
             "",
             "## Overhead",
             "",
-            "From `python -m benchmarks.whole_run`. Control, metered and scraped are the extra time over an unmetered",
-            "run, with two standard errors.",
+            "From `python -m benchmarks.whole_run`. Each figure is the median of the extra time over a stretch with no",
+            "callback, with its 95% interval. A scrape's is over a metered stretch.",
             "",
             benchmark_table.strip(),
         ]

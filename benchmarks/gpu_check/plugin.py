@@ -4,7 +4,7 @@ import json
 import platform
 from importlib import metadata
 
-LIBRARIES = ("triton", "lightning", "transformers", "accelerate")
+LIBRARIES = ("triton", "lightning", "transformers", "accelerate", "torchao")
 
 
 def pytest_addoption(parser):
@@ -33,7 +33,7 @@ class Reporter:
         device, machine = _describe_machine()
         self._write("machine", device=device, facts=machine)
         for item in session.items:
-            if _device_of(item) in (device, "cuda only"):
+            if _device_of(item) in ("cpu" if device == "cpu" else "cuda", "cuda only"):
                 exclusive = item.get_closest_marker("exclusive") is not None
                 self._write("case", node=item.nodeid, root=str(session.config.rootpath), exclusive=exclusive)
 
@@ -67,6 +67,7 @@ def _describe_machine():
     import torch
 
     import mfu_meter
+    from tests.card.state import simulated_card
 
     facts = {
         "mfu_meter": mfu_meter.__version__,
@@ -82,7 +83,7 @@ def _describe_machine():
         return "cpu", {"Card": "none", **facts}
     card = torch.cuda.get_device_properties(0)
     size = f"{card.multi_processor_count} SMs, {card.total_memory / 2**30:.0f} GiB"
-    return "cuda", {
+    return "simulated" if simulated_card() else "cuda", {
         "Card": f"{card.name}, {size}, compute capability {card.major}.{card.minor}",
         "CUDA": str(torch.version.cuda),
         "cuDNN": str(torch.backends.cudnn.version()),

@@ -1,14 +1,22 @@
 """`make gpu-check` itself, on cases that are made to go wrong."""
 
+import random
 import re
 import time
+import zipfile
+from importlib import metadata
 from pathlib import Path
 
+import pytest
 import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from pytest import approx
 
 from benchmarks import whole_run
 from benchmarks.gpu_check.__main__ import output_path, parse_arguments
 from benchmarks.gpu_check.cases import Case, run_in_turn
+from benchmarks.gpu_check.wheels import unpack_missing
 from tests.support.programs import ROOT, run_python
 
 HEADER = """
@@ -79,6 +87,7 @@ def test_the_deadline_names_what_did_not_run():
     ]
 
 
+@pytest.mark.slow
 def test_a_rehearsal_says_so_and_fails_if_a_case_does():
     write_cases("""
 @pytest.mark.exclusive
@@ -107,12 +116,50 @@ def test_is_no_case():
 def test_only_a_whole_run_on_a_gpu_writes_to_the_docs():
     assert output_path(parse_arguments([]), "cuda") == ROOT / "docs/gpu-results.md"
     assert output_path(parse_arguments([]), "cpu") is None
+    assert output_path(parse_arguments([]), "simulated") is None
     for partial in (["-k", "attention"], ["tests/gpu/test_loops.py"], ["--benchmark-seconds=0"]):
         assert output_path(parse_arguments(partial), "cuda") is None
 
 
-def test_the_benchmark_fills_a_row():
-    cells = whole_run.compare((1, 64, 8, 1), torch.device("cpu"), seconds=0)
+def test_the_simulated_card_is_not_passed_off_as_a_gpu(card):
+    write_cases("def test_runs(device): pass")
+    done = run_python("-m", "benchmarks.gpu_check", ".", "--benchmark-seconds=0", on_gpu=True)
+    assert done.stdout.startswith("# Rehearsal of the GPU check on the simulated card\n\n**No GPU was found.")
+    assert "`runs[cuda]` | passed" in done.stdout
+
+
+def test_only_the_packages_that_are_missing_are_unpacked():
+    for name in ("pytest", "prometheus_client", "not_installed"):
+        with zipfile.ZipFile(f"{name}-1-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}.py", "")
+    unpack_missing(Path(), "lent")
+    assert [path.name for path in Path("lent").iterdir()] == ["not_installed.py"]
+
+
+def test_the_list_of_wheels_lacks_no_dependency():
+    def needs(name):
+        requirements = map(Requirement, metadata.requires(name) or [])
+        return {canonicalize_name(each.name) for each in requirements if each.marker is None}
+
+    listed = set(
+        re.findall(r"^[\w-]+$", (ROOT / "benchmarks/gpu_check/wheels.txt").read_text(), re.MULTILINE)
+    )
+    never_imported = {"pillow", "pytorch-lightning"}
+    needed = set().union(*map(needs, [*listed, "mfu-meter"]))
+    assert needed - listed - needs("torch") - never_imported == {"torch", "numpy"}
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_benchmark_fills_a_row(place):
+    cells = whole_run.compare((1, 64, 8, 1), torch.device(place), seconds=0)
     row = dict(zip(whole_run.COLUMNS[1:], cells, strict=True))
-    for way in ("Control", "Metered", "Scraped"):
+    for way in ("Control", "`MFUCallback`", "`ThroughputMonitor`"):
         assert re.fullmatch(r"[+-][\d.]+% ± [\d.]+%", row[way])
+    assert re.fullmatch(r"[+-][\d.]+ ± [\d.]+ ms", row["A scrape"]) and row["Pairs"] == "6"
+
+
+def test_the_benchmarks_interval_holds_the_median():
+    """Of 100 values, 40 to 60 are below the true median with a binomial chance of 96%, and 41 to 59 with 94%."""
+    assert whole_run.median_and_error(random.Random(0).sample(range(1, 101), 100)) == approx(
+        (50.5, (61 - 40) / 2)
+    )
