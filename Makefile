@@ -5,7 +5,7 @@ VENV ?= .venv
 TORCH ?= torch
 ARGS ?=
 # One more worker than there are cores, since some tests only wait.
-WORKERS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count() + 1, 6))")
+WORKERS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count() + 1, 4))")
 ON_CARD = -m tests.card --if-possible
 PYTEST = -m pytest --numprocesses $(WORKERS) --dist worksteal
 # Python compiles the few modules that it imports far sooner than pip would compile them all.
