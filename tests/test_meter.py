@@ -192,13 +192,14 @@ def test_batch_replicas_divides_samples_and_tokens_but_not_this_ranks_flops(cloc
     assert (meter.snapshot().samples, meter.snapshot().model_flops) == (3 * 8 / 4, 3 * LIN)
 
 
-def test_steps_in_which_nothing_is_seen_do_not_pass_for_an_mfu_near_zero(clock):
+@pytest.mark.parametrize("seconds", [1, 1e-4])
+def test_steps_in_which_nothing_is_seen_do_not_pass_for_an_mfu_near_zero(clock, seconds):
     """As when a loop warms up in torch, and then goes on in an extension's own kernels."""
     with Meter(peak_flops=1e9) as meter:
         Loop(clock).steps(meter, 3)
         for _ in range(100):
             with meter.step(rows()):
-                clock.sleep(1)
+                clock.sleep(seconds)
     assert (meter.snapshot().steps, meter.snapshot().mfu) == (103, None)
 
 

@@ -151,8 +151,9 @@ class Sums:
 
     @property
     def is_mostly_unknown(self) -> bool:
-        """Then the steps whose FLOPs are known, such as a warm-up's, do not speak for the run."""
-        return self.unknown_steps > 0 and self.known_seconds < self.timed_seconds / 2
+        """By number or by time. Then the steps that are known, such as a warm-up's, do not speak for the run."""
+        is_most_time = self.unknown_steps > 0 and self.known_seconds < self.timed_seconds / 2
+        return is_most_time or self.unknown_steps > self.calls / 2
 
     @property
     def mfu(self) -> float | None:
