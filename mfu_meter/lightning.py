@@ -112,8 +112,7 @@ class MFUCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        # In a fit this is `_fit_core`, which Python reads more slowly because the class has a default for it.
-        core = self._meter._core  # noqa: SLF001
+        core = self._fit_core
         if not self._steps_are_wrapped:
             core.end_step()
         self._batches_to_log -= 1

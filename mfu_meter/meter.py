@@ -82,9 +82,7 @@ class Meter:
                 None if tokens is None else self._amount("tokens", tokens),
                 None if flops is None else self._amount("flops", flops),
             )
-        scope = StepScope()  # filled in here, since a call to `__init__` would be a tenth of the step's cost
-        scope.core, scope.batch, scope.overrides = self._core, batch, overrides
-        return scope
+        return StepScope(self._core, batch, overrides)
 
     def batches(self, loader: Iterable[Batch]) -> Iterable[Batch]:
         """The same batches, with the wait for each booked as `data_wait`. It keeps the loader's `len()`."""
@@ -101,7 +99,7 @@ class Meter:
     def rollout(self) -> AbstractContextManager[None]:
         """Wrap the gathering of experience: generation, environment steps, rewards, or a wait for a server.
 
-        It is progress, as a step is. Each call of the meter's models in it is priced, and the rest is waiting.
+        It is progress, as a step is. Each call of a model in it is counted, and the rest is waiting.
         """
         if is_dynamo_compiling():
             return nullcontext()

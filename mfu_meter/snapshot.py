@@ -12,7 +12,7 @@ from mfu_meter.hardware.telemetry import Telemetry
 from mfu_meter.timing.history import Block
 from mfu_meter.timing.reading import Reading, has_bytes_of_each_kind
 from mfu_meter.timing.step import KINDS
-from mfu_meter.timing.sums import NEGLIGIBLE_SHARE, Sums
+from mfu_meter.timing.sums import NEGLIGIBLE_SHARE, Sums, ratio
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,17 @@ class Details:
     masked_out_share: float | None = None  # of the steps' FLOPs: what `attention="masked"` would leave out
     forecast: Forecast | None = None  # with a known number of steps
     telemetry: Telemetry | None = None  # from NVML
+    counts: int | None = None  # of steps and calls, whether or not they were slowed
+    error_flops: float | None = None  # by which the total is likely off; None with a blind spot
 
     @property
     def left(self) -> Spend | None:
         """What the rest of the run will take, on all its devices."""
         return self.forecast.left(self.world_size, self.totals.price_per_hour) if self.forecast else None
+
+    @property
+    def effective_mfu(self) -> float | None:
+        return at_most_mfu(self.totals.effective_mfu, self.reading.sums, self.totals)
 
     @property
     def flops_exact(self) -> bool:
@@ -72,6 +78,14 @@ class Details:
         kinds = self.reading.by_kind.values() or [sums]
         is_complete = all(each.unknown_steps <= NEGLIGIBLE_SHARE * each.calls for each in kinds)
         return is_complete and sums.estimated_flops <= NEGLIGIBLE_SHARE * sums.model_flops
+
+    @property
+    def flops_error(self) -> float | None:
+        sums = self.reading.sums
+        if self.flops_exact:
+            return 0
+        is_whole = self.error_flops is not None and sums.unknown_steps <= NEGLIGIBLE_SHARE * sums.calls
+        return ratio(self.error_flops or 0, sums.model_flops or 0) if is_whole else None
 
 
 @dataclass(frozen=True)
@@ -131,19 +145,27 @@ class Snapshot:
     flops_by_precision: dict[str, float]
     counted_steps: int
     flops_exact: bool
+    flops_error: float | None
     uncounted_ops: tuple[str, ...]
     errors: int
-    # Why MFU is what it is. They have defaults, since programs that were written before them may make a snapshot.
-    bytes_moved: float | None = None
-    ceiling_mfu: float | None = None
-    mbu: float | None = None
-    modules: dict[str, ModuleFigures] = field(default_factory=dict)
-    meter_seconds: float | None = None
-    by_kind: dict[str, KindFigures] = field(default_factory=dict)
-    generated_tokens: float | None = None
-    unpadded_tokens: float | None = None
-    pipeline_bubble: float | None = None
-    joules: float | None = None
+    # Why MFU is what it is.
+    bytes_moved: float | None
+    ceiling_mfu: float | None
+    mbu: float | None
+    modules: dict[str, ModuleFigures]
+    meter_seconds: float | None
+    by_kind: dict[str, KindFigures]
+    generated_tokens: float | None
+    unpadded_tokens: float | None
+    pipeline_bubble: float | None
+    joules: float | None
+
+
+def at_most_mfu(effective_mfu: float | None, sums: Sums, totals: Totals) -> float | None:
+    """Steps that were not timed are taken to have been no faster than the rest. An earlier attempt's may have been."""
+    return (
+        min(effective_mfu, sums.mfu) if effective_mfu and sums.mfu and not totals.restarts else effective_mfu
+    )
 
 
 def snapshot_of(details: Details) -> Snapshot:
@@ -166,7 +188,7 @@ def snapshot_of(details: Details) -> Snapshot:
         hfu=sums.hfu,
         recent_mfu=details.reading.recent.mfu,
         goodput=totals.goodput,
-        effective_mfu=totals.effective_mfu,
+        effective_mfu=details.effective_mfu,
         wall_seconds=total.seconds,
         seconds={phase: float(spend.seconds) for phase, spend in totals.by_phase.items()},
         restarts=totals.restarts,
@@ -177,6 +199,7 @@ def snapshot_of(details: Details) -> Snapshot:
         flops_by_precision=dict(details.reading.flops_by_precision),
         counted_steps=details.counted_steps,
         flops_exact=details.flops_exact,
+        flops_error=details.flops_error,
         uncounted_ops=details.uncounted_ops,
         errors=details.errors,
         bytes_moved=_tidy(sums.bytes_moved) if sums.calls else 0,

@@ -76,18 +76,14 @@ spec:
         - record: run:mfu_meter_timed_seconds:rate10m
           expr: sum by (job, run) (rate(mfu_meter_timed_seconds_total[10m]))
 
-        # After each `or` is the form for a meter that exports no ideal seconds. It is right for a constant peak.
         - record: run:mfu_meter_mfu:ratio_rate10m
           expr: |
             run:mfu_meter_timed_ideal_seconds:rate10m / (run:mfu_meter_timed_seconds:rate10m > 0)
-            or run:mfu_meter_timed_flops:rate10m / (run:mfu_meter_timed_capacity_flops:rate10m > 0)
 
         - record: run:mfu_meter_bf16_mfu:ratio_rate10m
           expr: |
             sum by (job, run) (rate(mfu_meter_timed_bf16_ideal_seconds_total[10m]))
             / (run:mfu_meter_timed_seconds:rate10m > 0)
-            or run:mfu_meter_timed_flops:rate10m
-            / (sum by (job, run) (rate(mfu_meter_timed_bf16_capacity_flops_total[10m])) > 0)
 
         - record: run:mfu_meter_train_kind_ideal_seconds:rate10m
           expr: sum by (job, run) (rate(mfu_meter_kind_ideal_seconds_total{kind="train"}[10m]))
@@ -221,8 +217,6 @@ spec:
               / (
                 sum_over_time(run:mfu_meter_timed_ideal_seconds:rate10m[6h] offset 15m)
                 / sum_over_time(run:mfu_meter_timed_seconds:rate10m[6h] offset 15m)
-                or sum_over_time(run:mfu_meter_timed_flops:rate10m[6h] offset 15m)
-                / sum_over_time(run:mfu_meter_timed_capacity_flops:rate10m[6h] offset 15m)
               ) < 0.8
               and count_over_time(run:mfu_meter_mfu:ratio_rate10m[6h] offset 15m) >= 15
               unless (

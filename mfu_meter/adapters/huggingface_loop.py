@@ -171,7 +171,6 @@ def _watching_for_errors(core: Core, trainer: Any, close: Callable[..., None]) -
 
 def _around_rollouts(core: Core, trainer: Any) -> list[tuple[Any, str, Wrap]]:
     """`training_step` is given prompts, and may generate from them. So the step begins later, with the loss."""
-    is_elsewhere = trl_private.generates_elsewhere(trainer)
     awaits_loss, computes_loss = False, True
 
     def awaiting(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -199,14 +198,12 @@ def _around_rollouts(core: Core, trainer: Any) -> list[tuple[Any, str, Wrap]]:
 
         return compute_loss
 
-    for model in trl_private.models_of(trainer):
-        core.models.add_helper(model)
-    if is_elsewhere:
+    if trl_private.generates_elsewhere(trainer):
         core.problems.warn(
             "generation runs in an engine whose FLOPs are not seen, so its time counts as waiting."
         )
     return [
         (trainer, "training_step", awaiting),
         (trainer, "compute_loss", beginning),
-        (trainer, trl_private.ROLLOUT, RolloutScope(core, checks_waits=not is_elsewhere)),
+        (trainer, trl_private.ROLLOUT, RolloutScope(core)),
     ]

@@ -12,17 +12,24 @@ from mfu_meter.adapters import lightning_private
 from mfu_meter.adapters.trainers import as_step, in_phase, time_fetches
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.core.interface import Core
-from mfu_meter.flops.overrides import NO_OVERRIDES
 from mfu_meter.timing.phases import CHECKPOINT, DATA_WAIT, EVAL
-from mfu_meter.timing.step import TRAIN
 from mfu_meter.torch_glue.patches import patch
+
+_NESTING = (dict, list, tuple)
 
 
 def wrap_loops(core: Core, trainer: Any) -> bool:
     """Whether the steps are wrapped. Each part that has moved costs its own figures and one warning."""
-    awaits_fetch = False
-    # Looked up once, and called with every argument, since each is measurably quicker in a steady step.
-    begin_step, end_step, enter, leave = core.begin_step, core.end_step, core.enter, core.leave
+    awaits_fetch, loaders = False, None  # of the latest fetch
+
+    def begin(batch: Any) -> None:
+        if not isinstance(loaders, _NESTING):
+            core.begin_step(batch)
+            return
+        first, *others = _batch_of_each(loaders, batch)
+        if core.begin_step(first):
+            for each in others:
+                core.add_call(each, is_new_batch=True)
 
     def stepping(original: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -34,7 +41,7 @@ def wrap_loops(core: Core, trainer: Any) -> bool:
                     # `training_step(dataloader_iter)` is given no batch, and fetches for itself.
                     awaits_fetch = "batch" not in args[-1]
                     if not awaits_fetch:
-                        begin_step(args[-1]["batch"], NO_OVERRIDES, TRAIN)
+                        begin(args[-1]["batch"])
             except Exception as error:
                 core.problems.failed("reading Lightning's step", error)
             if not is_ours:
@@ -46,23 +53,24 @@ def wrap_loops(core: Core, trainer: Any) -> bool:
                 raise
             finally:
                 awaits_fetch = False
-            end_step()
+            core.end_step()
             return result
 
         return run
 
     def fetching(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def fetch(loader: Any) -> Any:
-            nonlocal awaits_fetch
-            if not enter(DATA_WAIT):
+            nonlocal awaits_fetch, loaders
+            if not core.enter(DATA_WAIT):
                 return original(loader)
+            loaders = loader.iterables
             try:
                 fetched = original(loader)
             finally:
-                leave(DATA_WAIT, False)
+                core.leave(DATA_WAIT)
             if awaits_fetch:
                 awaits_fetch = False
-                begin_step(fetched[0], NO_OVERRIDES, TRAIN)
+                begin(fetched[0])
             elif core.loop.in_step:
                 core.add_call(fetched[0], is_new_batch=True)
             return fetched
@@ -91,6 +99,16 @@ def wrap_loops(core: Core, trainer: Any) -> bool:
         return True
     steps_cleanup.run()
     return False
+
+
+def _batch_of_each(loaders: Any, batch: Any) -> list[Any]:
+    """Lightning nests the batches of several loaders as those are nested. One that has run out may give None."""
+    if not (isinstance(loaders, _NESTING) and type(batch) is type(loaders) and len(batch) == len(loaders)):
+        return [batch]
+    pairs = zip(
+        *(each.values() if isinstance(each, dict) else each for each in (loaders, batch)), strict=True
+    )
+    return [each for pair in pairs for each in _batch_of_each(*pair) if each is not None] or [batch]
 
 
 def total_steps(trainer: Any) -> int | None:

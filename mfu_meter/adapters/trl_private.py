@@ -1,25 +1,13 @@
 """Every part of TRL's trainers that the meter leans on. It imports no TRL."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
-
-from torch import nn
 
 from mfu_meter.flops.overrides import NO_OVERRIDES, Overrides, shared_overrides
 
 # Of GRPO, RLOO and the like. `training_step` calls it for some micro-batches, before it computes the loss.
 ROLLOUT = "_generate_and_score_completions"
-_MODELS = ("model", "ref_model", "teacher_model", "reward_funcs")
 _ENGINES = ("use_vllm", "use_transformers_continuous_batching", "use_transformers_paged")
-
-
-def models_of(trainer: Any) -> Iterator[nn.Module]:
-    """That a rollout may call."""
-    for name in _MODELS:
-        value = getattr(trainer, name, None)
-        yield from (
-            each for each in (value if isinstance(value, list) else [value]) if isinstance(each, nn.Module)
-        )
 
 
 def generates_elsewhere(trainer: Any) -> bool:

@@ -19,6 +19,7 @@ OUTSIDE = ModuleKey(OUTSIDE_NAME, "")
 UPDATE = ModuleKey(OUTSIDE_NAME, "optimizer")  # from the last backward pass to the end of the update
 # From the last autograd node to the end of backward, where DDP and FSDP wait for their collectives.
 GRADIENT_SYNC = ModuleKey(OUTSIDE_NAME, "end of backward")
+BETWEEN_STEPS = ModuleKey(OUTSIDE_NAME, "between steps")  # matmuls there that come with most steps
 PIPELINE_BUBBLE = ModuleKey(OUTSIDE_NAME, "pipeline bubble")
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections.abc import Iterator
 from types import FrameType
 
 
@@ -18,3 +19,10 @@ def frames_by_thread() -> dict[int, FrameType]:
     except BaseException:  # a Ctrl-C may have cut the `finally` off
         gc.enable()
         raise
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """This one and its callers, from the innermost outward."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

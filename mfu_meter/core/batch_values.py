@@ -1,5 +1,6 @@
 """What only the values in a batch can tell, from a sample of the steps and without waiting for the device."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ class BatchValues:
 
     def __init__(self, varied: Callable[[], None]) -> None:
         self.padding = Padding(varied)
+        self.next_step: float = 0
+        self._last_step = 0
         self._varied = varied
         self._reads: LateReads[bool] = LateReads()  # each labelled with whether its step's samples rest on it
         self._first_surprises: float | None = None
@@ -24,16 +27,20 @@ class BatchValues:
         """Whether the steps' samples, which shapes gave, add up to a wrong figure."""
         return self._has_miscounted or (self._has_known and self._has_unknown)
 
-    def sample(self, batch: Any, amounts: Amounts, given: Overrides, step_seconds: float) -> int:
-        """For a step's first batch. Returns the steps until the next sample."""
+    def sample(self, step: int, batch: Any, amounts: Amounts, given: Overrides, step_seconds: float) -> None:
+        """For a step's first batch. It does nothing before `next_step`."""
+        if step < self.next_step:
+            return
+        self._last_step, self.next_step = step, math.inf  # if it fails, it would fail again
         self._check_samples(batch, amounts.samples, are_given=given.samples is not None)
         tokens = amounts.tokens if given.tokens is None else given.tokens
-        return self.padding.sample(batch, tokens, given.tokens is not None, step_seconds)
+        self.next_step = step + self.padding.sample(batch, tokens, given.tokens is not None, step_seconds)
 
-    def add(self, batch: Any, amounts: Amounts) -> None:
-        """For a further batch of the step that was sampled last."""
-        self._check_samples(batch, amounts.samples, are_given=False)
-        self.padding.add(batch, amounts.tokens, False)
+    def add(self, step: int, batch: Any, amounts: Amounts) -> None:
+        """For a step's further batches."""
+        if step == self._last_step:
+            self._check_samples(batch, amounts.samples, are_given=False)
+            self.padding.add(batch, amounts.tokens, False)
 
     def collect(self) -> None:
         self.padding.collect()

@@ -4,11 +4,10 @@ import dis
 import signal
 import sys
 import threading
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from mfu_meter.base.threads import frames_by_thread
+from mfu_meter.base.threads import frames_by_thread, frames_from
 
 _FORKING_FILES = ("multiprocessing/popen_fork.py", "multiprocessing/forkserver.py")
 # Python ends loops and generators by these.
@@ -40,7 +39,7 @@ def is_failure(error: BaseException | None) -> bool:
 def in_signal_handler() -> bool:
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
     codes = {_code_of(handler) for handler in handlers if callable(handler)}
-    return any(frame.f_code in codes for frame in _outward(sys._getframe()))
+    return any(frame.f_code in codes for frame in frames_from(sys._getframe()))
 
 
 def ending_here(doing: str) -> Ending:
@@ -57,7 +56,7 @@ class ProcessEnding:
 
     def __init__(self) -> None:
         self.is_forked_worker, self._script = False, None
-        for frame in _outward(frames_by_thread().get(threading.main_thread().ident or 0)):
+        for frame in frames_from(frames_by_thread().get(threading.main_thread().ident or 0)):
             self.is_forked_worker |= _is_forking(frame)
             # A script's frame holds only its globals, so keeping it keeps nothing else alive.
             if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
@@ -72,7 +71,7 @@ class ProcessEnding:
         if hasattr(sys, "last_value"):
             return Ending(True)
         script = self._script
-        if script is None or script in _outward(sys._getframe()):
+        if script is None or script in frames_from(sys._getframe()):
             return last_exit or Ending(False)
         done = [each for each in dis.get_instructions(script.f_code) if each.offset <= script.f_lasti]
         if done[-1].opname.startswith("RETURN"):  # so any exit was caught
@@ -97,19 +96,13 @@ def _of_system_exit(done: list[dis.Instruction]) -> Ending:
 
 def _worker_has_failed() -> bool:
     """Older Pythons run its exit handlers with the exception in flight, and newer ones once it has a status."""
-    statuses = (frame.f_locals.get("code") for frame in _outward(sys._getframe()) if _is_forking(frame))
-    is_in_flight = any(frame.f_code.co_name == "_bootstrap" for frame in _outward(sys._getframe()))
+    statuses = (frame.f_locals.get("code") for frame in frames_from(sys._getframe()) if _is_forking(frame))
+    is_in_flight = any(frame.f_code.co_name == "_bootstrap" for frame in frames_from(sys._getframe()))
     return is_failure(sys.exc_info()[1]) if is_in_flight else bool(next(statuses, None))
 
 
 def _is_forking(frame: FrameType) -> bool:
     return frame.f_code.co_filename.replace("\\", "/").endswith(_FORKING_FILES)
-
-
-def _outward(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _code_of(handler: Any) -> object:

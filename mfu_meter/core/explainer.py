@@ -50,14 +50,14 @@ class Explainer:
         self.optimizers = Optimizers(models, problems)
         self._models = models
         self._records = estimators.records
-        self._estimator = estimators.of_kind(TRAIN)
+        self._estimator = estimators.of_steps(TRAIN)
         self._log = log
         self._loop = loop
         self._problems = problems
         self._can_time = self._is_on and not private.moved(private.NEEDED_TO_TIME)
         self._began = 0.0  # the sampled or profiled step, on the host's clock
         self._is_profiling = False  # the open step began during a capture, or while its trace was being read
-        self._table = ModuleTable(self._estimator.learner.traffic)
+        self._table = ModuleTable(self._estimator.traffic)
         self._seconds = 0.0
 
     @property
@@ -102,7 +102,7 @@ class Explainer:
             self._profiled.end_step()
             self._is_profiling = False
             # How much of the step was the profiler's is not known. Any amount keeps it from being timed.
-            return replace(finish(), counting_seconds=max(self._log.now() - self._began, 1e-9))
+            return replace(finish(), added_seconds=max(self._log.now() - self._began, 1e-9))
         if timer is None:
             return finish()
         is_good = False
@@ -110,11 +110,11 @@ class Explainer:
             is_good = timer.finish(updated=updated)
         timer.void()
         host_seconds, step = self._log.now() - self._began, finish()
-        number, pace = self._loop.steps_begun, self._estimator.learner.checkups.step_seconds
+        number, pace = self._loop.steps_begun, self._estimator.planner.step_seconds
         self._seconds += timer.hook_seconds
         self._aside(lambda: self._sampler.end(number, step, is_good=is_good, step_seconds=pace))
         is_slowed = timer.hook_seconds > _HARMLESS_SHARE * host_seconds
-        return replace(step, counting_seconds=timer.hook_seconds) if is_slowed else step
+        return replace(step, added_seconds=timer.hook_seconds) if is_slowed else step
 
     def abandon_step(self) -> None:
         self._sampler.abandon()
@@ -164,7 +164,7 @@ class Explainer:
 
     @property
     def ops_per_step(self) -> int | None:
-        counts = self._estimator.learner.traffic.latest
+        counts = self._estimator.traffic.latest
         return counts[-1].ops if counts else None
 
     @property
@@ -174,7 +174,7 @@ class Explainer:
     def modules(self, by_kind: Mapping[str, Sums]) -> tuple[ModuleRow, ...]:
         """They are of steps alone, and not of a rollout's calls."""
         sums = max(by_kind.values(), key=lambda each: each.steps)
-        return self._table.rows(self._sampler.samples, sums) if self._is_on else ()
+        return self._table.rows(self._sampler.samples, sums, self._log.leading_work()) if self._is_on else ()
 
     @property
     def _device(self) -> torch.device | None:

@@ -11,11 +11,13 @@ from mfu_meter.core.recorder import Recorder
 from mfu_meter.core.rollouts.rollouts import Rollouts
 from mfu_meter.flops.counting.captures import Capture, shapes_of
 from mfu_meter.flops.counting.cuda_graphs import Watcher
-from mfu_meter.flops.estimating.step_records import CAPTURING, Replay
+from mfu_meter.flops.counting.fingerprint import new_tag
 from mfu_meter.flops.models import Models
 from mfu_meter.flops.overrides import Overrides
 from mfu_meter.timing.marks import Note
 from mfu_meter.timing.phases import AFTER_BACKWARD, CALL, COMPILE, FORWARD, IN_STEP, OTHER, WAIT
+
+_CAPTURING = new_tag()  # such a step's warm-up does not come again
 
 
 class GraphListener(Watcher):
@@ -33,9 +35,11 @@ class GraphListener(Watcher):
         recorder, loop = self._recorder, self._loop
         if get_ident() != loop.thread:
             return
+        self._rollouts.before_capture()
         if loop.phase in IN_STEP:
-            recorder.estimator.replays += (CAPTURING,)
-            until.add(setattr, recorder.estimator, "fingerprint", recorder.estimator.fingerprint)
+            until.add(
+                setattr, recorder, "fingerprint", (before := recorder.fingerprint) and before + _CAPTURING
+            )
         steps = self._steps[capture] = []
         until.add(self._capture_ended)
         recorder.enter(COMPILE)
@@ -54,28 +58,25 @@ class GraphListener(Watcher):
         recorder, loop = self._recorder, self._loop
         if not loop.is_training_thread():
             return
-        count, estimator, phase = capture.counts.get(self.attention), recorder.estimator, loop.phase
-        if phase in IN_STEP:
-            estimator.replays += (Replay(capture.tag, count, capture.has_backward),)
-            if capture.accumulates:
-                loop.trains = True
-                recorder.follow_backward()
-            if capture.accumulates and phase == FORWARD:  # with no mark between them, the step is not split
+        if loop.phase in IN_STEP and capture.accumulates:
+            loop.trains = True
+            recorder.follow_backward()
+            if loop.phase == FORWARD:  # with no mark between them, the step is not split
                 recorder.switch(AFTER_BACKWARD)
-        if count is None and self._needs_a_count():
-            estimator.note_unseen_graph()
+        if self.attention not in capture.counts and self._needs_a_count():
+            self._rollouts.calls.records.note_unseen_graph()
 
     def _needs_a_count(self) -> bool:
         """Between the steps that a way in infers, a graph of which nothing is known may well be a step."""
         phase = self._loop.phase
         if phase in IN_STEP:
-            return not self._recorder.estimator.has_given_flops
-        return phase in (CALL, WAIT) or (phase is OTHER and self._rollouts.are_inferred)
+            return not self._recorder.has_given_flops
+        return phase in (CALL, WAIT) or (phase is OTHER and self._rollouts.before_rollout is not None)
 
     def _capture_ended(self) -> None:
         recorder, loop = self._recorder, self._loop
         if loop.in_capture and loop.thread is not None:
             recorder.leave(COMPILE)
             recorder.log.mark(loop.phase, Note.CAPTURED)
-            recorder.estimator.count_next_step()  # to see what runs beside the replays
+            recorder.watch_closely()  # to see what runs beside the replays
         loop.in_capture = False

@@ -39,8 +39,11 @@ class Core(Protocol):
     def begin_step(self, batch: Any, overrides: Overrides = NO_OVERRIDES, kind: str = TRAIN) -> bool:
         """Whether a step was opened. If so, `end_step` or `abandon_step` must follow."""
 
-    def add_call(self, batch: Any, *, is_new_batch: bool) -> None:
-        """The open step's work depends on these shapes too. A new batch also adds its samples and tokens."""
+    def add_call(self, batch: Any, *, is_new_batch: bool, is_own: bool = False) -> None:
+        """The open step's work depends on these shapes too.
+
+        A new batch adds its samples and tokens to the step's. With `is_own`, they replace them.
+        """
 
     def end_step(self) -> None: ...
 
@@ -53,11 +56,8 @@ class Core(Protocol):
     def leave(self, phase: str, has_raised: bool = False) -> None:
         """A `checkpoint` that has raised is not counted as saved."""
 
-    def begin_rollout(self, checks_waits: bool = True) -> bool:
-        """Whether a rollout was opened, inside a step or outside any. If so, `end_rollout` must follow.
-
-        Turn `checks_waits` off if the waits are known to hold work that is not counted.
-        """
+    def begin_rollout(self) -> bool:
+        """Whether a rollout was opened, inside a step or outside any. If so, `end_rollout` must follow."""
 
     def end_rollout(self) -> None: ...
 
@@ -72,7 +72,7 @@ class Core(Protocol):
         """
 
     def watch_passes(self) -> None:
-        """Hook the models, if the option `no_grad` says what their passes outside steps are."""
+        """Watch the passes outside steps, if the option `no_grad` says what they are."""
 
     def recent(self) -> dict[str, float]:
         """The figures for a progress bar or an experiment tracker. It is quick, and never waits for the device."""
@@ -112,13 +112,11 @@ class InferringCore(Core, Protocol):
     def awaits_save(self) -> bool:
         """Whether the meter's state was taken since the last step, and has not been seen to be saved."""
 
+    @property
+    def gap_flops(self) -> float:
+        """Of the matmuls that usually run between two steps, outside any module's call."""
+
     def now(self) -> float: ...
-
-    def recount_batch(self, batch: Any) -> None:
-        """As `add_call`, but the open step's samples and tokens are this batch's instead."""
-
-    def look_for_libraries(self) -> None:
-        """Follow those that have been imported since the core opened."""
 
     def move_here(self) -> None:
         """The calling thread is the training thread from now on."""
@@ -135,14 +133,17 @@ class InferringCore(Core, Protocol):
     def add_to_fingerprint(self, tag: int) -> None:
         """For something in the open step that changes its work, and that autograd's nodes do not show."""
 
-    def end_step_earlier(self, fingerprint: int | None = None) -> None:
-        """The open step ended with its last backward pass. If that was on another thread, give its fingerprint."""
+    def end_step_earlier(self, fingerprint: int | None, *, is_followed_at_once: bool) -> None:
+        """The open step ended with its last backward pass. If that was on another thread, give its fingerprint.
+
+        `is_followed_at_once`: by the next step.
+        """
 
     def doubt(self, sentence: str) -> None:
         """Mark the run's count as inexact, for this reason."""
 
-    def note_missed_pass(self) -> None:
-        """A pass that belongs to a step ran outside it. Enough of those make the count inexact."""
+    def add_missed(self, flops: float | None) -> None:
+        """So much work may have been left out, or for None a step's. Enough of that makes the count inexact."""
 
     def confirm(self) -> None:
         """A tentative core has a run, so it opens its folder and its ways out.

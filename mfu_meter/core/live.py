@@ -54,8 +54,9 @@ class LiveCore:
         now = time.monotonic()
         epoch = time.wall() - now
         started = now if created_at is None else min(created_at - epoch, now)
-        self._measurement = Measurement(self.models, options, self.problems, time, started)
         self._run = Run(options, self.problems, started + epoch, is_tentative)
+        is_alone = self._run.rank_info.world_size == 1
+        self._measurement = Measurement(self.models, options, self.problems, time, started, is_alone=is_alone)
         late_folder = None if options.run_dir else late_folder
         self._storage = Storage(self._run, self._measurement, self.details, self.problems, late_folder)
         self._exporters: Exporters | None = None
@@ -85,6 +86,7 @@ class LiveCore:
         if self._is_tentative:
             self._is_tentative = False
             self._run.join_job()
+            self._measurement.estimators.records.is_alone = self._run.rank_info.world_size == 1
             self._open_ways_out()
             if self.loop.steps_begun:
                 self._resolve_resume()
@@ -119,12 +121,8 @@ class LiveCore:
 
     # Steps
 
-    def add_call(self, batch: Any, *, is_new_batch: bool) -> None:
-        self._recorder.add_call(batch, is_new_batch=is_new_batch)
-
-    def recount_batch(self, batch: Any) -> None:
-        with self.problems.guard("reading a batch"):
-            self._recorder.estimator.extend(batch, is_own=True)
+    def add_call(self, batch: Any, *, is_new_batch: bool, is_own: bool = False) -> None:
+        self._recorder.add_call(batch, is_new_batch=is_new_batch, is_own=is_own)
 
     def abandon_step(self, *, was_eval: bool = False) -> None:
         self._recorder.abandon_step(Note.WAS_EVAL if was_eval else Note.ABANDONED)
@@ -141,14 +139,11 @@ class LiveCore:
 
     @property
     def step_seconds(self) -> float:
-        return self._recorder.estimator.learner.checkups.step_seconds
+        return self._recorder.estimator.planner.step_seconds
 
     @property
     def awaits_save(self) -> bool:
         return self._recorder.checkpoints.awaits_save(self.loop.steps_begun)
-
-    def look_for_libraries(self) -> None:
-        self._measurement.look_for_libraries()
 
     def move_here(self) -> None:
         self._recorder.move_here()
@@ -157,14 +152,17 @@ class LiveCore:
         self._recorder.split_every_step()
 
     def fingerprint(self) -> int:
-        return self._recorder.estimator.fingerprint
+        return self._recorder.fingerprint
 
     def add_to_fingerprint(self, tag: int) -> None:
-        self._recorder.estimator.offset.value += tag
+        self._recorder.offset.value += tag
 
-    def end_step_earlier(self, fingerprint: int | None = None) -> None:
+    def end_step_earlier(self, fingerprint: int | None, *, is_followed_at_once: bool) -> None:
+        if is_followed_at_once:
+            self._recorder.between.gapless_step = self.loop.steps_begun
+            self._recorder.estimator.gaps.absent += 1
         if fingerprint is not None:
-            self._recorder.estimator.fingerprint = fingerprint
+            self._recorder.fingerprint = fingerprint
         self._recorder.switch(STEP, Note.ENDED_EARLIER)
         self._measurement.explainer.ended_earlier()
         self._recorder.end_step()
@@ -172,8 +170,15 @@ class LiveCore:
     def doubt(self, sentence: str) -> None:
         self._measurement.estimators.records.doubt(sentence)
 
-    def note_missed_pass(self) -> None:
-        self._recorder.estimator.learner.unsure.add_missed_pass()
+    def add_missed(self, flops: float | None) -> None:
+        estimator = self._recorder.estimator
+        if flops is None and estimator.last_key and (last := estimator.model.predict(estimator.last_key)):
+            flops = last.cost.work.flops
+        estimator.accuracy.add_missed(flops or 0)
+
+    @property
+    def gap_flops(self) -> float:
+        return self._recorder.estimator.gaps.usual_flops
 
     # Figures and state
 

@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 from threading import get_ident
 
 from mfu_meter.base.threads import frames_by_thread
-from mfu_meter.timing.phases import IN_STEP, OTHER
+from mfu_meter.timing.phases import CALL, IN_STEP, OTHER
+from mfu_meter.torch_glue.patches import Shared
 from mfu_meter.torch_glue.private import in_backward
+
+open_loops = Shared(lambda until: None)  # of all the meters in this process
 
 
 @dataclass(slots=True)
@@ -24,6 +27,7 @@ class LoopState:
     last_step_at: float | None = None  # when one last ended, on the host's monotonic clock
     has_updated: bool = False  # since the latest step began
     last_update_step: int = 0  # the step that the latest update was in, or followed
+    last_backward_step: int = -1  # the latest that had a backward pass on a device
     steps_per_update: int = 1  # going by the last two
     trains: bool = False  # the job is known to, so a rollout's calls are no steps
     # In a `generate` or a pipeline's schedule that is followed as a whole, where no pass needs its hooks.
@@ -35,6 +39,13 @@ class LoopState:
     def is_training_thread(self) -> bool:
         """Or the thread on which autograd runs a device's backward pass, while the training thread waits for it."""
         return get_ident() == self.thread or bool(self.awaits_backward and self.thread and in_backward())
+
+    def has_thread_to_itself(self) -> bool:
+        """As `is_training_thread`, unless another meter has a step or a call open on that thread."""
+        return self.is_training_thread() and not any(
+            each is not self and each.thread == self.thread and (each.in_step or each.phase is CALL)
+            for each in open_loops.users
+        )
 
     def has_lost_its_thread(self) -> bool:
         """Whether the training thread has ended."""

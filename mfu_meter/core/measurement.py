@@ -13,13 +13,14 @@ from mfu_meter.core.batch_values import BatchValues
 from mfu_meter.core.dropped_updates import DroppedUpdates
 from mfu_meter.core.explainer import Explainer
 from mfu_meter.core.graph_listener import GraphListener
-from mfu_meter.core.loop_state import LoopState
+from mfu_meter.core.loop_state import LoopState, open_loops
+from mfu_meter.core.passes import Passes
 from mfu_meter.core.pipelines import Pipelines
 from mfu_meter.core.recorder import Recorder
-from mfu_meter.core.rollouts.call_recorder import CallRecorder
+from mfu_meter.core.rollouts.calls import Calls
 from mfu_meter.core.rollouts.rollouts import Rollouts
 from mfu_meter.core.torch_listener import TorchListener
-from mfu_meter.flops.counting import cuda_graphs
+from mfu_meter.flops.counting import cuda_graphs, kernels
 from mfu_meter.flops.counting.count import GUESSED_ATTENTION
 from mfu_meter.flops.estimating.estimators import Estimators
 from mfu_meter.flops.formulas.pairs import FULL, MASKED
@@ -50,25 +51,32 @@ class Measurement:
     """From `start` to `stop`, torch is patched and the recorder takes steps. It can be read at any time."""
 
     def __init__(
-        self, models: Models, options: Options, problems: Problems, time: Time, started: float
+        self,
+        models: Models,
+        options: Options,
+        problems: Problems,
+        time: Time,
+        started: float,
+        *,
+        is_alone: bool,
     ) -> None:
         self.log = MarkLog(time, started, problems)
         values = self._batch_values = BatchValues(self._batches_varied)
         self.log.unpadded_share = lambda: values.padding.unpadded_share
         self.log.hides_samples = lambda: values.hides_samples
-        self.estimators = Estimators(
-            models, options, problems, time.monotonic, self.look_for_libraries, values
-        )
+        self.estimators = Estimators(models, options, problems, time.monotonic, is_alone=is_alone)
         loop = self._loop = LoopState(thread=get_ident())
         self.explainer = Explainer(options.explain, models, self.estimators, self.log, loop, problems)
         self.recorder = Recorder(
-            loop, self.log, self.estimators, self.explainer, options.flops_per_step, problems
+            loop, self.log, models, self.estimators, self.explainer, values, options.flops_per_step, problems
         )
+        self.recorder.on_checkup = self.look_for_libraries
         self._cleanup = Cleanup()
-        calls = CallRecorder(self.recorder, self.estimators, self.explainer, options.attention, problems)
-        self.rollouts = Rollouts(self.recorder, calls, models, options.no_grad, problems, self._cleanup)
-        self.pipelines = Pipelines(self.recorder, self.estimators.records, problems, self._cleanup)
-        self._dropped_updates = DroppedUpdates(lambda: self.log.mark(loop.phase, Note.UPDATE_DROPPED))
+        passes = Passes(loop, models, problems, self._cleanup, self.look_for_libraries)
+        calls = Calls(self.recorder, self.estimators, self.explainer)
+        self.rollouts = Rollouts(self.recorder, calls, passes, options.no_grad, problems)
+        self.pipelines = Pipelines(self.recorder, passes, self.estimators.records, problems, self._cleanup)
+        self._dropped_updates = DroppedUpdates(lambda: self.log.mark(self.log.phase, Note.UPDATE_DROPPED))
         self._models = models
         self._options = options
         self._problems = problems
@@ -82,16 +90,23 @@ class Measurement:
         self.estimators.records.peaks.when_devices_set = self._follow_gpu
 
     def start(self) -> None:
-        TorchListener(self.recorder, self._dropped_updates, self._problems).listen(self._cleanup)
+        kernels.meters.use(self._cleanup, self)
+        open_loops.use(self._cleanup, self._loop)
+        self._cleanup.add(self.rollouts.generations.watching.run)
+        TorchListener(self.recorder, self.rollouts.passes, self._dropped_updates, self._problems).listen(
+            self._cleanup
+        )
         with self._problems.guard("watching CUDA graphs"):
             settings = self._options.attention, self._models, self._problems
             cuda_graphs.watchers.use(self._cleanup, GraphListener(*settings, self.recorder, self.rollouts))
         self.explainer.start(self._cleanup)
         self.look_for_libraries()
+        with self._problems.guard("counting between steps"):
+            self.recorder.open_gap()
 
     def look_for_libraries(self) -> None:
         """A program may import them after its meter has opened."""
-        self.rollouts.look_for_transformers()
+        self.rollouts.generations.watch()
         self.pipelines.watch_if_imported()
 
     def expect_steps(self, total: int, done: int | None) -> None:
@@ -116,14 +131,14 @@ class Measurement:
         self._cleanup.add(self.log.stop)
         self._cleanup.add(self._batch_values.release)
         self._cleanup.add(self._dropped_updates.release)
-        self._cleanup.add(self.rollouts.stop)
+        self._cleanup.add(self.rollouts.generations.generated.release)
         self._cleanup.add(self.explainer.stop)
-        self._cleanup.add(self.recorder.estimator.abandon)
+        self._cleanup.add(self.recorder.counters.stop_all)
         self._cleanup.add(setattr, self._loop, "thread", None)
         try:
             if self._loop.thread is not None and self._loop.is_free():
-                self.rollouts.finish()
-                self.recorder.abandon_step()
+                self.rollouts.calls.end_rollout()
+                self.recorder.finish()
                 self._loop.thread = None
                 self._catch_up(ENDING_PATIENCE_SECONDS)
                 self.explainer.catch_up()
@@ -137,8 +152,8 @@ class Measurement:
         self.explainer.disown()
         if self._sampler:
             self._sampler.disown()
-        if counter := self.recorder.estimator.counter:
-            counter.paused = True
+        self.rollouts.passes.pause()
+        self.recorder.counters.disown()
 
     def catch_up(self, patience_seconds: float = 0) -> bool:
         """False if the device has not got to the host's last mark. Only the training thread asks it."""
@@ -147,7 +162,7 @@ class Measurement:
     def details(self, run: Run) -> Details:
         """For any thread."""
         self.catch_up()
-        reading, rank_info = self.log.read(), run.rank_info
+        reading, rank_info = self.estimators.with_estimates(self.log.read()), run.rank_info
         records, peaks, sums = self.estimators.records, self.estimators.records.peaks, reading.sums
         totals, sampler = run.totals(reading), self._sampler
         return Details(
@@ -172,7 +187,9 @@ class Measurement:
             counted_steps=self.estimators.counted_steps,
             flops_are_given=records.flops_are_given,
             uncounted_ops=records.uncounted,
-            doubts=self.estimators.doubts(sums.model_flops or 0),
+            doubts=records.doubts + records.caveats,
+            counts=self.estimators.counts,
+            error_flops=None if records.doubts or records.uncounted else self.estimators.error_flops,
             padding_share=self._batch_values.padding.share,
             masked_out_share=records.masked_out_share,
             memory_bandwidth=records.bandwidth and records.bandwidth.bytes_per_second,

@@ -41,7 +41,7 @@ class NullCore:
     def begin_step(self, batch: Any, overrides: Overrides = NO_OVERRIDES, kind: str = TRAIN) -> bool:
         return False
 
-    def add_call(self, batch: Any, *, is_new_batch: bool) -> None:
+    def add_call(self, batch: Any, *, is_new_batch: bool, is_own: bool = False) -> None:
         pass
 
     def end_step(self) -> None:
@@ -58,7 +58,7 @@ class NullCore:
         pass
 
     @never_compiled
-    def begin_rollout(self, checks_waits: bool = True) -> bool:
+    def begin_rollout(self) -> bool:
         return False
 
     def end_rollout(self) -> None:

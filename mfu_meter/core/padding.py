@@ -14,7 +14,7 @@ from mfu_meter.timing.late_reads import LateReads
 # drawn from each of ever longer blocks. Even where single rows vary wildly, the standard error is then about 1%.
 _STEP_SECONDS = 0.02
 _READS_PER_GROWTH, _LONGEST_BLOCK = 1024, 16
-_TRIES, _BLOCK_WITHOUT_MASKS = 8, 50  # most jobs have no mask, and looking is not free
+_TRIES, _BLOCK_WITHOUT_MASKS = 8, 200  # most jobs have no mask, and looking is not free
 
 
 class _Sample(NamedTuple):
@@ -91,7 +91,7 @@ class Padding:
             longest = min(1 + self._samples / _READS_PER_GROWTH, _LONGEST_BLOCK)
             self._block = max(int(min(_STEP_SECONDS / step_seconds, longest)), 1)
         else:
-            self._block = 1 if self._samples < _TRIES else min(self._samples, _BLOCK_WITHOUT_MASKS)
+            self._block = 1 if self._samples < _TRIES else min(4 * self._samples, _BLOCK_WITHOUT_MASKS)
         self._place = self._random.randrange(self._block)
         return rest + self._place
 

@@ -1,27 +1,48 @@
-"""Tells a listener of each pass of some models: by hooks, or where none runs, by a compiled or a CUDA graph."""
+"""Tells a listener of each pass: an outermost call of any module, or the run of a compiled graph or a CUDA graph.
 
-from collections.abc import Callable, Iterator, Sequence
+Between passes, torch's global forward pre-hook is on. As it fires, it makes way for hooks on that one module, which
+put it back when the call ends. So inner modules meet no hook, compiled code meets none, and no model keeps any.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from inspect import getattr_static
+from sys import _getframe
 from threading import get_ident
+from types import FrameType
 from typing import Any, NamedTuple, Protocol
-from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
-from mfu_meter.core.hooked_model import Arguments, HookedModel, PassListener
+from mfu_meter.base.threads import frames_from
+from mfu_meter.core.callees import Callee, Callees, Pass
 from mfu_meter.core.loop_state import LoopState
 from mfu_meter.flops.counting import cuda_graphs, graphs
 from mfu_meter.flops.counting.captures import Capture, CapturedPass
-from mfu_meter.torch_glue.private import in_backward, never_compiled
+from mfu_meter.flops.models import Models
+from mfu_meter.torch_glue import module_calls, private
+from mfu_meter.torch_glue.private import (
+    backward_number,
+    global_pre_hooks,
+    is_compiling,
+    never_compiled,
+    own_ops,
+)
 
 
 class Listener(Protocol):
-    def before_pass(self, hooked: HookedModel, arguments: Arguments, graph: int | None = None) -> None:
-        """`graph` tells the compiled graphs and CUDA graphs apart, if the pass is the run of one."""
+    def before_pass(self, seen: Pass) -> None: ...
+
+    def after_pass(self, has_raised: bool) -> None: ...
+
+    def follow_thread(self, callee: Callee) -> bool:
+        """A pass begins on another thread than the training thread. Whether that is the training thread now."""
 
     def before_new_batch(self) -> None:
         """The next pass is on another batch, though nothing has been fetched."""
@@ -29,156 +50,278 @@ class Listener(Protocol):
     def takes_any_pass(self) -> bool:
         """Whether whatever runs now without a gradient is work."""
 
-    def after_pass(self, hooked: HookedModel) -> None: ...
-
-    def pass_raised(self, hooked: HookedModel) -> None: ...
-
     def interrupted(self) -> None:
         """Ctrl-C came in the middle of one of its methods."""
 
 
-class _GraphCall(NamedTuple):
-    """A compiled graph, seen as a pass of a model."""
+class _Running(NamedTuple):
+    """A module's call. Its frames are known by their ids, since a frame would keep the call's tensors alive."""
 
-    model: HookedModel  # whose weights it takes
-    batch_positions: list[int]  # among its arguments
+    module: weakref.ref[nn.Module]
+    thread: int
+    hooks_frame: int  # from which torch calls the hooks
+    error_frame: int  # from which it calls them after an error
 
 
-class _ReplayedPass(NamedTuple):
-    model: HookedModel
-    arguments: Arguments
-    has_grad: bool
-    has_new_batch: bool = False
+class _Hook(partial):  # type: ignore[type-arg]
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a model that is copied during its call: a built-in that returns None, and needs no package."""
+        return partial, (sys.audit, "mfu_meter.hook")
 
 
 class Passes:
-    """It keeps no model alive, and its hooks stay until `until` is run."""
+    """It watches while it has a `listener`, until `until` is run. It keeps no model alive."""
 
-    def __init__(self, listener: Listener, loop: LoopState, problems: Problems, until: Cleanup) -> None:
-        self._listener = listener
-        self._loop = loop
-        self._problems = problems
-        self._graphs: WeakKeyDictionary[graphs.Graph, _GraphCall | None] = WeakKeyDictionary()
-        self._captures: WeakKeyDictionary[Capture, list[_ReplayedPass]] = WeakKeyDictionary()
-        self._unhook: dict[HookedModel, Cleanup] = {}
-        until.add(self._unhook_all)
-        graphs.runs.use(until, self.safely(self._before_graph))
-        cuda_graphs.replays.use(until, self.safely(self._before_replay))
+    def __init__(
+        self,
+        loop: LoopState,
+        models: Models,
+        problems: Problems,
+        until: Cleanup,
+        when_new: Callable[[], None],
+    ) -> None:
+        self.callees = Callees(models, when_new)
+        self.listener: Listener | None = None
+        self._loop, self._models, self._problems, self._until = loop, models, problems, until
+        self._id = private.new_hook_id()
+        self._hooks = _Hook(self._called_again), _Hook(self._after_module), True
+        self._running: _Running | None = None
+        self._busy: set[int] = set()  # the threads that are inside the listener
+        self._region: int | None = None  # the frame of the compiled call that the training thread is in
+        self._compiles = 0  # under way
+        self._graphs: weakref.WeakKeyDictionary[graphs.Graph, list[int]] = weakref.WeakKeyDictionary()
+        self._is_started = False
 
-    def is_watching(self, model: nn.Module) -> bool:
-        return any(hooked.model() is model for hooked in self._unhook)
+    def listen(self, listener: Listener | None) -> None:
+        if listener is not None and not self._is_started:
+            self._is_started = True
+            self._until.add(self._stop)
+            self.callees.share(self._until)
+            graphs.runs.use(self._until, self.safely(self._before_graph))
+            cuda_graphs.replays.use(self._until, self.safely(self._before_replay))
+            with self._problems.guard("keeping hooks out of compiled code"):
+                module_calls.allow_global_hooks(self._until)
+                module_calls.compiled_calls.use(self._until, self._at_compiled_call)
+            with suppress(AttributeError):  # the meter has warned of it already
+                module_calls.around_tracing(self._until, self._compiling)
+        self.listener = listener
+        self.pause()
+        self.resume()
 
-    def watch(self, hooked: HookedModel) -> None:
-        for dead in [each for each in self._unhook if each.model() is None]:
-            self._unhook.pop(dead).run()
-        self._graphs.clear()
-        self._captures.clear()
-        until = self._unhook[hooked] = Cleanup()
-        told = self._listener.before_pass, self._listener.after_pass, self._listener.pass_raised
-        hooked.hook(until, self._loop, PassListener(*(self.safely(partial(each, hooked)) for each in told)))
-        with self._problems.guard("keeping hooks out of copies"):
-            hooked.keep_out_of_exports(until)
+    def pause(self) -> None:
+        """Take the hook off, until `resume` or the end of a pass."""
+        global_pre_hooks.pop(self._id, None)
+
+    def resume(self) -> None:
+        """For the training thread. No hook tells of a call that Ctrl-C has ended, so this looks."""
+        if self._id in global_pre_hooks:
+            return
+        if (running := self._running) is not None and not _is_under_way(running):
+            self._end(has_raised=True)
+        is_free = self._running is None and self._region is None and not self._compiles
+        if is_free and self.listener is not None and self._loop.unhooked_thread is None and self._loop.thread:
+            global_pre_hooks[self._id] = self._before_module
 
     def safely(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """As a hook: it raises nothing of its own, does nothing once the core is closed, and is never compiled."""
-        loop, problems = self._loop, self._problems
+        """As a hook: it raises nothing of its own, and is never compiled.
+
+        It does nothing once the core is closed, nor in a signal handler that has come in the middle of another.
+        """
+        loop, busy = self._loop, self._busy
 
         def call(*args: Any) -> Any:
+            if (thread := get_ident()) in busy or loop.thread is None:
+                return None
             try:
-                return None if loop.thread is None else function(*args)
-            except Exception as error:
-                return problems.failed("finding steps", error)
-            except BaseException:
-                self._listener.interrupted()
-                raise
+                busy.add(thread)
+                result = function(*args)
+                busy.discard(thread)
+            except BaseException as error:
+                busy.discard(thread)
+                return self._failed(error)
+            return result
 
         return never_compiled(call)
 
-    def _unhook_all(self) -> None:
-        for cleanup in self._unhook.values():
-            cleanup.run()
+    def _failed(self, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            return self._problems.failed("finding steps", error)
+        if self.listener is not None:
+            self.listener.interrupted()
+        raise error
+
+    def _stop(self) -> None:
+        self.listener = None
+        self.pause()
+        self._unhook()
+
+    @never_compiled
+    def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if is_compiling() or get_ident() in self._busy:
+            return
+        try:
+            self._busy.add(get_ident())
+            self._begin(module, args, _getframe(1))
+            self._busy.discard(get_ident())
+        except BaseException as error:
+            self._busy.discard(get_ident())
+            self._failed(error)
+
+    def _begin(self, module: nn.Module, args: tuple[Any, ...], frame: FrameType) -> None:
+        listener, loop = self.listener, self._loop
+        if backward_number() != -1:  # a checkpoint calls modules again
+            self._pause_for_backward()
+            return
+        if listener is None or own_ops.are_running or private.tracing_state():
+            return
+        if (
+            loop.thread is None
+            or (callee := self.callees.of(module)) is None
+            or self._only_infers_shapes(args)
+        ):
+            return
+        is_here = get_ident() == loop.thread
+        if not (is_here or (private.is_outermost_call(frame) and listener.follow_thread(callee))):
+            return
+        if self._running is not None:
+            self._unhook()
+        self._running = _Running(weakref.ref(module), get_ident(), id(frame), id(frame.f_back))
+        before, after, after_error = private.hook_tables(module)
+        before[self._id], after[self._id], after_error[self._id] = self._hooks
+        self.pause()
+        # A reentrant checkpoint runs its forward without a gradient.
+        has_grad = is_grad_enabled() or private.in_function_forward()
+        listener.before_pass(Pass(callee, args, frame.f_locals["kwargs"], has_grad))
+
+    def _pause_for_backward(self) -> None:
+        if self._loop.is_training_thread():
+            self.pause()
+
+    def _only_infers_shapes(self, args: tuple[Any, ...]) -> bool:
+        first = args[0] if args else None
+        if not isinstance(first, Tensor):
+            return private.is_proxy(first)
+        return type(first) is private.FakeTensor or (first.is_meta and not self._models.are_on_meta)
+
+    @never_compiled
+    def _called_again(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        """The module calls itself, another thread calls it, or Ctrl-C has ended its last call."""
+        running, frame = self._running, _getframe(1)
+        if is_compiling() or running is None or backward_number() != -1:
+            return
+        if running.thread == get_ident() and _is_under_way(running, frame.f_back.f_back):  # type: ignore[union-attr]
+            private.hook_tables(module)[0].pop(self._id, None)
+            return
+        if running.thread == get_ident() or self._loop.has_lost_its_thread():
+            self.safely(self._end)(True)
+        self.safely(self._begin)(module, args, frame)
+
+    @never_compiled
+    def _after_module(self, module: nn.Module, args: object, output: object) -> None:
+        running = self._running
+        if is_compiling() or running is None or (caller := id(_getframe(1))) not in running[2:]:
+            return
+        try:
+            self._busy.add(get_ident())
+            self._end(caller == running.error_frame)
+            self._busy.discard(get_ident())
+        except BaseException as error:
+            self._busy.discard(get_ident())
+            self._failed(error)
+
+    def _end(self, has_raised: bool) -> None:
+        self._unhook()
+        if self.listener is not None:
+            self.resume()
+            self.listener.after_pass(has_raised)
+
+    def _unhook(self) -> None:
+        if self._running is not None and (module := self._running.module()) is not None:
+            for table in private.hook_tables(module):
+                table.pop(self._id, None)
+        self._running = None
+
+    @never_compiled
+    def _at_compiled_call(self, frame: int) -> None:
+        if backward_number() != -1:
+            self._pause_for_backward()
+            return
+        if self._running is not None or get_ident() != self._loop.thread:
+            return
+        if self._region is None:
+            self._region = frame
+            self.pause()
+        elif self._region == frame:
+            self._region = None
+            self.resume()
+
+    @never_compiled
+    def _compiling(self, has_begun: bool) -> None:
+        self._compiles = max(self._compiles + (1 if has_begun else -1), 0)
+        if has_begun:
+            self.pause()
+        elif self._running is None:
+            self.resume()
+
+    def _may_announce(self) -> bool:
+        return self._running is None and self._loop.unhooked_thread is None and backward_number() == -1
 
     def _before_graph(self, graph: graphs.Graph, args: Sequence[Any]) -> Callable[[], None] | None:
-        """Hooks inside a compiled region are traced away, so there its graphs stand for the model's passes."""
-        if self._loop.unhooked_thread == get_ident():
+        """No hook runs inside a compiled function, so there its graphs stand for the passes."""
+        listener = self.listener
+        if listener is None or not self._may_announce() or (seen := self._pass_of(graph, args)) is None:
             return None
-        if graph not in self._graphs:
-            self._graphs[graph] = self._owner_and_inputs(args)
-        found = self._graphs[graph]
-        if found is None or any(hooked.is_being_called for hooked in self._unhook):
+        if get_ident() != self._loop.thread and not listener.follow_thread(seen.callee):
             return None
-        batch = tuple(args[index] for index in found.batch_positions)
-        self._listener.before_pass(found.model, ((batch,), {}), graph.tag)
-        return self.safely(partial(self._listener.after_pass, found.model))
+        listener.before_pass(seen)
+        return self.safely(partial(listener.after_pass, False))
+
+    def _pass_of(self, graph: graphs.Graph, args: Sequence[Any]) -> Pass | None:
+        if (callee := self.callees.of_graph(graph, args)) is None:
+            return None
+        if (inputs := self._graphs.get(graph)) is None:
+            own = {id(each) for model in self._models.alive() for each in model.buffers()}
+            inputs = self._graphs[graph] = [
+                index
+                for index, each in enumerate(args)
+                if isinstance(each, Tensor) and not isinstance(each, nn.Parameter) and id(each) not in own
+            ]
+        return Pass(callee, (tuple(args[index] for index in inputs),), {}, is_grad_enabled(), graph.tag)
 
     def _before_replay(self, capture: Capture) -> Callable[[], None] | None:
         """A replay runs no hook, so the passes of its capture are announced again. It runs inside the last."""
-        is_in_a_pass = any(hooked.is_being_called for hooked in self._unhook) or in_backward()
-        if is_in_a_pass or self._loop.unhooked_thread == get_ident():
+        listener = self.listener
+        if listener is None or not self._may_announce() or get_ident() != self._loop.thread:
             return None
-        if capture not in self._captures:
-            self._captures[capture] = list(filter(None, map(self._replayed, capture.passes)))
-        passes, listener = self._captures[capture] or self._unnamed_pass(capture), self._listener
-        had_grad = torch.is_grad_enabled()
-        for index, (hooked, arguments, has_grad, has_new_batch) in enumerate(passes):
+        passes = [(seen, each) for each in capture.passes if (seen := self._replayed(each))]
+        for index, (seen, captured) in enumerate(passes):
             if index:
-                listener.after_pass(passes[index - 1].model)
-            if has_new_batch:
+                listener.after_pass(False)
+            if captured.follows_backward:
                 listener.before_new_batch()
-            try:
-                torch.set_grad_enabled(has_grad)
-                listener.before_pass(hooked, arguments, capture.tag + index)
-                torch.set_grad_enabled(had_grad)
-            except BaseException:  # not `finally`, whose own first line a Ctrl-C could cut off
-                torch.set_grad_enabled(had_grad)
-                raise
-        return self.safely(partial(listener.after_pass, passes[-1].model)) if passes else None
-
-    def _replayed(self, captured: CapturedPass) -> _ReplayedPass | None:
-        """None if it is of no model that is watched."""
-        callee, (args, kwargs), has_grad, follows_backward = captured
-        if isinstance(callee, graphs.Graph):
-            if found := self._graphs.get(callee):
-                batch = tuple(args[index] for index in found.batch_positions)
-                return _ReplayedPass(found.model, ((batch,), {}), has_grad, follows_backward)
-        elif (module := callee()) is not None:
-            for hooked in self._trained_first():
-                if hooked.is_run_by(module):
-                    return _ReplayedPass(hooked, (args, kwargs), has_grad, follows_backward)
-        return None
-
-    def _unnamed_pass(self, capture: Capture) -> list[_ReplayedPass]:
-        """For a graph that calls none of the models as such, but that trains, or that multiplies in a rollout."""
+            listener.before_pass(seen._replace(has_grad=captured.has_grad, graph=capture.tag + index))
         multiplies = not capture.counts or any(count.work.flops for count in capture.counts.values())
-        if not (capture.accumulates or (multiplies and self._listener.takes_any_pass())):
-            return []
-        return [_ReplayedPass(hooked, ((), {}), capture.accumulates) for hooked in self._trained_first()[:1]]
+        if not passes and (capture.accumulates or (multiplies and listener.takes_any_pass())):
+            unnamed = Callee(None, "", capture.tag, (), capture.accumulates)
+            listener.before_pass(Pass(unnamed, (), {}, capture.accumulates, capture.tag))
+        elif not passes:
+            return None
+        return self.safely(partial(listener.after_pass, False))
 
-    def _trained_first(self) -> list[HookedModel]:
-        return sorted(self._unhook, key=lambda hooked: not hooked.is_trained)
-
-    def _owner_and_inputs(self, args: Sequence[Any]) -> _GraphCall | None:
-        owners = {
-            id(tensor): hooked
-            for hooked in reversed(self._trained_first())
-            if (model := hooked.model()) is not None
-            for tensor in (*model.parameters(), *model.buffers())
-        }
-        used = [owners[id(arg)] for arg in args if id(arg) in owners]
-        inputs = [
-            index
-            for index, arg in enumerate(args)
-            if isinstance(arg, Tensor) and not isinstance(arg, nn.Parameter) and id(arg) not in owners
-        ]
-        return _GraphCall(max(used, key=lambda hooked: hooked.is_trained), inputs) if used else None
+    def _replayed(self, captured: CapturedPass) -> Pass | None:
+        args, kwargs = captured.arguments
+        if isinstance(captured.callee, graphs.Graph):
+            return self._pass_of(captured.callee, args)
+        callee = None if (module := captured.callee()) is None else self.callees.of(module)
+        return Pass(callee, args, kwargs, captured.has_grad) if callee else None
 
 
-def callable_parts(model: nn.Module) -> Iterator[nn.Module]:
-    """The model itself. Or, if it has no `forward` as many RL agents have not, its outermost parts with weights."""
-    pending = [model]
-    while pending:
-        module = pending.pop()
-        if getattr_static(module, "forward") is nn.Module.forward:
-            pending.extend(reversed(list(module.children())))
-        elif module is model or next(module.parameters(), None) is not None:
-            yield module
+def _is_under_way(running: _Running, frame: FrameType | None = None) -> bool:
+    """On the calling thread, further out than `frame`. A call on another thread is taken to be."""
+    if running.thread != get_ident():
+        return True
+    module = running.module()
+    return any(
+        id(each) == running.error_frame and each.f_locals.get("self") is module
+        for each in frames_from(frame or _getframe(1))
+    )

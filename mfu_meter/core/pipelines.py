@@ -9,8 +9,9 @@ import torch
 
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
+from mfu_meter.core.passes import Passes
 from mfu_meter.core.recorder import Recorder
-from mfu_meter.flops.estimating.step_records import StepRecords
+from mfu_meter.flops.estimating.records import Records
 from mfu_meter.timing.marks import ChunkEnded
 from mfu_meter.timing.phases import AFTER_BACKWARD, BACKWARD, BUBBLE, FORWARD, IN_STEP, STARTUP
 from mfu_meter.torch_glue import events, private_pipelines
@@ -35,10 +36,12 @@ class ScheduleListener(Protocol):
 class Pipelines:
     """It acts on the training thread alone. After a Ctrl-C it may be told twice that a call has ended."""
 
-    def __init__(self, recorder: Recorder, records: StepRecords, problems: Problems, until: Cleanup) -> None:
+    def __init__(
+        self, recorder: Recorder, passes: Passes, records: Records, problems: Problems, until: Cleanup
+    ) -> None:
         self.listener: ScheduleListener | None = None
         self._recorder, self._loop = recorder, recorder.loop
-        self._records = records
+        self._passes, self._records = passes, records
         self._problems = problems
         self._until = until
         self._is_watching = False
@@ -80,23 +83,25 @@ class Pipelines:
         if self.listener is not None:
             self.listener.before_schedule(batches, trains=trains)
         loop.unhooked_thread = get_ident()
+        self._passes.pause()
         if loop.in_step and loop.phase in IN_STEP:
-            if not recorder.estimator.has_batch and len(batches) == 1:
-                recorder.estimator.extend(batches[0], is_own=True)
+            if not recorder.has_batch and len(batches) == 1:
+                recorder.add_call(batches[0], is_new_batch=False, is_own=True)
             loop.in_schedule = True
             recorder.switch(BUBBLE)
 
     def _after_schedule(self, call: Call, has_raised: bool) -> None:
-        loop, estimator, schedule = self._loop, self._recorder.estimator, call.args[0]
+        loop, recorder, schedule = self._loop, self._recorder, call.args[0]
         if not self._in_call:
             return
         self._after_inference(call, has_raised)
         if loop.in_schedule and loop.phase in IN_STEP:
             self._recorder.switch(AFTER_BACKWARD)
-            needs_rows = self._records.share.splits_samples_among_stages and not estimator.has_batch
+            needs_rows = self._records.share.splits_samples_among_stages and not recorder.has_batch
             if needs_rows and (rows := private_pipelines.received_rows(schedule)):
-                estimator.extend(torch.empty(rows, device="meta"), is_own=True)
+                recorder.add_call(torch.empty(rows, device="meta"), is_new_batch=False, is_own=True)
         self._in_call, loop.in_schedule, loop.unhooked_thread = False, False, None
+        self._passes.resume()
         if self.listener is not None:
             self.listener.after_schedule(trains=private_pipelines.trains(schedule), has_raised=has_raised)
 
@@ -113,12 +118,12 @@ class Pipelines:
     def _before_inference(self, call: Call) -> None:
         """That work trains nothing, so it is left out of the step."""
         if self._loop.phase == BUBBLE:
-            self._fingerprint = self._recorder.estimator.fingerprint
+            self._fingerprint = self._recorder.fingerprint
             self._recorder.enter(STARTUP)
 
     def _after_inference(self, call: Call, has_raised: bool) -> None:
         if self._fingerprint is not None:
-            self._recorder.estimator.fingerprint, self._fingerprint = self._fingerprint, None
+            self._recorder.fingerprint, self._fingerprint = self._fingerprint, None
             self._recorder.leave(STARTUP)
 
     def _before_update(self, optimizer: object) -> None:

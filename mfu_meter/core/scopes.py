@@ -11,7 +11,6 @@ from mfu_meter.core.null import NullCore
 from mfu_meter.flops.overrides import Overrides
 from mfu_meter.timing import phases
 from mfu_meter.timing.phases import DATA_WAIT
-from mfu_meter.timing.step import TRAIN
 from mfu_meter.torch_glue.private import never_compiled
 
 Batch = TypeVar("Batch")
@@ -22,34 +21,25 @@ _LONGEST_PHASE_NAME = 100
 
 
 class StepScope:
-    """`Meter.step` fills its fields in.
-
-    A live core's step methods are attributes of its instance, which Python calls quicker once they are in a variable.
-    """
-
-    __slots__ = ("_is_open", "batch", "core", "overrides")
-    core: Core
-    batch: Any
-    overrides: Overrides
+    def __init__(self, core: Core, batch: Any, overrides: Overrides) -> None:
+        self._core, self._batch, self._overrides = core, batch, overrides
 
     @never_compiled
     def __enter__(self) -> None:
-        batch, self.batch = self.batch, None  # so that the loop can free it
-        core = self.core
+        batch, self._batch = self._batch, None  # so that the loop can free it
+        core = self._core
         if core.loop.in_step:
             core.problems.warn(
                 "a step began inside another, so the outer one is dropped. Wrap each micro-batch once."
             )
-        begin_step = core.begin_step
-        self._is_open = begin_step(batch, self.overrides, TRAIN)
+        self._is_open = core.begin_step(batch, self._overrides)
 
     @never_compiled
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._is_open and kind is None:
-            end_step = self.core.end_step
-            end_step()
+            self._core.end_step()
         elif self._is_open:
-            self.core.abandon_step()
+            self._core.abandon_step()
 
 
 class PhaseScope(ContextDecorator):
@@ -74,14 +64,13 @@ class PhaseScope(ContextDecorator):
 class RolloutScope(ContextDecorator):
     """One that is entered inside another is part of that."""
 
-    def __init__(self, core: Core, *, checks_waits: bool = True) -> None:
+    def __init__(self, core: Core) -> None:
         self._core = core
-        self._checks_waits = checks_waits
         self._entered: list[bool] = []
 
     @never_compiled
     def __enter__(self) -> None:
-        self._entered.append(self._core.begin_rollout(self._checks_waits))
+        self._entered.append(self._core.begin_rollout())
 
     @never_compiled
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:

@@ -6,6 +6,7 @@ from threading import get_ident
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
 from mfu_meter.core.dropped_updates import DroppedUpdates
+from mfu_meter.core.passes import Passes
 from mfu_meter.core.recorder import Recorder
 from mfu_meter.flops.counting import graphs
 from mfu_meter.flops.counting.extension_calls import extensions_watched
@@ -20,7 +21,10 @@ from mfu_meter.torch_glue.private import in_backward, never_compiled
 class TorchListener:
     """It marks the parts of a step that began as FORWARD. One that began as STEP is not being split."""
 
-    def __init__(self, recorder: Recorder, dropped_updates: DroppedUpdates, problems: Problems) -> None:
+    def __init__(
+        self, recorder: Recorder, passes: Passes, dropped_updates: DroppedUpdates, problems: Problems
+    ) -> None:
+        self._passes = passes
         self._dropped_updates = dropped_updates
         self._problems = problems
         self._recorder = recorder
@@ -48,7 +52,7 @@ class TorchListener:
         if get_ident() != loop.thread or in_backward():  # a reentrant checkpoint runs one inside another
             return
         loop.awaits_backward = loop.trains = True
-        if loop.phase in IN_STEP:
+        if self._recorder.log.is_on_device and loop.phase in IN_STEP:
             self._recorder.follow_backward()
         if loop.phase != STEP and loop.phase in IN_STEP and not loop.in_schedule:
             self._recorder.switch(BACKWARD)
@@ -60,6 +64,8 @@ class TorchListener:
         loop = self._loop
         if get_ident() == loop.thread and not in_backward():
             loop.awaits_backward = False
+            if self._passes.listener is not None:
+                self._passes.resume()
             if loop.phase == BACKWARD and not loop.in_schedule:
                 self._recorder.switch(AFTER_BACKWARD)
 
@@ -67,7 +73,7 @@ class TorchListener:
         loop = self._loop
         if not loop.is_training_thread() or loop.in_capture:
             return
-        if loop.phase in (AFTER_BACKWARD, AFTER_UPDATE):
+        if loop.phase is AFTER_BACKWARD or loop.phase is AFTER_UPDATE:
             self._recorder.switch(AFTER_UPDATE)
         elif not loop.in_step and not loop.has_updated and loop.last_step_at is not None:
             self._recorder.log.mark(loop.phase, Note.UPDATED)

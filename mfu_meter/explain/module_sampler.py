@@ -1,10 +1,9 @@
 """Picks the few steps that are timed by module, and keeps what they show."""
 
-import math
-import random
 from collections.abc import Callable
 from typing import NamedTuple
 
+from mfu_meter.base.cadence import gap_below, next_drawn
 from mfu_meter.base.problems import Problems
 from mfu_meter.explain.module_table import TimeSample
 from mfu_meter.explain.module_timer import Lap, ModuleTimer
@@ -123,7 +122,4 @@ class ModuleSampler:
             self._waiting = None
 
     def _plan(self, number: int, affordable_gap: float) -> None:
-        """One step at random from the next block. The draw depends on the block alone, so ranks sample together."""
-        gap = 2 ** math.floor(math.log2(min(number, 2 * max(affordable_gap, _SHORTEST_GAP / 2))))
-        block = number // gap + 1
-        self._due = block * gap + random.Random(f"{gap} {block}").randrange(gap)
+        self._due = next_drawn(number, gap_below(min(number, max(2 * affordable_gap, _SHORTEST_GAP))), seed=2)

@@ -9,12 +9,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_low
 
-from mfu_meter.base.breakdown import OUTSIDE, OUTSIDE_NAME, UPDATE, ModuleKey, ModuleRow, added
+from mfu_meter.base.breakdown import BETWEEN_STEPS, OUTSIDE, OUTSIDE_NAME, UPDATE, ModuleKey, ModuleRow, added
 from mfu_meter.base.work import Traffic
 from mfu_meter.explain.module_timer import Lap
 from mfu_meter.flops.estimating.traffic_samples import ModuleWork, TrafficSample, TrafficSamples
 from mfu_meter.timing.phases import OPTIMIZER_PART
 from mfu_meter.timing.sums import Sums, ratio
+from mfu_meter.timing.timeline import Lead
 
 # Each rank's file holds the table. Named children, such as a recommender's tables, can run to thousands.
 _MOST_ROWS = 200
@@ -38,7 +39,9 @@ class ModuleTable:
         # The counts, samples and number of steps that the rows are from, and then the rows.
         self._kept: tuple[object, object, int, tuple[ModuleRow, ...]] = ((), (), 0, ())
 
-    def rows(self, samples: Sequence[TimeSample], sums: Sums) -> tuple[ModuleRow, ...]:
+    def rows(
+        self, samples: Sequence[TimeSample], sums: Sums, leads: Mapping[str, Lead]
+    ) -> tuple[ModuleRow, ...]:
         """Empty if no module was seen."""
         counts = self._traffic.latest
         has_modules = samples or any(key.name != OUTSIDE_NAME for count in counts for key in count.modules)
@@ -46,17 +49,20 @@ class ModuleTable:
         if has_modules and (
             old_counts is not counts or old_samples is not samples or sums.steps > _STALE_GROWTH * steps
         ):
-            rows = _rows(counts, self._traffic.update, samples, sums)
+            rows = _rows(counts, self._traffic.update, samples, sums, leads)
             self._kept = counts, samples, sums.steps, rows
         return rows
 
 
 def _rows(
-    counts: Sequence[TrafficSample], update: Traffic | None, samples: Sequence[TimeSample], sums: Sums
+    counts: Sequence[TrafficSample],
+    update: Traffic | None,
+    samples: Sequence[TimeSample],
+    sums: Sums,
+    leads: Mapping[str, Lead],
 ) -> tuple[ModuleRow, ...]:
-    flops = ratio(sums.model_flops or 0, sums.steps - sums.unknown_steps) or (
-        counts[-1].flops if counts else 0
-    )
+    own_flops = (sums.model_flops or 0) - sum(lead.flops for lead in leads.values())
+    flops = ratio(own_flops, sums.steps - sums.unknown_steps) or (counts[-1].flops if counts else 0)
     updates = min(ratio(sums.optimizer_steps, sums.steps) or 0, 1)
     work, seconds = _mean_work(counts, flops), _mean_seconds(samples, flops, updates)
     if update is not None and update.bytes_moved:
@@ -64,6 +70,13 @@ def _rows(
     if samples and Lap(UPDATE, False) not in seconds and sums.part_seconds[OPTIMIZER_PART]:
         # No sampled step had an update.
         seconds[Lap(UPDATE, False)] = sums.part_seconds[OPTIMIZER_PART] / sums.split_steps
+    for model, lead in leads.items():
+        key = ModuleKey(model, model) if model else BETWEEN_STEPS
+        work[key] = ModuleWork(
+            lead.flops / max(sums.steps, 1), Traffic().plus(lead.traffic, 1 / max(sums.steps, 1))
+        )
+        if samples and sums.timed_steps:
+            seconds[Lap(key, False)] = lead.timed_seconds / sums.timed_steps
     timed, compiled = {lap.row for lap in seconds}, {key for each in samples for key in each.compiled}
     has_floor = any(traffic.floor_seconds for _, traffic in work.values())
     rows = [
@@ -88,7 +101,8 @@ def _rows(
 def _mean_work(counts: Sequence[TrafficSample], flops: float) -> dict[ModuleKey, ModuleWork]:
     """Between the counts on either side of `flops`, or in proportion to the nearest. The latest of equals is taken."""
     nearest = sorted(counts, key=lambda count: (abs(count.flops - flops), -count.number))
-    if not nearest or math.isclose(nearest[0].flops, flops):
+    nearest = [each for each in nearest if each.flops] or nearest
+    if not nearest or not nearest[0].flops or math.isclose(nearest[0].flops, flops):
         return dict(nearest[0].modules) if nearest else {}
     near = nearest[0]
     far = next((each for each in nearest if (each.flops > flops) != (near.flops > flops)), None)

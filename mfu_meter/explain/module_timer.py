@@ -69,7 +69,7 @@ class ModuleTimer:
         until.add(self._unhook_modules.run)
         try:
             events.backward.listen(until, self._hook(self._before_backward), self._hook(self._after_backward))
-            module_calls.before_tracing(until, self.give_up)
+            module_calls.around_tracing(until, lambda has_begun: self.give_up())
         except AttributeError:  # torch's internals have moved, and the meter has warned of that
             self.is_void = True
             return

@@ -254,7 +254,9 @@ def _add_whole_run(scrape: Scrape, phase_seconds: Mapping[str, float]) -> None:
     details, totals = scrape.details, scrape.details.totals
     gauge, gauge_by = scrape.gauge, scrape.gauge_by
     gauge("goodput_ratio", totals.goodput, "Kept step time over wall time, for the whole run.")
-    gauge("effective_mfu_ratio", totals.effective_mfu, "Kept FLOPs over wall time x peak, for the whole run.")
+    gauge(
+        "effective_mfu_ratio", details.effective_mfu, "Kept FLOPs over wall time x peak, for the whole run."
+    )
     gauge_by("phase", "run_seconds", phase_seconds, "The whole run's time by phase.")
     spends = {"kept": totals.kept.spend, "wasted": totals.wasted}
     device_seconds = {key: spend.device_seconds / details.world_size for key, spend in spends.items()}

@@ -17,6 +17,10 @@ class BatchShare:
         """Otherwise the first stage counts them all, as it does the tokens, which no other stage sees."""
         return bool(self.pipeline and self.given_replicas and not self.given_replicas % self.pipeline.ranks)
 
+    def add_replicas(self, replicas: int) -> None:
+        """A count has shown that so many ranks share each batch."""
+        self.detected_replicas = max(self.detected_replicas, replicas)
+
     def samples(self, samples: float | None) -> float | None:
         if self.splits_samples_among_stages:
             return _divided(samples, (self.given_replicas or 1) * self.sequence_shards)

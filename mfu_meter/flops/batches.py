@@ -49,6 +49,12 @@ def sizes_in(signature: Signature) -> list[tuple[int, ...]]:
     return [tuple(shape) for shape in signature if isinstance(shape, Size)]
 
 
+def resized(signature: Signature, old: Signature, new: Signature) -> Signature:
+    """With each of its sizes changed as that size changes from `old` to `new`."""
+    changes = dict(zip(chain(*sizes_in(old)), chain(*sizes_in(new)), strict=False))
+    return tuple(Size(changes.get(size, size) for size in shape) for shape in sizes_in(signature))
+
+
 def device_of(batch: Any) -> torch.device | None:
     devices = [leaf.device for _, leaf in leaves_of(batch) if isinstance(leaf, Tensor)]
     return max(devices, key=lambda device: device.type != "cpu", default=None)

@@ -44,7 +44,6 @@ class Call(NamedTuple):
     samples: int | None
     tokens: int | None
     assumed_tokens: int = 0  # that it generates, if no sequence has ended
-    may_hide_limit: bool = False  # such as a window, which only a transformers cache would show
 
 
 def main_input_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> MainInput | None:
@@ -77,7 +76,7 @@ class ShapeReader:
         self._form: list[Any] = []
         self._sizes: list[int] = []
         self._room = 0  # for items
-        self.length: int | None = None  # its main input's
+        self._length: int | None = None  # its main input's
         self._cached_keys: int | None = None
 
     def read(
@@ -86,29 +85,10 @@ class ShapeReader:
         """`caller` tells models apart."""
         self._form = [caller, is_any_autocast_on() and _autocast(), is_grad_enabled(), *kwargs]
         self._sizes = [main.rows if main else 0]
-        self.length, self._cached_keys = main.length if main else None, None
+        self._length, self._cached_keys = main.length if main else None, None
         self._room = _MOST_ITEMS
         self._add((*args, *kwargs.values()), _DEEPEST)
         return CallShape(tuple(self._form), tuple(self._sizes), self._cached_keys)
-
-    def reads_as(
-        self,
-        form: list[Any],
-        sizes: list[int],
-        length: int | None,
-        args: tuple[Any, ...],
-        kwargs: Mapping[str, Any],
-    ) -> bool:
-        """A quick `read`, for a call that is expected to be like the last. `form` leaves out the caller."""
-        self._form = [is_any_autocast_on() and _autocast(), is_grad_enabled(), *kwargs]
-        self._sizes, self.length, self._room = [sizes[0]], length, _MOST_ITEMS
-        self._add((*args, *kwargs.values()), _DEEPEST)
-        return self._sizes == sizes and self._form == form
-
-    def key_readers(self) -> list[huggingface_caches.KeyReader]:
-        """For the cache that was read last: the keys of the next token in each sort of layer."""
-        layers = huggingface_caches.layers_of(self._cache and self._cache())
-        return huggingface_caches.key_readers(layers, self._layers if layers else {})
 
     def _add(self, values: Iterable[Any], depth: int) -> None:
         form, sizes = self._form, self._sizes
@@ -144,7 +124,7 @@ class ShapeReader:
         elif isinstance(value, list | tuple):
             self._sizes.append(len(value))
             if value and not isinstance(value[0], int | float | str):
-                is_layers = self.length == 1 and len(value) > _FEW_ITEMS
+                is_layers = self._length == 1 and len(value) > _FEW_ITEMS
                 self._add_items((value[0], value[-1]) if is_layers else value, depth)
         elif not isinstance(value, nn.Module | type):
             members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
@@ -161,7 +141,7 @@ class ShapeReader:
         if self._cache is None or self._cache() is not cache or self._layer_count != len(layers):
             self._layers = huggingface_caches.unlike_layers(layers)
             self._cache, self._layer_count = weakref.ref(cache), len(layers)
-        keys = huggingface_caches.keys_attended_to(layers, self._layers, self.length or 1)
+        keys = huggingface_caches.keys_attended_to(layers, self._layers, self._length or 1)
         self._form += self._layers
         self._sizes += keys
         self._cached_keys = max(keys) if keys else 0

@@ -6,7 +6,6 @@ from typing import Any
 
 # Where the first layer of each sort is, by its class and its window. A model may mix full and sliding layers.
 Layers = dict[Any, int]
-KeyReader = Callable[[], tuple[Any, ...]]  # the first that it gives is the keys of a layer's next token
 
 
 class _QueryLength(int):
@@ -56,16 +55,6 @@ def keys_attended_to(layers: Sequence[Any], unlike: Layers, query_length: int) -
         if isinstance(length, int):
             keys.append(int(length))
     return keys
-
-
-def key_readers(layers: Sequence[Any], unlike: Layers) -> list[KeyReader]:
-    """They give `keys_attended_to` for one more token, at half the cost. They keep those layers alive."""
-    sizes = [layers[index].get_mask_sizes for index in unlike.values()]
-    try:
-        sizes = [read for read in sizes if isinstance(read(_ONE)[0], int)]
-    except TypeError:
-        sizes = [_size_reader(layers[index]) for index in unlike.values()]
-    return [partial(read, _ONE) for read in sizes]
 
 
 # The rest is for version 4. Its rules for the number of keys are those of each cache's `update`.

@@ -38,22 +38,12 @@ class Models:
 
     def __init__(self, models: list[nn.Module]) -> None:
         self._roots = [weakref.ref(model) for model in models]
-        self._helpers: list[weakref.ref[nn.Module]] = []
         self._owners: list[weakref.ref[nn.Module]] = []  # the modules that have parameters of their own
         self.take_sequences_first = False  # some of their layers do, as torch's own do by default
 
-    def add_helper(self, model: nn.Module) -> None:
-        """One that only rollouts call, such as a reward model."""
-        self._helpers.append(weakref.ref(model))
-
-    def with_helpers(self) -> list[nn.Module]:
-        return self.alive() + [model for helper in self._helpers if (model := helper()) is not None]
-
     def add(self, model: nn.Module) -> None:
-        self._roots = [
-            *(weakref.ref(other) for other in self.alive() if other is not model),
-            weakref.ref(model),
-        ]
+        if not self.include_any_of([model]):
+            self._roots = [weakref.ref(each) for each in (*self.alive(), model)]
 
     @property
     def are_alive(self) -> bool:
@@ -68,8 +58,9 @@ class Models:
 
     def refresh(self) -> None:
         """Walking every module is slow, so those that own parameters are remembered."""
-        self._owners = [weakref.ref(module) for module in self.modules() if private.own_parameters(module)]
-        self.take_sequences_first = any(vars(each).get("batch_first") is False for each in self.modules())
+        modules = list(self.modules())
+        self._owners = [weakref.ref(module) for module in modules if private.own_parameters(module)]
+        self.take_sequences_first = any(vars(each).get("batch_first") is False for each in modules)
 
     def amounts_in(self, batch: object) -> Amounts:
         return samples_and_tokens(batch, may_be_sequence_first=self.take_sequences_first)

@@ -12,6 +12,7 @@ from mfu_meter.base.text import as_text
 from mfu_meter.torch_glue import private
 
 _Path = tuple[str, ...]
+_MOST_WRAPPERS = 16
 
 
 class TracedModule(NamedTuple):
@@ -78,13 +79,13 @@ class ModuleNames:
         """The first model's modules go by their own names, and the others' by their model's class as well."""
         if not self.roots:
             return ()
-        *_, bare = _layers_of(model)
+        *_, bare = layers_of(model)
         name = type(bare).__name__
         is_taken = any(path[:1] == (name,) for path in self._paths.values())
         return (f"{name}#{len(self.roots) + 1}" if is_taken else name,)
 
     def _add(self, module: nn.Module, path: _Path) -> ModuleKey:
-        *wrappers, bare = _layers_of(module)
+        *wrappers, bare = layers_of(module)
         is_new = id(bare) not in self.keys
         key = ModuleKey(as_text(".".join(path)) or ROOT_NAME, type(bare).__name__)
         key = self.keys.setdefault(id(bare), key)
@@ -96,12 +97,14 @@ class ModuleNames:
         return key
 
 
-def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
+def layers_of(module: nn.Module) -> Iterator[nn.Module]:
     """The module, and then what it wraps, as DDP, a checkpoint wrapper and `torch.compile` do."""
-    yield module
-    children = dict(module.named_children())
-    if len(children) == 1 and next(iter(children)) in private.WRAPPER_NAMES:
-        yield from _layers_of(*children.values())
+    for _ in range(_MOST_WRAPPERS):  # a module may hold itself
+        yield module
+        children = dict(module.named_children())
+        if len(children) != 1 or next(iter(children)) not in private.WRAPPER_NAMES:
+            return
+        (module,) = children.values()
 
 
 def _folded(name: str) -> str:

@@ -32,6 +32,7 @@ def report_data(job: Job) -> dict[str, Any]:
         "model_flops": sums.model_flops,
         "masked_out_share": job.masked_out_share,
         "flops_exact": job.flops_exact,
+        "flops_error": job.flops_error,
         "uncounted_ops": job.uncounted_ops,
         "flops_per_second": sums.flops_per_second,
         "tokens_per_second": job.tokens_per_second,

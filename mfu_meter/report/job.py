@@ -15,7 +15,7 @@ from mfu_meter.report.modules import ModuleLine, lines_of, mean_rows, with_regio
 from mfu_meter.report.pipelines import pipeline_of
 from mfu_meter.run_dir.job_progress import counts_tokens, job_progress
 from mfu_meter.run_dir.rank_files import LeftOut, stopped_early
-from mfu_meter.snapshot import Details
+from mfu_meter.snapshot import Details, at_most_mfu
 from mfu_meter.timing import phases
 from mfu_meter.timing.reading import has_bytes_of_each_kind
 from mfu_meter.timing.step import FORWARD_ONLY, ROLLOUT_WAIT, TRAIN
@@ -180,13 +180,26 @@ class Job:
     @property
     def effective_mfu(self) -> float | None:
         known = [rank.totals for rank in self.ranks if rank.totals.effective_mfu is not None]
-        return ratio(sum(t.kept.ideal_seconds for t in known), sum(t.total.seconds for t in known))
+        mean = ratio(sum(t.kept.ideal_seconds for t in known), sum(t.total.seconds for t in known))
+        return at_most_mfu(mean, self.sums, self.totals)
 
     @property
     def flops_exact(self) -> bool:
         """A rank whose latest file is from before its first step has added nothing that could be wrong."""
         working = [rank for rank in self.ranks if rank.reading.sums.calls]
         return all(rank.flops_exact for rank in working or self.ranks)
+
+    @property
+    def flops_error(self) -> float | None:
+        """The ranks' errors are added up, since they may all err the same way."""
+        if self.flops_exact:
+            return 0
+        working = [
+            (rank.flops_error, sums.model_flops) for rank in self.ranks if (sums := rank.reading.sums).calls
+        ]
+        if any(error is None for error, _ in working):
+            return None
+        return ratio(sum((error or 0) * (flops or 0) for error, flops in working), self.sums.model_flops or 0)
 
     @property
     def masked_out_share(self) -> float | None:

@@ -136,11 +136,16 @@ def _speed(job: Job) -> str:
     if not sums.timed_calls:
         return "unknown until a step has been timed (the first is not)"
     step = "a step with its rollouts" if job.trains_and_more else "a step"
+    # The timed steps may be smaller or larger than the mean one, whose FLOPs the report gives.
+    mean_flops = None if job.has_rollouts else ratio(sums.model_flops or 0, sums.steps - sums.unknown_steps)
+    seconds = ratio(mean_flops or 0, sums.flops_per_second or 0) or ratio(
+        sums.timed_seconds, sums.timed_steps
+    )
     figures = [
         sums.flops_per_second and f"{format_si(sums.flops_per_second, 'FLOP/s')} per device",
         job.tokens_per_second
         and f"{job.tokens_per_second:,.0f} {_tokens_noun(job)}/s{_without_padding(job)}",
-        sums.timed_steps and f"{format_seconds(sums.timed_seconds / sums.timed_steps)} {step}",
+        seconds and f"{format_seconds(seconds)} {step}",
         sums.compute_mfu and f"compute MFU {format_percent(sums.compute_mfu)}",
         sums.hfu and f"HFU {format_percent(sums.hfu)}",
         sums.bf16_mfu and f"bf16 MFU {format_percent(sums.bf16_mfu)}",
@@ -195,7 +200,7 @@ def _generation(job: Job) -> str:
 def _of_each(job: Job, amount: Callable[[Sums], float | None], unit: str) -> str:
     """The mean amount of a step, or of a call of each kind."""
     if not job.has_rollouts:
-        return f"{format_si(ratio(amount(job.sums) or 0, job.sums.steps) or 0, unit)} a step"
+        return f"{format_si(ratio(amount(job.sums) or 0, job.sums.steps - job.sums.unknown_steps) or 0, unit)} a step"
     means = {
         kind.name: ratio(amount(kind.sums) or 0, kind.sums.calls - kind.sums.unknown_steps)
         for kind in job.computing
@@ -209,9 +214,11 @@ def _count(job: Job) -> str:
         return "no pass of a model was seen"
     if sums.model_flops is None or not sums.calls:
         return "unknown" if sums.calls or job.steps is None else "no step was seen"
-    counted = _several(first.counted_steps, "real call" if job.never_trains else "real step")
+    counted = _several(first.counts or first.counted_steps, "real call" if job.never_trains else "real step")
     counted += " and calls" if job.trains_and_more and job.passes else ""
-    source = f"counted on {counted}, attention {first.attention}, {'exact' if job.flops_exact else 'INEXACT'}"
+    error = f" (likely off by {format_percent(job.flops_error)})" if job.flops_error else ""
+    verdict = "exact" if job.flops_exact else f"INEXACT{error}"
+    source = f"counted on {counted}, attention {first.attention}, {verdict}"
     source = "as given" if first.flops_are_given else source
     return f"{_of_each(job, lambda sums: sums.model_flops, 'FLOP') or '0 FLOP'}, {source}"
 

@@ -32,13 +32,13 @@ class Instrumenter:
     current: Instrumenter | None = None
 
     def __init__(
-        self, options: Options, started_at: float, parents_witness: workers.Witness | None = None
+        self, options: Options, started_at: float, parents_flag: workers.MeteredFlag | None = None
     ) -> None:
         self._options = options
         self._problems = Problems(options.strict)
         self._started_at = started_at
-        self._witness = parents_witness  # in the script's own process, made as it starts its first worker
-        self._is_worker = parents_witness is not None
+        self._metered_flag = parents_flag  # in the script's own process, made as it starts its first worker
+        self._is_worker = parents_flag is not None
         self._is_on = True  # false in a DataLoader's worker
         self._has_models = self._has_raised = self._watches_captures = False
         self._forks = 0
@@ -96,26 +96,26 @@ class Instrumenter:
                 "Trainer. To meter inference, pass --no-grad work (the option no_grad). If it runs other programs, "
                 "as with subprocess or torchrun, start those with `python -m mfu_meter run`."
             )
-        if self._witness:
-            self._witness.forget()
+        if self._metered_flag:
+            self._metered_flag.remove()
 
     # Workers
 
     def _for_worker(self) -> Callable[[], Instrumenter]:
         return functools.partial(_in_worker, self._options, time.time(), self._worker_starts())
 
-    def _worker_starts(self) -> workers.Witness:
+    def _worker_starts(self) -> workers.MeteredFlag:
         if self._loop:
             self._loop.worker_starts()
-        self._witness = self._witness or workers.Witness()
-        return self._witness
+        self._metered_flag = self._metered_flag or workers.MeteredFlag()
+        return self._metered_flag
 
     def _workers_have_meters(self) -> bool:
-        return not self._is_worker and self._witness is not None and self._witness.was_told()
+        return not self._is_worker and self._metered_flag is not None and self._metered_flag.is_set()
 
     def _tell_parent_of_meters(self) -> None:
-        if self._is_worker and self._witness:
-            open_cores.before_next_opens(self._witness.tell)
+        if self._is_worker and self._metered_flag:
+            open_cores.before_next_opens(self._metered_flag.set)
 
     def _follow_forks(self) -> None:
         """Not by `os.register_at_fork`, whose handler would run before those that make the meter safe to use."""
@@ -213,7 +213,7 @@ class Instrumenter:
             self._workers_have_meters,
             self._models_found,
             is_worker=self._is_worker,
-            has_workers=self._witness is not None,
+            has_workers=self._metered_flag is not None,
         )
         return self._loop
 
@@ -246,5 +246,5 @@ class Instrumenter:
         return callback
 
 
-def _in_worker(options: Options, started_at: float, witness: workers.Witness) -> Instrumenter:
-    return Instrumenter.current or Instrumenter(options, started_at, witness)
+def _in_worker(options: Options, started_at: float, flag: workers.MeteredFlag) -> Instrumenter:
+    return Instrumenter.current or Instrumenter(options, started_at, flag)

@@ -3,9 +3,9 @@
 import gc
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 
 from mfu_meter.adapters.hooks.attach import Hooks
@@ -13,13 +13,11 @@ from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
 from mfu_meter.core.null import NullCore
 from mfu_meter.core.opening import open_core
-from mfu_meter.core.passes import callable_parts
 from mfu_meter.core.process import open_cores
 from mfu_meter.options import Options
 from mfu_meter.script.first_use import await_first_use
-from mfu_meter.script.new_models import NewModels
 from mfu_meter.script.training_check import TrainingCheck
-from mfu_meter.torch_glue.private import is_initialised
+from mfu_meter.torch_glue.private import is_initialised, never_compiled
 
 # A search for models walks every object in the process, and some scripts make an optimizer for each sample. So
 # searches may take this long in all, and then this share of the run's time.
@@ -76,15 +74,14 @@ class PlainLoop:
         self._has_new_optimizer, self._steps_at_optimizer = True, hooks.finder.steps
         hooks.finder.expect(optimizer)
         self._export_start_up(hooks)
-        hooked = [model for each in hooks.finder.trained.hooked if (model := each.model()) is not None]
-        weights = _weight_ids(optimizer) - {id(weight) for model in hooked for weight in model.parameters()}
-        if weights:
+        known = {id(weight) for model in hooks.core.models.alive() for weight in model.parameters()}
+        if _weight_ids(optimizer) - known:
             self._search(hooks)
 
     def await_models(self) -> None:
         """For a script that may only infer."""
         if not self.has_stood_down and (hooks := self._open()):
-            NewModels(hooks.core, partial(self._search, hooks))
+            self._follow_new_models(hooks)
             self._export_start_up(hooks)
 
     def worker_starts(self) -> None:
@@ -163,7 +160,20 @@ class PlainLoop:
             self._check = TrainingCheck(hooks, optimizers)
             hooks.finder.explains_no_steps = not self._is_worker  # which may only have been there to infer
             if not optimizers:
-                NewModels(hooks.core, partial(self._search, hooks), are_all_found=True)
+                self._follow_new_models(hooks)
+
+    def _follow_new_models(self, hooks: Hooks) -> None:
+        """With no optimizer to announce it, a model is found as it is first called."""
+        core = hooks.core
+
+        def found(module: nn.Module) -> None:
+            if not any(module is known for known in core.models.modules()):
+                self._search(hooks)
+
+        core.rollouts.passes.callees.when_found = found
+        # By the time a model of transformers is made, that is imported.
+        watch = never_compiled(lambda *registered: core.rollouts.generations.watch())
+        core.closing.add(register_module_parameter_registration_hook(watch).remove)
 
     def _search(self, hooks: Hooks) -> None:
         began = time.time()
@@ -172,10 +182,8 @@ class PlainLoop:
                 "the script makes models too often to find them all, so some are not metered."
             )
             return
-        hooked = [each.model() for each in hooks.finder.trained.hooked]
         for model in _outermost_models():
-            if not any(model is other for other in hooked):
-                hooks.watch(model)
+            hooks.core.models.add(model)
         self._searched_seconds += time.time() - began
 
     def _explain_no_steps(self, hooks: Hooks) -> None:
@@ -188,11 +196,7 @@ class PlainLoop:
         hooks.core.skip_summary()
         if is_wanted:
             fix = "Put Meter into the script."
-            has_optimizer = hooks.core.loop.trains
-            no_model = (
-                "no module holds the optimizer's parameters" if has_optimizer else "no model was called"
-            )
-            reason = finder.why_no_steps(fix) if finder.trained.hooked else f"{no_model}. {fix}"
+            reason = finder.why_no_steps(fix) if finder.passes else f"no model was called. {fix}"
             hooks.core.problems.warn(f"no step was found: {reason}", key="no steps")
 
     def _open(self) -> Hooks | None:
@@ -224,11 +228,11 @@ def _optimizers() -> list[Optimizer]:
 
 
 def _outermost_models() -> Iterator[nn.Module]:
-    """Modules with weights that are part of no other. A teacher is among them, and its work then counts."""
+    """Modules with weights that are part of no other."""
     modules = [
         each for each in gc.get_objects() if issubclass(type(each), nn.Module) and is_initialised(each)
     ]
     inner = {id(child) for module in modules for child in module.children()}
     for module in modules:
         if id(module) not in inner and next(module.parameters(), None) is not None:
-            yield from callable_parts(module)
+            yield module

@@ -1,12 +1,11 @@
 """Tells whether a script that has made no optimizer trains: by hand, or with one from the process that started it."""
 
-from torch import nn
 from torch.optim import Optimizer
 
 from mfu_meter.adapters.hooks.attach import Hooks
 from mfu_meter.torch_glue import events
 from mfu_meter.torch_glue.patches import Call
-from mfu_meter.torch_glue.private import creates_graph, in_backward
+from mfu_meter.torch_glue.private import in_backward
 
 _BACKWARDS_OF_A_LOOP = 2  # one may be a check or a warm-up, before an optimizer or a Trainer is made
 
@@ -26,18 +25,9 @@ class TrainingCheck:
 
     def _after_backward(self, call: Call, has_raised: bool) -> None:
         finder = self._hooks.finder
-        if not call.kwargs.get("accumulate_grad", True):
-            if self._optimizers or finder.trained.optimizers or not _is_for_weights(call):
-                return
-            finder.after_backward(Call(call.args, {}), has_raised)  # it stands for the step's backward pass
-        if not (self.trains or has_raised or in_backward()):
+        if finder.is_for_weights(call) and not (self.trains or has_raised or in_backward()):
             self._backwards_to_go -= 1
             if self.trains:
                 while self._optimizers:  # not before, since a worker that only infers inherits them too
                     finder.expect(self._optimizers.pop())
                 self._hooks.core.confirm()
-
-
-def _is_for_weights(call: Call) -> bool:
-    """For `torch.autograd.grad`. A gradient penalty asks for the input's, and an inner loop keeps the graph."""
-    return not creates_graph(call.args) and any(isinstance(each, nn.Parameter) for each in call.args[4])

@@ -73,21 +73,21 @@ def follow_workers(
     process_class.start = start  # type: ignore[attr-defined]
 
 
-class Witness:
+class MeteredFlag:
     """Lets the script's own process know whether any worker has opened a meter, through an empty file."""
 
     def __init__(self) -> None:
         self._path = Path(tempfile.gettempdir(), f"mfu_meter-{secrets.token_hex(12)}.metered")
         self._owner = os.getpid()
 
-    def tell(self) -> None:
+    def set(self) -> None:
         with suppress(OSError):
             self._path.touch(exist_ok=False)
 
-    def was_told(self) -> bool:
+    def is_set(self) -> bool:
         return os.path.exists(self._path)
 
-    def forget(self) -> None:
+    def remove(self) -> None:
         if os.getpid() == self._owner:
             with suppress(OSError):
                 self._path.unlink()

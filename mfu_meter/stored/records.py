@@ -242,3 +242,5 @@ class RankRecord:
     masked_out_share: float | None = None
     forecast: ForecastRecord | None = None
     telemetry: TelemetryRecord | None = None
+    counts: int | None = None
+    error_flops: float | None = None

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from mfu_meter.timing.phases import STALL, STEP
+from mfu_meter.timing.phases import STALL, STARTUP, STEP
 from mfu_meter.timing.stalls import SHORTEST_STALL_SECONDS, Baselines
 from mfu_meter.timing.step import Step
 from mfu_meter.timing.step_totals import StepTotals
@@ -10,7 +10,7 @@ from mfu_meter.timing.step_totals import StepTotals
 _MOST_OWED = 64  # of one kind; more than the counts that can come in a row
 
 
-class Books:
+class Booking:
     """The seconds of each phase, and the totals of the work in them.
 
     A run of one kind of work loses nothing by leaving its counted steps out of its speed. With several kinds, that
@@ -25,7 +25,18 @@ class Books:
         # Steps that wait for a time, each with the most that it can have been, and the seconds before it.
         self._owed: dict[tuple[str, bool], list[tuple[Step, float, float]]] = defaultdict(list)
 
-    def add_timed(self, step: Step, seconds: float, before: float) -> None:
+    def add(self, step: Step, seconds: float, before: float, untimed: str | None) -> None:
+        """`untimed` is None for a step whose time can be trusted. For the first step it is `startup`, which gets all
+        of its time. For one that was counted or compiled, it gets what that took beyond all reason.
+        """
+        if untimed is not None:
+            is_first = untimed == STARTUP
+            excess = seconds if is_first else self._baselines.excess(step, seconds - step.added_seconds)
+            self.seconds[STEP] += seconds - excess
+            self.seconds[untimed] += excess
+            self.totals.add(step, seconds - excess, None, 0)
+            self._owe(step, seconds, 0 if is_first else before)
+            return
         stalled = self._baselines.excess(step, seconds) if seconds > SHORTEST_STALL_SECONDS else 0.0
         if stalled:
             self.seconds[STALL] += stalled
@@ -35,20 +46,6 @@ class Books:
         if self._owed and not stalled:
             for owed, most, earlier in self._owed.pop((step.kind, step.updated), ()):
                 self.totals.time_later(owed, min(self._baselines.expected(owed) or 0, most), earlier)
-
-    def add_untimed(self, step: Step, seconds: float, before: float, excess_phase: str) -> None:
-        """One that was counted or compiled. What it took beyond all reason goes to `excess_phase`."""
-        excess = self._baselines.excess(step, seconds - step.counting_seconds)
-        self.seconds[STEP] += seconds - excess
-        self.seconds[excess_phase] += excess
-        self.totals.add(step, seconds - excess, None, 0)
-        self._owe(step, seconds, before)
-
-    def add_first(self, step: Step, seconds: float, phase: str) -> None:
-        """Its work counts, and its time goes to `phase`."""
-        self.seconds[phase] += seconds
-        self.totals.add(step, 0, None, 0)
-        self._owe(step, seconds, 0)
 
     def owe_as(self, step: Step, instead: Step) -> None:
         """The latest step that was not timed has turned out to be of another kind."""

@@ -13,7 +13,6 @@ from mfu_meter.timing import phases
 from mfu_meter.timing.marks import AnyNote, Mark, Note
 from mfu_meter.timing.phases import AFTER_CALL, ASIDE, CALL, DATA_WAIT, OTHER, WAIT
 from mfu_meter.timing.step import Step
-from mfu_meter.timing.strides import Stride
 
 # Events in flight. That is dozens of steps, and a host is seldom further ahead. Beyond it, marks share the last one.
 _MOST_EVENTS = 256
@@ -42,10 +41,12 @@ class HostClock:
         self._now = now
         self._marks = marks
         self.events: Events | None = None
+        self.phase = OTHER  # of the latest mark
 
     def mark(self, phase: str, note: AnyNote | None) -> float:
         """Returns the host's time."""
         self._marks.append((now := self._now(), phase, note))
+        self.phase = phase
         return now
 
     def follow_stream(self) -> None:
@@ -124,7 +125,7 @@ class DeviceClock(HostClock):
         if self.events is None:
             return super().mark(phase, note)
         before, mark = self._latest, _Pending(self._now(), phase, note)
-        self._latest = mark
+        self._latest, self.phase = mark, phase
         self._eventless.append(mark)
         if phase is CALL and before and before.phase in _IDLE:
             self.follow_stream()
@@ -277,12 +278,12 @@ class DeviceClock(HostClock):
         self.events, pending = None, self._pending()
         at = self._reached.device_time if self._reached else -math.inf
         for host_time, phase, note in pending:
-            if isinstance(note, Step | Stride) and not credits_steps:
-                note = Note.ABANDONED if isinstance(note, Step) and note.is_step else Note.CALL_ABANDONED
+            if isinstance(note, Step) and not credits_steps:
+                note = Note.ABANDONED if note.is_step else Note.CALL_ABANDONED
             self._marks.append((max(at, host_time), phase, note))
         self._eventless, self._free, self._reached = [], [], None
         self._in_flight.clear()
-        return sum(isinstance(mark.note, Step | Stride) for mark in pending)
+        return sum(isinstance(mark.note, Step) and mark.note.calls for mark in pending)
 
 
 def _follow_stream(events: Events) -> None:

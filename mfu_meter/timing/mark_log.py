@@ -13,7 +13,7 @@ from mfu_meter.timing import device_events
 from mfu_meter.timing.clocks import DeviceClock, Events, HostClock, Time
 from mfu_meter.timing.phases import ASIDE
 from mfu_meter.timing.reading import Reading
-from mfu_meter.timing.timeline import Glance, Timeline
+from mfu_meter.timing.timeline import Glance, Lead, Timeline
 
 
 class MarkLog:
@@ -25,6 +25,7 @@ class MarkLog:
         self.now = time.monotonic
         self._clock = HostClock(self.now, self.marks)
         self.mark, self.follow_stream = self._clock.mark, self._clock.follow_stream
+        self.is_on_device = False
         # What a reading holds that no mark tells.
         self.pipeline: Pipeline | None = None
         self.unpadded_share: Callable[[], float | None] = lambda: None
@@ -36,20 +37,24 @@ class MarkLog:
         self._is_folding = False
         self._stopped_at: float | None = None
 
-    def follow_device(self, device: torch.device, phase: str, *, is_only_one: bool) -> bool:
-        """Stamp marks by an accelerator's clock from now on, if it has one. The first accelerator decides.
+    @property
+    def phase(self) -> str:
+        """Of the latest mark, for one that changes no phase."""
+        return self._clock.phase
 
-        Until this returns True, appending to `marks` with the time `now()` is the same as calling `mark`.
-        """
+    def follow_device(self, device: torch.device, *, is_only_one: bool) -> None:
+        """Stamp marks by an accelerator's clock from now on, if it has one. The first accelerator decides."""
         if self._device is not None or device.type == "cpu":
-            return isinstance(self._clock, DeviceClock)
-        self._device = device
+            return
+        self._device, phase = device, self.phase
         if events := device_events.events_of(device) if is_only_one else None:
-            self._clock = DeviceClock(self._time, self.marks, events, self._clock_failed)
+            self._clock, self.is_on_device = (
+                DeviceClock(self._time, self.marks, events, self._clock_failed),
+                True,
+            )
             self.mark, self.follow_stream = self._clock.mark, self._clock.follow_stream
             self.mark(ASIDE, None)  # the first event, from which the rest are measured
             self.mark(phase, None)
-        return events is not None
 
     def new_events(self) -> Events | None:
         """For more events on the stream that is timed, if marks are stamped by a device's clock."""
@@ -76,6 +81,10 @@ class MarkLog:
             return replace(reading, sums=sums, pipeline=pipeline, unpadded_share=self.unpadded_share())
 
         return locked(self._lock, read)
+
+    def leading_work(self) -> dict[str, Lead]:
+        """By model: what has run before steps, and belongs to them."""
+        return locked(self._lock, lambda: dict(self._timeline.leading_work))
 
     def glance(self) -> Glance:
         def glance() -> Glance:

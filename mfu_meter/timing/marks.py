@@ -4,13 +4,11 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from mfu_meter.timing.step import Step
-from mfu_meter.timing.strides import Stride
 
 
 class Note(Enum):
     ABANDONED = auto()  # the open step will not end
     WAS_EVAL = auto()  # the open step will not end, and has turned out to be evaluation
-    WAS_ROLLOUT = auto()  # likewise, the start of a rollout
     ENDED_EARLIER = auto()  # the open step ended with its last backward pass or update
     UPDATED = auto()  # the weights were updated between steps
     UPDATE_DROPPED = auto()  # an earlier step's update has turned out to have changed nothing
@@ -33,20 +31,36 @@ class CallBegan(NamedTuple):
 
 
 class Hold(NamedTuple):
-    """The rollout that begins here may be evaluation. It is kept in an account until that gets a `Verdict`."""
+    """It is not yet known what the calls from here to the rollout's end are. They wait for a `Verdict`."""
 
-    account: int
+    number: int
+
+
+class Purpose(Enum):
+    """Of passes without a gradient."""
+
+    EVAL = auto()
+    ROLLOUT = auto()
+    STEP = auto()  # as a teacher's, they belong to the step that follows them
 
 
 class Verdict(NamedTuple):
-    account: int
-    is_work: bool
+    number: int
+    purpose: Purpose
+    goes_on: bool  # more evaluation follows at once, or the step that they belong to
+
+
+class Correction(NamedTuple):
+    """Work that earlier steps or calls have turned out to have done, beyond what was booked."""
+
+    record: Step
+    is_timed: bool
 
 
 class Generated(NamedTuple):
     """What an earlier generation produced. A device may take some time to say."""
 
-    account: int | None  # None unless its rollout was held
+    held: int | None  # the number of its `Hold`
     kind: str
     tokens: float
     idle_slots: float  # the places in its batch that only padded a sequence that had ended
@@ -58,7 +72,7 @@ class ChunkEnded(NamedTuple):
     stage: int
 
 
-AnyNote = Step | Stride | Note | ChunkEnded | CallBegan | Hold | Verdict | Generated
+AnyNote = Step | Note | ChunkEnded | CallBegan | Hold | Verdict | Generated | Correction
 
 # When, the phase that begins then, and what has just happened: a `Step` means that this step or call has ended.
 # It is no named tuple because every step makes two, and a plain tuple is several times as quick to make.

@@ -15,23 +15,23 @@ _MOST_WAITS = 4096  # after which a rollout that never ends is taken as two
 
 
 class Baselines:
-    """The FLOPs, seconds and calls of the latest steps. Only steps of one kind, and alike in updating, are compared."""
+    """The FLOPs and seconds of the latest steps. Only steps of one kind, and alike in updating, are compared."""
 
     def __init__(self) -> None:
-        self._latest: dict[tuple[str, bool], deque[tuple[float | None, float, int]]] = defaultdict(
+        self._latest: dict[tuple[str, bool], deque[tuple[float | None, float]]] = defaultdict(
             lambda: deque(maxlen=_REMEMBERED_STEPS)
         )
 
     def add(self, step: Step, seconds: float) -> None:
-        self._latest[step.kind, step.updated].append((step.flops, seconds, step.calls))
+        self._latest[step.kind, step.updated].append((step.flops, seconds))
 
     def expected(self, step: Step) -> float | None:
         """How long it should take. None until one of its kind has been timed."""
         latest = self._latest[step.kind, step.updated]
         if not latest:
             return None
-        rates = [taken / flops for flops, taken, _ in latest if flops]
-        times = [taken * step.calls / calls for _, taken, calls in latest]
+        rates = [taken / flops for flops, taken in latest if flops]
+        times = [taken for _, taken in latest]
         # A small batch is bound by launches, not FLOPs, so it may take as long as the fastest full one.
         return max(step.flops * median(rates), min(times)) if step.flops and rates else median(times)
 

@@ -1,6 +1,7 @@
 """What one step did, or one call of a model in a rollout, as the timeline is told of it."""
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from mfu_meter.base.work import Traffic, Work
 
@@ -22,19 +23,20 @@ class Step:
     kind: str = TRAIN
     peak_flops: float | None = None
     bf16_peak_flops: float | None = None
-    exact: bool = True
     samples: float | None = None
     tokens: float | None = None
     updated: bool = False
     traffic: Traffic | None = None
-    # The most that counting or sampling can have added to its time. Unless that is 0, the step is not timed.
-    counting_seconds: float = 0
+    # What counting, sampling or profiling added to its time, if that matters. The step is then not timed.
+    added_seconds: float = 0
     # False for a call or a wait. Its samples and tokens are then no part of the run's.
     is_step: bool = True
-    calls: int = 1  # several, if they were priced and timed as one
+    calls: int = 1  # 0 for work that only adds to other steps or calls, as that in the gap between two does
+    model: str = ""  # the class of a call's module
     assumed_tokens: float = 0  # that it generated, if no sequence had ended yet
 
 
+@lru_cache(256)
 def as_prefill(call: Step) -> Step:
     """A hand-written loop's pass over a prompt, once the next pass has shown what it was."""
     return replace(call, kind=PREFILL, assumed_tokens=call.samples or 0)

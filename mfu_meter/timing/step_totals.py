@@ -78,13 +78,6 @@ class StepTotals:
         sums.generated_tokens = (sums.generated_tokens or 0) + generated.tokens
         sums.idle_slots += generated.idle_slots
 
-    def add_totals(self, other: "StepTotals") -> None:
-        other.flush()
-        for kind, sums in other.by_kind.items():
-            self.by_kind[kind] = self.by_kind[kind].plus(sums)
-        for precision, flops in other.flops_by_precision.items():
-            self.flops_by_precision[precision] += flops
-
     def flush(self) -> None:
         while self._tallies:
             step, tally = self._tallies.popitem()

@@ -29,7 +29,7 @@ class Sums:
     model_flops: float | None = None
     recomputed_flops: float = 0
     checkpointed_flops: float = 0
-    estimated_flops: float = 0  # of steps whose count is not exact
+    estimated_flops: float = 0  # that no count vouches for. It is filled in as the sums are read.
     ideal_seconds: float = 0  # what the FLOPs would have taken at peak
     peakless_flops: float = 0  # whose peak is not known
     unknown_steps: int = 0  # whose FLOPs are not known
@@ -94,7 +94,6 @@ class Sums:
         self.model_flops = (self.model_flops or 0) + times * step.flops
         self.recomputed_flops += times * step.work.recomputed_flops
         self.checkpointed_flops += times * step.work.checkpointed_flops
-        self.estimated_flops += 0 if step.exact else times * step.flops
         if step.traffic is not None:
             self.bytes_moved = (self.bytes_moved or 0) + times * step.traffic.bytes_moved
             self.total_floor_seconds += times * step.traffic.floor_seconds

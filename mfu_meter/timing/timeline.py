@@ -4,12 +4,26 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
+from mfu_meter.base.work import Traffic
 from mfu_meter.timing import phases
-from mfu_meter.timing.booking import Books
+from mfu_meter.timing.booking import Booking
+from mfu_meter.timing.calls import CallBooking
 from mfu_meter.timing.history import History
-from mfu_meter.timing.marks import AnyNote, CallBegan, ChunkEnded, Generated, Hold, Mark, Note, Verdict
+from mfu_meter.timing.marks import (
+    AnyNote,
+    CallBegan,
+    ChunkEnded,
+    Correction,
+    Generated,
+    Hold,
+    Mark,
+    Note,
+    Verdict,
+)
 from mfu_meter.timing.phases import (
     AFTER_CALL,
     AFTER_EVAL,
@@ -19,6 +33,7 @@ from mfu_meter.timing.phases import (
     COMPILE,
     DATA_WAIT,
     EVAL,
+    FORWARD_PART,
     OTHER,
     STALL,
     STARTUP,
@@ -26,11 +41,8 @@ from mfu_meter.timing.phases import (
     WAIT,
 )
 from mfu_meter.timing.reading import Reading
-from mfu_meter.timing.rollouts import RolloutBooks
-from mfu_meter.timing.stalls import SHORTEST_STALL_SECONDS
-from mfu_meter.timing.step import DECODE, ROLLOUT_WAIT, Step
+from mfu_meter.timing.step import DECODE, ROLLOUT_WAIT, TRAIN, Step
 from mfu_meter.timing.step_parts import StepParts
-from mfu_meter.timing.strides import EndedCalls, Stride
 from mfu_meter.timing.sums import Sums
 
 # Until the mark after these, it is not known what their time was.
@@ -45,6 +57,21 @@ class Glance(NamedTuple):
     wall_seconds: float
 
 
+class Lead(NamedTuple):
+    """The totals of work that ran before steps and belongs to them, such as a teacher's."""
+
+    flops: float = 0
+    traffic: Traffic = Traffic()
+    timed_seconds: float = 0
+
+
+class _Lead(NamedTuple):
+    record: Step
+    times: int
+    seconds: float
+    is_timed: bool
+
+
 class Timeline:
     """Any thread may append to `marks`, and one thread at a time may call the methods.
 
@@ -55,6 +82,7 @@ class Timeline:
 
     def __init__(self, started: float) -> None:
         self.marks: deque[Mark] = deque()
+        self.leading_work: dict[str, Lead] = {}  # by model
         self._started = started
         self._at, self._phase = started, OTHER  # of the last folded mark, once `fold` has returned
         self._seconds: dict[str, float] = defaultdict(float, dict.fromkeys(phases.OF_A_PROCESS, 0.0))
@@ -65,13 +93,14 @@ class Timeline:
         self._compiling = 0.0
         self._overrun = 0.0  # by which the open step was closed late, which is the next one's `_between`
         self._parts: StepParts | None = None  # None for a step that is not split
+        self._leads: list[_Lead] = []
+        self._in_gap, self._gaps_hold_work = 0.0, False  # once they do, the time between steps may be work's
         # Since the last call ended.
         self._in_call = self._waited = self._after_call = self._call_compiling = 0.0
-        self._ended = EndedCalls()
         # Of the whole process.
-        self._books = Books(self._seconds)
-        self._totals = self._books.totals
-        self._rollouts = RolloutBooks(self._books)
+        self._booking = Booking(self._seconds)
+        self._totals = self._booking.totals
+        self._calls = CallBooking(self._booking)
         self._stage_seconds: dict[int, float] = defaultdict(float)
         self._kinds_seen: set[str] = set()
         self._history = History(started)
@@ -81,42 +110,36 @@ class Timeline:
     def fold(self) -> None:
         """Book the marks that have arrived. Another thread may be appending more."""
         marks, seconds, since, phase = self.marks, self._seconds, self._at, self._phase
-        ended = self._ended
         try:
             for _ in range(len(marks)):
                 at, following, note = marks.popleft()
                 # Short cuts for the commonest marks. `_book` is right for any.
                 if phase is STEP:
                     self._inside += at - since
-                elif (phase is OTHER or phase is DATA_WAIT) and not self._in_startup:
+                elif (phase is OTHER or phase is DATA_WAIT) and not (
+                    self._in_startup or self._gaps_hold_work
+                ):
                     self._between += at - since
                     seconds[phase] += at - since
                 elif phase is CALL:
                     self._in_call += at - since
-                elif phase is AFTER_CALL:
-                    self._after_call += at - since
                 else:
                     self._book(phase, at - since, following)
                 since, phase = at, following
                 if note is None:
                     continue
                 self._at = at  # a signal handler may read in the middle of a fold
-                if type(note) is Stride:
-                    self._end_call_of(note, at)
-                    continue
-                if ended.calls:
-                    self._book_stride()
                 if type(note) is not Step:
                     self._take_note(note, at)
                 elif note.is_step:
                     self._end_step(note, at)
-                else:
+                elif note.calls:
                     self._end_call(note, at, is_last=following != CALL)
+                else:
+                    self._end_gap(note)
         finally:
             self._at, self._phase = since, phase
-        if ended.calls:
-            self._book_stride()
-        self._rollouts.flush()
+        self._totals.flush()
 
     def glance(self, now: float) -> Glance:
         return Glance(self._history.recent(self._totals.sums), self._seconds[STEP], now - self._started)
@@ -127,8 +150,9 @@ class Timeline:
 
     def read(self, now: float, ahead: Iterable[tuple[float, str]] = ()) -> Reading:
         """`ahead` is the times and phases of marks that the device has not reached. They count by the host's clock."""
-        seconds, held = dict(self._seconds), self._rollouts.held_seconds
-        pending = self._inside + self._in_call + self._waited + self._after_call + self._ended.seconds
+        seconds, held = dict(self._seconds), self._calls.held_seconds
+        pending = self._inside + self._in_call + self._waited + self._after_call + self._in_gap
+        pending += sum(each.seconds for each in self._leads)
         seconds[EVAL] += held
         since, phase = self._at, self._phase
         for at, following in (*ahead, (now, OTHER)):
@@ -141,7 +165,7 @@ class Timeline:
         seconds[STARTUP if self._in_startup else OTHER] += pending
         totals = self._totals
         by_kind = {kind: sums.copy() for kind, sums in totals.by_kind.items()}
-        if self._phase == WAIT and not self._rollouts.is_holding:
+        if self._phase == WAIT and not self._calls.holding:
             by_kind.setdefault(ROLLOUT_WAIT, Sums())  # so that alerts know of a first wait while it lasts
         return Reading(
             seconds=seconds,
@@ -165,13 +189,14 @@ class Timeline:
             self._inside += elapsed
             self._parts = self._parts or StepParts()
             self._parts.add(phase, elapsed, following)
-            return
-        if phase == CALL:
+        elif phase == CALL:
             self._in_call += elapsed
         elif phase == WAIT:
             self._waited += elapsed
         elif phase == AFTER_CALL:
             self._after_call += elapsed
+        elif phase == OTHER and self._gaps_hold_work:
+            self._in_gap += elapsed
         else:
             self._book_between(phase, elapsed, following)
 
@@ -189,110 +214,117 @@ class Timeline:
         self._seconds[phase] += elapsed
 
     def _end_step(self, step: Step, at: float) -> None:
-        if self._after_call:
-            self._end_gap()
-        inside, totals = self._inside, self._totals
+        if self._after_call or self._in_gap:
+            self._end_idle_time()
+        inside, totals, parts = self._inside, self._totals, self._parts
+        untimed = None
+        if self._in_startup or self._compiling or step.added_seconds or self._leads:
+            untimed = self._why_untimed(step, self._compiling, all(each.is_timed for each in self._leads))
+            self._compiling = 0.0
+        if self._leads:
+            leading_seconds = self._book_leads(is_timed=untimed is None)
+            inside += leading_seconds
+            if parts is not None:
+                parts.seconds[FORWARD_PART] += leading_seconds
         totals.add_duration(inside)
-        if self._in_startup or self._compiling or step.counting_seconds:
-            self._end_untimed_step(step)
-        else:
-            self._books.add_timed(step, inside, self._between)
-            if self._parts is not None and self._parts.has_backward:
-                totals.add_split(step, inside, self._parts.seconds)
-                for stage, seconds in self._parts.stage_seconds.items():
-                    self._stage_seconds[stage] += seconds
-        self._inside, self._parts = 0.0, None
+        self._booking.add(step, inside, self._between, untimed)
+        if parts is not None and parts.has_backward and untimed is None:
+            totals.add_split(step, inside, parts.seconds)
+            for stage, seconds in parts.stage_seconds.items():
+                self._stage_seconds[stage] += seconds
+        self._inside, self._parts, self._in_startup = 0.0, None, False
         self._between, self._overrun = self._overrun, 0.0
         if self._history.step_ended(at, step.updated):
             self._cut_history(at)
 
-    def _end_untimed_step(self, step: Step) -> None:
-        """The first step, or one that was compiled or counted. Its time says nothing of the run's speed."""
-        if self._in_startup:
-            self._books.add_first(step, self._inside, STARTUP)
-        else:
-            # Autotuning follows a compile.
-            self._books.add_untimed(step, self._inside, self._between, COMPILE if self._compiling else STALL)
-        self._note_compile(step, self._compiling)
-        self._rollouts.follow(step)
-        self._in_startup, self._compiling = False, 0.0
+    def _why_untimed(self, step: Step, compiling: float, are_leads_timed: bool = True) -> str | None:
+        """The phase for its excess time, if that time says nothing of the run's speed."""
+        if compiling and step.kind in self._kinds_seen:  # each kind of work may compile once
+            self._recompiles += 1
+            self._recompile_seconds += compiling
+        if not self._calls.holding:
+            self._kinds_seen.add(step.kind)
+        self._calls.follow(step)
+        if self._in_startup and not self._calls.holding:
+            return STARTUP
+        # Autotuning follows a compile.
+        return COMPILE if compiling else STALL if step.added_seconds or not are_leads_timed else None
+
+    def _book_leads(self, *, is_timed: bool) -> float:
+        """Their work goes to the steps' totals. Returns their seconds, for the caller to book."""
+        leads, self._leads = self._leads, []
+        for record, times, seconds, _ in leads:
+            self._totals.add(_as_lead(record), 0, 0 if is_timed else None, 0, times)
+            before = self.leading_work.get(record.model) or Lead()
+            self.leading_work[record.model] = Lead(
+                before.flops + times * (record.flops or 0),
+                before.traffic.plus(record.traffic or Traffic(), times),
+                before.timed_seconds + seconds * is_timed,
+            )
+        return sum(each.seconds for each in leads)
 
     def _end_call(self, call: Step, at: float, *, is_last: bool) -> None:
-        seconds, compiling = self._in_call, self._call_compiling
+        seconds, compiling, calls = self._in_call, self._call_compiling, self._calls
         self._in_call = self._call_compiling = 0.0
         if call.kind == DECODE:  # the sampling between two passes of a hand-written loop
             seconds, self._waited, self._after_call = seconds + self._waited + self._after_call, 0.0, 0.0
-        if call.counting_seconds or compiling or self._in_startup:
-            self._rollouts.follow(call)
+        is_unusual = call.added_seconds or compiling or self._in_startup or call.kind not in self._kinds_seen
+        untimed = self._why_untimed(call, compiling) if is_unusual else None
         if self._waited:
             self._end_wait(ends_rollout=False)
         if self._after_call:
-            self._end_gap()
-        self._book_call(call, seconds, compiling, at, is_last=is_last)
+            self._end_idle_time()
+        calls.add_call(call, seconds, 0 if calls.holding else self._between, untimed, is_last=is_last)
+        if not calls.holding:
+            self._in_startup, self._between = False, 0.0
+            if is_last and self._history.call_ended(at):
+                self._cut_history(at)
 
-    def _end_call_of(self, stride: Stride, at: float) -> None:
-        """Its calls are booked together, but for one that may have been a stall or that was compiled."""
-        ended, seconds = self._ended, self._in_call + self._waited + self._after_call
-        compiling, is_new = self._call_compiling, stride is not ended.stride
-        if ended.calls and (is_new or compiling or ended.seconds + seconds > SHORTEST_STALL_SECONDS):
-            self._book_stride()
-        if is_new:
-            ended.stride, ended.booked = stride, 0
-        self._in_call = self._waited = self._after_call = self._call_compiling = 0.0
-        ended.calls, ended.seconds, ended.at = ended.calls + 1, ended.seconds + seconds, at
-        if stride.are_steps:
-            self._totals.add_duration(seconds)
-        if compiling:
-            self._book_stride(compiling)
-
-    def _book_stride(self, compiling: float = 0) -> None:
-        ended = self._ended
-        stride, calls, seconds = ended.stride, ended.calls, ended.seconds
-        assert stride is not None
-        first, record = stride.first, stride.record(ended.booked, calls)
-        ended.booked, ended.calls, ended.seconds = ended.booked + calls, 0, 0.0
-        if stride.are_steps:
-            timed = 0 if compiling or self._in_startup else calls
-            self._totals.outermost_calls.add_steps(calls, timed, first.samples, first.tokens)
-        self._book_call(record, seconds, compiling, ended.at, is_last=True)
-
-    def _book_call(self, call: Step, seconds: float, compiling: float, at: float, *, is_last: bool) -> None:
-        rollouts = self._rollouts
-        untimed = COMPILE if compiling else STALL if call.counting_seconds else None
-        if rollouts.is_holding:
-            rollouts.add_call(call, seconds, 0, untimed, is_last=is_last)
-            return
-        if self._in_startup:
-            rollouts.add_first_call(call, seconds, STARTUP, is_last=is_last)
+    def _end_gap(self, gap: Step) -> None:
+        """One that held work."""
+        if gap.kind == TRAIN:
+            self._leads.append(_Lead(gap, 1, self._in_gap, not gap.added_seconds))
+            self._in_gap, self._gaps_hold_work = 0.0, True
         else:
-            rollouts.add_call(call, seconds, self._between, untimed, is_last=is_last)
-        if untimed:
-            self._note_compile(call, compiling)
-        self._in_startup, self._between = False, 0.0
-        if is_last and self._history.call_ended(at):
-            self._cut_history(at)
+            seconds, self._after_call = self._after_call, 0.0
+            self._calls.add_gap(gap, seconds)
 
     def _end_wait(self, *, ends_rollout: bool) -> None:
         waited, self._waited = self._waited, 0.0
-        if self._rollouts.is_holding:
-            self._rollouts.add_wait(waited, 0, ends_rollout=ends_rollout)
+        if self._calls.holding:
+            self._calls.add_wait(waited, 0, ends_rollout=ends_rollout)
         elif self._in_startup:
             self._seconds[STARTUP] += waited
         else:
-            self._rollouts.add_wait(waited, self._between, ends_rollout=ends_rollout)
+            self._calls.add_wait(waited, self._between, ends_rollout=ends_rollout)
             self._between = 0.0
 
-    def _end_gap(self) -> None:
-        """What followed the last call was not its sampling."""
-        self._book_between(OTHER, self._after_call, OTHER)
-        self._after_call = 0.0
+    def _end_idle_time(self) -> None:
+        """What followed the last call was not its sampling, and the gap before this step held no work."""
+        self._book_between(OTHER, self._after_call + self._in_gap, OTHER)
+        self._after_call = self._in_gap = 0.0
 
-    def _note_compile(self, step: Step, seconds: float) -> None:
-        """Each kind of work may compile once."""
-        if seconds and step.kind in self._kinds_seen:
-            self._recompiles += 1
-            self._recompile_seconds += seconds
-        self._kinds_seen.add(step.kind)
+    def _settle(self, verdict: Verdict) -> None:
+        if (held := self._calls.settle(verdict)) is None:
+            return
+        waiting, self._leads = (
+            self._leads,
+            [
+                _Lead(call, times, seconds, is_timed)
+                for (call, is_timed), (times, seconds) in held.calls.items()
+            ],
+        )
+        self._book_between(OTHER, held.wait_seconds, OTHER)
+        if verdict.goes_on:
+            self._leads += waiting
+        else:  # their step has been booked already
+            self._add_late_leads()
+            self._leads = waiting
+
+    def _add_late_leads(self) -> None:
+        seconds = self._book_leads(is_timed=False)
+        self._seconds[STEP] += seconds
+        self._totals.by_kind[TRAIN].booked_seconds += seconds
 
     def _cut_history(self, at: float) -> None:
         self._totals.flush()
@@ -303,19 +335,16 @@ class Timeline:
             self._take_record(note)
         elif note is Note.ROLLOUT_ENDED:
             self._end_wait(ends_rollout=True)
-            if not self._rollouts.is_holding:
+            if not self._calls.holding:
                 self._history.rollout_ended()
-            self._rollouts.end_rollout()
-        elif note is Note.WAS_ROLLOUT:
-            self._waited += self._inside
-            self._inside, self._parts = 0.0, None
+            self._calls.holding = None
         elif note is Note.WAIT_ABANDONED:
             self._book_between(ASIDE, self._waited, OTHER)
             self._waited = 0.0
         elif note is Note.CALL_ABANDONED:
             self._book_between(OTHER, self._in_call, OTHER)
             self._in_call = 0.0
-            self._rollouts.abandon_call()
+            self._calls.abandon_call()
         elif note is Note.UPDATED:
             self._totals.add_update()
             if self._history.step_ended(at, updated=True):
@@ -330,21 +359,27 @@ class Timeline:
             self._overrun = self._parts.pop_pending() if self._parts else 0.0
             self._inside -= self._overrun
             self._seconds[OTHER] += self._overrun
-        else:
-            phase = EVAL if note is Note.WAS_EVAL else STARTUP if self._in_startup else OTHER
-            self._seconds[phase] += self._inside
-            self._between += self._inside if phase == OTHER else 0
-            self._inside, self._parts = 0.0, None
+        else:  # the step will not end, and what led up to it goes with it
+            inside = self._inside + sum(each.seconds for each in self._leads)
+            self._book_between(EVAL if note is Note.WAS_EVAL else OTHER, inside, OTHER)
+            self._inside, self._parts, self._leads = 0.0, None, []
 
     def _take_record(self, note: AnyNote) -> None:
         if isinstance(note, ChunkEnded):
             if self._parts is not None:
                 self._parts.end_chunk(note.stage)
         elif isinstance(note, CallBegan):
-            self._rollouts.begin_call(note)
+            self._calls.begin_call(note)
         elif isinstance(note, Hold):
-            self._rollouts.hold(note.account)
+            self._calls.hold(note.number)
         elif isinstance(note, Verdict):
-            self._rollouts.settle(note)
+            self._settle(note)
         elif isinstance(note, Generated):
-            self._rollouts.add_generated(note)
+            self._calls.add_generated(note)
+        elif isinstance(note, Correction):
+            self._totals.add(note.record, 0, 0 if note.is_timed else None, 0)
+
+
+@lru_cache(256)
+def _as_lead(call: Step) -> Step:
+    return replace(call, kind=TRAIN, calls=0, tokens=None, assumed_tokens=0)

@@ -1,6 +1,7 @@
 """The moments inside torch that a meter listens for: backward, updates, compiles, fetches and saves."""
 
 from collections.abc import Callable
+from sys import _getframe
 from typing import Any
 
 import torch
@@ -67,3 +68,16 @@ def _watch_compiles(until: Cleanup) -> None:
 
 # Users are called with True when a compile starts, and with False when it ends.
 compiles = Shared(_watch_compiles)
+
+
+def _announcing_nodes(original: Callable[..., None]) -> Callable[..., None]:
+    def init(node: Any, *args: Any, **kwargs: Any) -> None:
+        original(node, *args, **kwargs)
+        for listener in function_nodes.users:
+            listener(node, _getframe(1))
+
+    return private.never_compiled(init)
+
+
+# Users are called with the node of each `autograd.Function` as that is applied, and with the frame that applies it.
+function_nodes = Shared(lambda until: patch(until, private.FUNCTION_NODE, "__init__", _announcing_nodes))

@@ -9,7 +9,7 @@ it is, and each is answered by a rule:
   keys that are on only for a counter are turned off while such a block enters or exits, and then on again.
 
 A block can thus never leave the keys on without a mode, which would abort the next op. One that is unknown
-here can leave them off under a counter. Training is not harmed by that, and `has_missed_ops` reports it.
+here can leave them off under a counter. Training is not harmed by that, and matmuls are still counted.
 """
 
 import sys
@@ -23,6 +23,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.base.threads import frames_from
 from mfu_meter.torch_glue import events, private, tensor_subclasses
 from mfu_meter.torch_glue.patches import Shared, Wrap, patch
 
@@ -39,7 +40,6 @@ class _Entry:
     # go with the push, where no interrupt can come between them.
     pushed: set[bool] = field(default_factory=set)
     is_stopped: bool = False  # its step is over
-    has_missed_ops: bool = False
 
 
 _entries: dict[Any, _Entry] = {}
@@ -60,12 +60,6 @@ def install(until: Cleanup, counter: private.TorchDispatchMode) -> None:
     if not hasattr(_this_thread, "end"):
         _this_thread.end = _ThreadEnd()
     private.restack(lambda modes: [counter, *modes], then=partial(entry.pushed.add, True))
-
-
-def has_missed_ops(counter: private.TorchDispatchMode) -> bool:
-    """Whether some block has turned the keys off under `counter`."""
-    _restore_keys()
-    return counter in _entries and _entries[counter].has_missed_ops
 
 
 @private.never_compiled
@@ -92,6 +86,7 @@ def forget_other_threads() -> None:
 def _stop(counter: object) -> None:
     if entry := _entries.get(counter):
         entry.is_stopped = True
+        _restore_keys()
     remove_stopped()
 
 
@@ -123,10 +118,10 @@ def _own_entries() -> list[tuple[Any, _Entry]]:
 
 
 def _callers(frame: FrameType | None = None) -> Iterator[CodeType]:
-    return (each.f_code for each in private.frames_from(frame or _getframe(1)))
+    return (each.f_code for each in frames_from(frame or _getframe(1)))
 
 
-def _only_counters() -> bool:
+def has_only_counters() -> bool:
     modes = private.modes()
     return bool(modes) and len(_entries_among(modes)) == len(modes)
 
@@ -138,20 +133,15 @@ def _entries_among(modes: list[Any]) -> list[_Entry]:
 
 
 def _restore_keys() -> None:
-    """Turn the keys on again if an unknown block has left them off under a counter.
-
-    On torch 2.9 `HideModeFromGuards` turns them off on purpose, and reports missed ops itself.
-    """
-    if not private.mode_keys_are_on() and (entries := _entries_among(private.modes())):
+    """Turn the keys on again if an unknown block has left them off under a counter."""
+    if not private.mode_keys_are_on() and _entries_among(private.modes()):
         private.set_mode_keys(True)
-        for entry in entries:
-            entry.has_missed_ops |= not private.GUARDS_SEE_MODES
 
 
 def _with_keys_hidden(action: Callable[[], object], done: list[bool]) -> None:
     """Run `action` with the keys as they would be without counters. `done` gets an item once it has run."""
     off, as_before = [], []
-    if _only_counters():
+    if has_only_counters():
         off = private.mode_key_switches(False)
         as_before = private.mode_key_switches(private.mode_keys_are_on())
     private.call_atomically(*off, action, partial(done.append, True), *as_before)
@@ -213,7 +203,7 @@ def _patch_torch(until: Cleanup) -> None:
     with suppress(AttributeError):  # the meter has warned of it already
         events.backward.listen(until, _before_backward, _after_backward)
     with suppress(AttributeError):  # the same
-        tensor_subclasses.allow_constructor(until, _only_counters)
+        tensor_subclasses.allow_constructor(until, has_only_counters)
 
 
 @private.never_compiled

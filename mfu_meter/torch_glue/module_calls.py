@@ -18,26 +18,38 @@ from mfu_meter.torch_glue.patches import Shared, patch
 Hook = Callable[..., None]
 
 
+def allow_global_hooks(until: Cleanup) -> None:
+    _warning_silenced.use(until, object())
+
+
 def hook_all_modules(until: Cleanup, before: Hook, after: Hook) -> None:
     """Take them off for as long as a compiled call runs: Dynamo would trace them, or see a guard fail."""
-    _warning_silenced.use(until, before)
+    allow_global_hooks(until)
     until.add(private.remove_global_hooks, (before, after))
     register_module_forward_pre_hook(before)
     register_module_forward_hook(after, always_call=True)  # a checkpoint ends its second forward by raising
 
 
-def before_tracing(until: Cleanup, listener: Callable[[], None]) -> None:
-    """Call `listener` whenever Dynamo is about to trace, which an export does without any compiled call."""
+def around_tracing(until: Cleanup, listener: Callable[[bool], None]) -> None:
+    """Call `listener` with True before Dynamo traces, and with False after. An export does so with no compiled call."""
+    _exports.use(until, listener)
+    events.compiles.use(until, listener)
 
+
+def _watch_exports(until: Cleanup) -> None:
     def announcing(original: Callable[..., Any]) -> Callable[..., Any]:
         def announce(*args: Any, **kwargs: Any) -> Any:
-            listener()
-            return original(*args, **kwargs)
+            try:
+                for listener in _exports.users:
+                    listener(True)
+                return original(*args, **kwargs)
+            finally:
+                for listener in _exports.users:
+                    listener(False)
 
         return announce
 
-    events.compiles.use(until, lambda has_begun: listener())
-    if entry := private.export_entry():
+    for entry in private.export_entries():
         patch(until, *entry, announcing)
 
 
@@ -68,3 +80,4 @@ def _announcing(original: Callable[..., Any]) -> Callable[..., Any]:
 compiled_calls = Shared(lambda until: patch(until, *private.compiled_call_edge(), _announcing))
 # A compiled module warns of any global hook, since that fires for both it and the module that it wraps.
 _warning_silenced = Shared(lambda until: patch(until, *private.GLOBAL_HOOK_CHECK, lambda _: lambda: False))
+_exports = Shared(_watch_exports)

@@ -100,6 +100,10 @@ class Shared:
 
         locked(_lock, remove)
 
+    def if_unused(self, action: Callable[[], object]) -> None:
+        """Run it while there is no user, and none can be added."""
+        locked(_lock, lambda: None if self.users else action())
+
 
 class Call(NamedTuple):
     """The arguments of a tapped function."""

@@ -6,15 +6,19 @@ Importing this never fails for a name that has moved. Using the name does, insid
 import logging
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.base.threads import frames_from
 from mfu_meter.torch_glue.lookup import find, find_or_empty
 
 __all__ = ["FakeTensor", "TorchDispatchMode"]
@@ -56,6 +60,7 @@ is_compiling: Callable[[], bool] = find("torch.compiler:is_compiling", bool)
 tracing_state: Callable[[], object] = find("torch._C:_get_tracing_state", lambda: None)
 # For any type of device. It is far quicker than asking about one, whose name torch has to parse.
 is_any_autocast_on: Callable[[], bool] = find("torch._C:_is_any_autocast_enabled", lambda: True)
+has_torch_function: Callable[[Any], bool] = torch.overrides.has_torch_function
 is_dynamo_compiling: Callable[[], bool] = find("torch.compiler:is_dynamo_compiling", bool)
 # Autograd numbers the nodes that each thread makes, in order. So a number alone identifies no node.
 next_node_number: Callable[[], int] = find("torch._C:_autograd._get_sequence_nr", int)
@@ -109,7 +114,9 @@ NEEDED_TO_COUNT = (
             "_len_torch_dispatch_stack _get_dispatch_stack_at",
             "_push_on_torch_dispatch_stack _pop_torch_dispatch_stack",
             "_current_autograd_node _current_graph_task_id _is_fwd_grad_enabled",
-            "_autograd._get_sequence_nr _storage_id",
+            "_autograd._get_sequence_nr _storage_id DispatchKey.BackendSelect _dispatch_library",
+            "_dispatch_keyset_full_after _dispatch_get_computed_kernel_for_dispatch_key",
+            "_dispatch_get_all_op_names DispatchKey.PythonTLSSnapshot",
         )
         for name in names.split()
     ),
@@ -254,6 +261,73 @@ def override_on_meta(name: str, kernel: Callable[..., Any]) -> Callable[[], None
     return library._destroy
 
 
+def overloads_of(name: str) -> list[Any]:
+    """Those of an op such as `aten::mm` that this torch has, and that can take a kernel at `BackendSelect`."""
+    namespace, _, op = name.partition("::")
+    if namespace == "aten":
+        return _aten_overloads(op)
+    return _overloads(getattr(getattr(torch.ops, namespace), op, None))
+
+
+@cache
+def _aten_overloads(op: str) -> list[Any]:
+    return _overloads(getattr(torch.ops.aten, op, None))
+
+
+def _overloads(packet: Any) -> list[Any]:
+    every = [getattr(packet, name) for name in packet.overloads()] if hasattr(packet, "overloads") else []
+    return [
+        op
+        for op in every
+        if torch._C._dispatch_has_kernel(op.name()) and not has_kernel(op.name(), _Key.BackendSelect)
+    ]
+
+
+def aten_names(pattern: str) -> set[str]:
+    found = map(re.compile(rf"aten::({pattern})(\.\w+)?").fullmatch, torch._C._dispatch_get_all_op_names())
+    return {each[1] for each in found if each}
+
+
+_MOST_REMOVED = 1024  # several times the number of kernels
+BELOW_MODES, ABOVE_AUTOGRAD = "BackendSelect", "PythonTLSSnapshot"  # dispatch keys
+
+
+def add_kernels(
+    until: Cleanup, kernels: Mapping[Any, Callable[..., Any]], key: str, removed: list[object]
+) -> None:
+    """Each is given the dispatch keys first. `removed` keeps them alive afterwards."""
+    libraries = {
+        namespace: torch._C._dispatch_library("IMPL", namespace, key, __file__, 0)
+        for namespace in {op.namespace for op in kernels}
+    }
+    until.add(call_atomically, *(library.reset for library in libraries.values()))
+    for op, kernel in kernels.items():
+        libraries[op.namespace].impl(op.name(), key, kernel, True)  # type: ignore[call-arg]
+    removed[:] = [*removed[-_MOST_REMOVED:], *(kernel_of(op, key) for op in kernels)]
+
+
+def kernel_of(op: Any, key: str) -> Any:
+    """What runs the op at this dispatch key now. It takes the dispatch keys first."""
+    return torch._C._dispatch_get_computed_kernel_for_dispatch_key(op.name(), getattr(_Key, key)).call_boxed
+
+
+def in_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def redispatcher(op: Any) -> tuple[Callable[..., Any], Any]:
+    """What runs an op from some dispatch keys on, and the keys that come after `BackendSelect`."""
+    return op._handle.redispatch_boxed, torch._C._dispatch_keyset_full_after(_Key.BackendSelect)
+
+
+def has_own_kernel(op: Any, args: Sequence[Any]) -> bool:
+    """For a composite op. Nested tensors have one, and so have Apple's GPUs for `linear`."""
+    tensors = (each for each in args if isinstance(each, torch.Tensor))
+    return any(
+        each.is_nested or each.is_mkldnn or has_device_kernel(op, each.device.type) for each in tensors
+    )
+
+
 @cache
 def argument_names(op: Any) -> Sequence[str]:
     return [argument.name for argument in op._schema.arguments] if hasattr(op, "_schema") else []
@@ -369,6 +443,11 @@ def call_atomically(*calls: Callable[[], object]) -> list[Any]:
     return list(map(methodcaller("__call__"), calls))
 
 
+def is_graphing_callables() -> bool:
+    """Whether this thread is inside `torch.cuda.make_graphed_callables`."""
+    return any(each.f_code.co_name == "make_graphed_callables" for each in frames_from(sys._getframe(1)))
+
+
 def hide_mode(mode: TorchDispatchMode) -> None:
     """Pop `mode` if it is on top. From a backward node's pre-hook, that lasts only until the node has run."""
     if modes()[-1:] == [mode]:
@@ -387,20 +466,30 @@ def is_only_mode(mode: TorchDispatchMode) -> bool:
     return modes() == [mode]
 
 
-def without_modes(action: Callable[[], Result]) -> Result:
-    """Run `action` with no modes. Unlike `_disable_current_modes`, it restores them after a Ctrl-C at any line."""
-    before = _movable_modes()
+class _OwnOps(threading.local):
+    are_running = False  # this thread's ops are the meter's own, or lie inside one that is counted as a whole
+
+
+own_ops = _OwnOps()
+
+
+def without_modes(action: Callable[[], Result], *, is_counted: bool = False) -> Result:
+    """Run `action` where no mode sees it, nor a counter's kernels. All is put back after a Ctrl-C at any line."""
+    before, were_own = _movable_modes(), own_ops.are_running
     try:
+        own_ops.are_running = were_own or not is_counted
         restack(lambda _: [])
         result = action()
         restack(lambda _: before)
+        own_ops.are_running = were_own
     except BaseException:
+        own_ops.are_running = were_own
         restack(lambda _: before)
         raise
     return result
 
 
-def without_function_modes(action: Callable[[], object]) -> None:
+def without_function_modes(action: Callable[[], Result]) -> Result:
     """So that a user's `TorchFunctionMode` or tensor subclass is not told when the meter reads a shape.
 
     A `with` block would leave them all off after a Ctrl-C at its end.
@@ -409,12 +498,13 @@ def without_function_modes(action: Callable[[], object]) -> None:
     entered: list[bool] = []
     try:
         call_atomically(guard.__enter__, partial(entered.append, True))
-        action()
+        result = action()
         guard.__exit__(None, None, None)
     except BaseException:
         if entered:
             guard.__exit__(None, None, None)
         raise
+    return result
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -560,10 +650,15 @@ def own_parameters(module: torch.nn.Module) -> Collection[torch.Tensor | None]:
     return list(module.parameters(recurse=False)) if table is None else table.values()
 
 
-def export_entry() -> Target | None:
-    """Where a strict export, or a compile ahead of time, picks the function to trace. Torch 2.9 has none."""
+def export_entries() -> list[Target]:
+    """What Dynamo traces inside, in a strict export or a compile ahead of time. Neither is a compiled call."""
     frames = find_or_empty("torch._dynamo.convert_frame")
-    return Target(frames, "get_traced_fn") if hasattr(frames, "get_traced_fn") else None
+    places = (
+        Target(find_or_empty("torch._dynamo.functional_export"), "get_traced_fn"),
+        Target(frames, "get_traced_fn"),
+        Target(frames, "_fullgraph_capture_frame"),
+    )
+    return [each for each in places if hasattr(*each)]
 
 
 def compiled_call_edge() -> Target:
@@ -571,27 +666,10 @@ def compiled_call_edge() -> Target:
     return Target(find_or_empty("torch._dynamo.eval_frame"), "_maybe_set_eval_frame")
 
 
-def modules_being_called() -> Iterator[object]:
-    """On this thread, from the innermost outward."""
-    for frame in frames_from(sys._getframe(1)):
-        code = frame.f_code
-        if code.co_name == MODULE_FRAME.function and code.co_filename.replace("\\", "/").endswith(
-            MODULE_FRAME.file
-        ):
-            yield frame.f_locals.get("self")
-
-
 class ModuleCall(NamedTuple):
     module: torch.nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-
-
-def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    """This one and its callers, from the innermost outward."""
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def outermost_module_call(frame: FrameType) -> ModuleCall | None:
@@ -671,21 +749,22 @@ def written_arguments(op: Any) -> list[str]:
     return [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
 
 
-def scripting_entry() -> Target:
-    """The function through which `torch.jit` turns a module into a script module."""
-    return Target(torch.jit._recursive, "create_script_module")
+# Hooks go straight into torch's tables, since registering one takes several microseconds.
+global_pre_hooks: dict[int, Any] = find("torch.nn.modules.module:_global_forward_pre_hooks", {})
+hook_tables = attrgetter("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called")
 
 
-def without_hooks(state: dict[str, Any], is_unwanted: Callable[[object], bool]) -> dict[str, Any]:
-    """A module's state for pickling, less some of its forward hooks."""
-    tables = ("_forward_pre_hooks", "_forward_hooks")
-    unwanted = {key for name in tables for key, hook in state.get(name, {}).items() if is_unwanted(hook)}
-    kept = {
-        name: type(state[name])((key, value) for key, value in state[name].items() if key not in unwanted)
-        for name in (*tables, "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called")
-        if unwanted
-    }
-    return {**state, **kept}
+def is_outermost_call(frame: FrameType) -> bool:
+    """Whether this frame is inside just one module's call."""
+    return sum(each.f_code is MODULE_CALL_CODE for each in frames_from(frame)) <= 1
+
+
+def is_proxy(value: object) -> bool:
+    return isinstance(value, torch.fx.Proxy)
+
+
+def new_hook_id() -> int:
+    return int(torch.utils.hooks.RemovableHandle(OrderedDict()).id)
 
 
 class FlexBlocks(NamedTuple):

@@ -15,7 +15,6 @@ from mfu_meter.adapters.hooks.step_finder import StepFinder
 from mfu_meter.core.interface import InferringCore
 from mfu_meter.core.null import NullCore
 from mfu_meter.core.opening import open_core
-from mfu_meter.core.passes import Passes, callable_parts
 from mfu_meter.flops.models import Models, as_models
 from mfu_meter.meter import Meter
 from mfu_meter.options import Keywords, read_options
@@ -32,7 +31,7 @@ def attach(
 ) -> Meter:
     """Meter the loop that trains `model`, with no change to it.
 
-    Pass lists for several optimizers, or for a teacher or reference model whose work should count.
+    Pass lists for several models or optimizers. A teacher's work counts whether you list it or not.
     Passes in eval mode are `eval`, DataLoader fetches are `data_wait`, and `torch.save` is `checkpoint`.
     Rollouts are told from evaluation, and `no_grad="work"` meters a model that only infers.
     """
@@ -49,8 +48,6 @@ def attach(
         core.is_left_over = partial(
             _is_left_over, core.models, hooks.finder.trained.optimizers if optimizers else None
         )
-        for module in models:
-            hooks.watch(module)
     return Meter._of(core)
 
 
@@ -76,15 +73,14 @@ class Hooks:
         self.core = core
         saves = SaveFinder(core, finder)
         until = core.closing
-        self._passes = Passes(finder, core.loop, core.problems, until)
-        safely = self.safely = self._passes.safely
+        safely = self.safely = core.rollouts.passes.safely
         until.add(finder.finish)
-        core.rollouts.has_hooks_on = self._passes.is_watching
         core.rollouts.before_generation = finder.before_generation
         core.rollouts.before_rollout = finder.before_rollout
+        core.rollouts.before_capture = safely(finder.before_capture)
         core.pipelines.listener = finder
         with core.problems.guard("watching backward"):
-            events.backward.listen(until, left=safely(finder.after_backward))
+            events.backward.listen(until, finder.before_backward, safely(finder.after_backward))
         taps = (
             ("fetches", events.fetch, finder.before_fetch, finder.after_fetch),
             ("loaders", events.loader_start, finder.before_fetch, finder.after_fetch),
@@ -94,11 +90,6 @@ class Hooks:
             with core.problems.guard(f"watching {name}"):
                 tap.listen(until, safely(entered), safely(left))
         with core.problems.guard("watching updates"):
-            events.update_starts.use(until, safely(finder.before_update))
+            events.update_starts.use(until, finder.before_update)
             events.updates.use(until, safely(finder.after_update))
-
-    def watch(self, model: nn.Module) -> None:
-        self.core.models.add(model)
-        self.core.look_for_libraries()
-        for part in list(callable_parts(model)) or [model]:
-            self._passes.watch(self.finder.trained.watch(part))
+        core.rollouts.passes.listen(finder)

@@ -30,7 +30,7 @@ class SaveFinder:
         if get_ident() != loop.thread or self._saving is not None or loop.phase == CHECKPOINT:
             return
         saved = call.args[0] if call.args else call.kwargs.get("obj")
-        if not self._core.awaits_save and not _holds_weights(saved, self._steps.trained.weights()):
+        if not self._core.awaits_save and not _holds_weights(saved, self._steps.trained.by_model()):
             return
         self._steps.end_what_is_over()
         if not loop.in_step and loop.phase != DATA_WAIT:

@@ -1,8 +1,8 @@
 """Finds where steps begin and end in a loop that does not say, from the order of what it does.
 
-A step begins with a model's pass. It ends with the update, or, under accumulation, with its backward
-pass: that is known only once the next pass or fetch begins, and the end is then dated back. That takes a
-mark after each backward pass, which quick steps go without until the loop has once needed one.
+A step begins with a pass that has a gradient. It ends with the update, or, under accumulation, with its backward
+pass: that is known only once the next pass or fetch begins, and the end is then dated back. That takes a mark after
+each backward pass, which quick steps go without until the loop has once needed one.
 """
 
 from __future__ import annotations
@@ -14,17 +14,13 @@ from dataclasses import dataclass, field
 from threading import get_ident
 from typing import Any
 
-import torch
-from torch import nn
+from torch import is_grad_enabled, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
-from mfu_meter.adapters.hooks.eval_finder import EvalFinder
-from mfu_meter.adapters.hooks.eval_heuristics import EvalHeuristics
-from mfu_meter.adapters.hooks.rollout_finder import RolloutFinder
-from mfu_meter.adapters.hooks.trained_models import TrainedModels
+from mfu_meter.adapters.hooks.no_grad import NoGradPasses, tensors_given
+from mfu_meter.adapters.hooks.trained_weights import TrainedWeights
 from mfu_meter.base.cleanup import Cleanup
-from mfu_meter.core.hooked_model import Arguments, HookedModel, batch_of
+from mfu_meter.core.callees import Callee, Pass
 from mfu_meter.core.interface import InferringCore
 from mfu_meter.flops.batches import signature_of
 from mfu_meter.timing.phases import (
@@ -40,16 +36,16 @@ from mfu_meter.timing.phases import (
 )
 from mfu_meter.timing.step import FORWARD_ONLY, TRAIN
 from mfu_meter.torch_glue.patches import Call
-from mfu_meter.torch_glue.private import in_backward
+from mfu_meter.torch_glue.private import creates_graph, in_backward, is_graphing_callables, never_compiled
 
 # The shapes of this many passes go into a step's signature. Those of later ones only tag its fingerprint.
 _MOST_SHAPED_PASSES = 8
 # A step is dropped after this many passes, runs of compiled graphs or fetches with no backward pass. Each limit is
 # far above what one backward pass covers: a recurrent model may be called for every position. The limit on graphs
 # holds only until a step has been found, so that a loop whose whole step is compiled gets its warning soon.
-_MOST_PASSES = 4096
-_MOST_RUNS_OF_GRAPHS = 64
-_MOST_FETCHES = 64
+_MOST_PASSES, _MOST_RUNS_OF_GRAPHS, _MOST_FETCHES = 65_536, 64, 64
+# After so many backward passes with no pass of a trained model, they are some other model's training.
+_MOST_FOREIGN_BACKWARDS = 32
 _UPDATES_BEFORE_WARNING = 3  # that no step was found; the first may come before any hook is on
 # A step with no backward pass is dropped if nothing has happened in it for as long as a stall takes.
 _IDLE_STEPS, _IDLE_SECONDS = 10, 1
@@ -62,15 +58,19 @@ _this_thread = threading.local()  # tells threads apart, though a new one may ge
 @dataclass(slots=True)
 class _OpenStep:
     number: int
-    first_model: HookedModel | None  # None for a run of a pipeline's schedule
-    in_eval_mode: bool  # it is evaluation after all, unless a backward pass follows
-    idle_since: float
+    opener: int | None  # the tag of the model whose next pass, after a backward pass, begins the next step
     thread_state: object
+    is_own: bool = False  # a trained model has had a pass in it, or a known optimizer an update
+    is_sure: bool = False  # to be training. Otherwise it is evaluation, unless a backward pass follows.
+    in_eval_mode: bool = False  # the trained models have been, so far
+    may_attack: bool = False  # it began in eval mode, with an input that takes a gradient
+    attacks: bool = False  # and it has had some backward pass
+    idle_since: float = 0
     passes: int = 1
-    has_new_batch: bool = False  # a fetch has followed its last pass
+    models: set[int] = field(default_factory=set)
     fetches: int = 0
-    has_grad: bool = False  # a trained model has had a pass with a gradient
-    has_backward: bool = False
+    has_new_batch: bool = False  # a fetch has followed its last pass
+    backwards: int = 0
     may_have_ended: bool = False  # no pass with a gradient has followed its last backward
     fingerprint_at_backward: int = 0
     updated: set[int] = field(default_factory=set)  # the ids of the optimizers that have stepped
@@ -81,118 +81,115 @@ class StepFinder:
     """Hooks call it from any thread. It acts on the training thread's, and leaves the user's own steps alone."""
 
     def __init__(self, core: InferringCore) -> None:
-        self.trained = TrainedModels()
+        self.trained = TrainedWeights(core.models)
         self.steps = self.passes = self.updates = 0  # found or seen so far
         self.explains_no_steps = True
-        self._has_seen_grad = False
-        self._core = core
-        self._loop = core.loop
-        self._heuristics = EvalHeuristics()
-        self._eval = EvalFinder(core, self.trained, self._heuristics)
-        self.rollouts = RolloutFinder(core, self.trained)
-        self._is_generating = False  # so the passes are generate()'s
+        self._core, self._loop = core, core.loop
+        self._rollouts, self._passes = core.rollouts, core.rollouts.passes
+        self._passes.callees.are_trained = self.trained.include_any_of
+        self._between = NoGradPasses(core)
+        self._begin_at_backward = self._passes.safely(self._begin_unannounced)
         self._awaited: set[int] = set()  # the ids of the optimizers whose updates complete a step
         self._step: _OpenStep | None = None
+        self._last = _OpenStep(0, None, None)  # that has ended
         self._owns_step = False  # also while it begins or ends, when `_step` does not say so
-        self._in_update = False
+        self._in_update = self._has_seen_grad = self._has_missed_pass = False
+        self._has_trained_in_eval_mode = False
         self._awaits_backward = False  # no step begins until the loop shows one
-        self._had_backward_outside_step = False
-        # Another thread, whose last pass was of a model that is not trained.
-        self._teacher_thread: int | None = None
+        self._teacher_thread: int | None = None  # another, whose last pass was of a model that is not trained
 
     def expect(self, optimizer: Any) -> None:
         if new := self.trained.add_optimizer(optimizer):
             self._core.expect_training()
+            self._passes.callees.forget()
             self._awaited.add(id(new))
             weakref.finalize(new, self._awaited.discard, id(new))
 
-    def before_pass(self, hooked: HookedModel, arguments: Arguments, graph: int | None = None) -> None:
-        loop, rollouts = self._loop, self.rollouts
-        if self._core.rollouts.is_users and get_ident() == loop.thread:
-            self._core.rollouts.before_pass(hooked, arguments, graph)
+    def before_pass(self, seen: Pass) -> None:
+        loop, callee, between = self._loop, seen.callee, self._between
+        if loop.in_capture:
             return
-        if in_backward() or loop.in_capture:
-            return
-        trains = hooked.is_trained and torch.is_grad_enabled()
-        if trains and self._is_between_steps() and hooked.in_train_mode:  # as most steps begin
-            self.passes += 1
-            self._begin_with_gradient(hooked, arguments)
-            return
-        if not trains and rollouts.goes_on_with(hooked):
-            self._core.rollouts.begin_pass(hooked, arguments, graph)
-            return
-        if trains and rollouts.takes_all and not (loop.trains or hooked.in_train_mode):
-            trains = False  # inference that does not turn gradients off
-        if get_ident() != loop.thread:
-            self._follow_thread(hooked, trains)
-        if get_ident() == loop.thread and self._core.rollouts.is_inside_call(hooked):
-            return
-        if trains and get_ident() == loop.thread:
-            rollouts.end()
-        if self._is_ours():
-            self._place_pass(hooked, arguments, graph, trains)
-
-    def after_pass(self, hooked: HookedModel | None = None) -> None:
-        rollouts = self._core.rollouts
-        if hooked and rollouts.calls.open_pass and rollouts.end_pass(hooked):
+        self.passes += 1
+        trains = seen.has_grad and (callee.is_trained or _may_train(seen))
+        if trains and self._step is None and callee.is_training is False:
+            trains = self._may_train_in_eval_mode(seen)
+        if not self._is_ours():
             return
         if self._step:
-            self._step.idle_since = self._core.now()
-            if self._step.may_have_ended and self._loop.phase == FORWARD and self._is_ours():
+            self._close_if_over(self._step, callee, trains)
+        if self._step:
+            self._continue(self._step, seen, trains)
+        elif not trains:
+            between.begin_pass(seen)
+        elif between.in_eval and callee.is_training is False and between.judge.fetched_from is not None:
+            between.switch_eval(True)  # validation that does not turn gradients off
+        elif not self._awaits_backward and (step := self._begin(callee.tag, seen.batch)):
+            self._add_pass(step, seen, trains)
+            step.may_attack = step.in_eval_mode and any(each.requires_grad for each in tensors_given(seen))
+
+    def after_pass(self, has_raised: bool = False) -> None:
+        step = self._step
+        if step is None:
+            if not self._rollouts.end_pass(has_raised):
+                self._between.after_pass()
+        elif has_raised and not step.backwards:
+            if self._is_ours():
+                self._abandon()
+        else:
+            step.idle_since = self._core.now()
+            if step.may_have_ended and self._loop.phase == FORWARD and self._is_ours():
                 self._core.switch(AFTER_BACKWARD)
-        elif self._loop.phase == EVAL and self._eval.is_open and self._is_ours():
-            self._core.switch(AFTER_EVAL)
+
+    def follow_thread(self, callee: Callee) -> bool:
+        """Evaluation and RL actors run beside a loop, so only training moves the meter."""
+        loop, step = self._loop, self._step
+        trains = callee.is_trained and is_grad_enabled()
+        trains &= callee.is_training is not False or self._last.in_eval_mode
+        if not trains and self._rollouts.follow_thread():
+            return True
+        if not loop.has_lost_its_thread():
+            if not trains:
+                self._teacher_thread = None if callee.is_trained else get_ident()
+                return False
+            if loop.in_step and not (step and step.may_have_ended):
+                self._core.doubt(_TWO_THREADS)
+                return False
+            if not (
+                loop.in_step
+                or loop.phase in (OTHER, AFTER_EVAL)
+                or (loop.phase is WAIT and self._between.is_open)
+            ):
+                return False
+        self._has_missed_pass |= self._teacher_thread == get_ident()
+        self.take_over()
+        return True
 
     def before_new_batch(self) -> None:
         if self._step:
             self._step.has_new_batch = True
 
     def takes_any_pass(self) -> bool:
-        return self._core.rollouts.takes_any_pass()
-
-    def pass_raised(self, hooked: HookedModel) -> None:
-        self._core.rollouts.pass_raised(hooked)
+        return self._rollouts.takes_any_pass()
 
     def before_generation(self, model: nn.Module, rows: int, until: Cleanup) -> bool:
-        """Whether it may be work. In a step that has a gradient it is, and so it is in a call."""
-        loop, rollouts = self._loop, self.rollouts
-        hooked = rollouts.owner_of(model)
-        if get_ident() != loop.thread and not (
-            hooked and rollouts.takes_all and self._core.rollouts.follow_thread()
-        ):
-            return False
+        """Whether it may be work. In a step that is under way it is, and so it is in a phase of the user's."""
         if not self._is_ours():
             return True
-        step = self._step
-        if step and step.has_grad and not step.may_have_ended:
-            return not step.in_eval_mode or bool(self._heuristics.trains_in_eval_mode)
-        if hooked is None and not rollouts.is_open:
-            return False
+        if (callee := self._passes.callees.of(model)) is None:
+            return self._step is not None
         self.passes += 1
-        wants = rollouts.wants_generation(hooked, rows)
-        if step and step.may_have_ended:
+        if (step := self._step) and step.may_have_ended:
             self._end_earlier()
-        elif step and not (hooked and self._becomes_rollout(hooked)):
+        elif step and step.in_eval_mode and not step.is_sure:
             self._abandon(was_eval=True)
-        until.add(setattr, self, "_is_generating", False)
-        self._is_generating = True
-        if wants:
-            self._eval.end()
-            rollouts.begin_generation()
-        else:
-            rollouts.end()
-            until.add(setattr, self._eval, "takes_no_grad", self._eval.takes_no_grad)
-            until.add(self.after_pass)
-            self._eval.takes_no_grad = True
-            self._eval.switch(EVAL)
-        return wants
-
-    def before_rollout(self) -> None:
-        """The user is opening one."""
-        if self._is_ours():
-            self.rollouts.end()
-            self._eval.end()
-            self.end_what_is_over()
+        if self._step or self._between.begin_generation(callee, rows):
+            return True
+        until.add(self._passes.resume)
+        until.add(self._between.after_pass)
+        until.add(setattr, self._loop, "unhooked_thread", None)
+        self._loop.unhooked_thread = get_ident()
+        self._passes.pause()
+        return False
 
     def before_schedule(self, batches: Sequence[Any], *, trains: bool) -> None:
         """One run of a pipeline's schedule is one step, whatever its passes are. Or it is evaluation."""
@@ -202,29 +199,40 @@ class StepFinder:
         self.passes += 1
         if self._step:  # passes by hand, which led to no backward
             self._abandon(was_eval=True)
-        if not (trains or self.rollouts.takes_all):
-            self._eval.switch(EVAL)
-            return
-        self._begin(None, batches[0], TRAIN if trains else FORWARD_ONLY)
-        if self._step:
-            self._step.has_grad, self._eval.takes_no_grad = trains, False
+        if not (trains or self._rollouts.no_grad == "work"):
+            self._between.switch_eval(True)
+        elif step := self._begin(None, batches[0], TRAIN if trains else FORWARD_ONLY):
+            step.is_own = True
             for batch in batches[1:]:
                 self._core.add_call(batch, is_new_batch=True)
 
     def after_schedule(self, *, trains: bool, has_raised: bool) -> None:
         if self._step is None or not self._is_ours():
-            self.after_pass()
+            self._between.after_pass()
         elif trains or has_raised:
-            self._backward_ended(has_raised)
+            self._backward_ended(self._step, has_raised)
         else:
             self._end()
 
     def end_what_is_over(self) -> None:
         """The loop has turned to something else. So a rollout is over, and so is a step that has had its backward."""
         if self._is_ours():
-            self.rollouts.end()
-        if self._step and self._step.may_have_ended and self._is_ours():
-            self._end_earlier()
+            self._between.end_rollout()
+            if self._step and self._step.may_have_ended:
+                self._end_earlier()
+            elif self._step and self._step.in_eval_mode and not self._step.is_sure:
+                self._abandon(was_eval=True)
+
+    def before_rollout(self) -> None:
+        """The user is opening one."""
+        self.end_what_is_over()
+        if self._is_ours():
+            self._between.end()
+
+    def before_capture(self) -> None:
+        """What torch has run to warm a graphed callable up was no step."""
+        if self._step and self._is_ours() and is_graphing_callables():
+            self._abandon()
 
     def take_over(self) -> None:
         """Make this the training thread."""
@@ -235,95 +243,95 @@ class StepFinder:
         elif self._step:
             self._abandon()
 
+    @never_compiled
+    def before_backward(self, call: Call) -> None:
+        """With no step open, the model's forward pass was no module's call. That is counted as what led up to it."""
+        if self._step is None and not in_backward() and not self._loop.in_capture:
+            self._begin_at_backward(call)
+
     def after_backward(self, call: Call, has_raised: bool) -> None:
-        is_whole = call.kwargs.get("accumulate_grad", True) and not (in_backward() or self._loop.in_schedule)
-        if is_whole and self._is_ours():
-            self._backward_ended(has_raised)
+        if not in_backward() and self._is_ours() and (step := self._step) and not self._loop.in_capture:
+            step.attacks = step.may_attack
+            if self.is_for_weights(call):
+                self._backward_ended(step, has_raised)
+            else:
+                step.idle_since = self._core.now()
 
-    def _backward_ended(self, has_raised: bool) -> None:
-        step = self._step
-        self._awaits_backward, self._had_backward_outside_step = False, step is None
-        if step and has_raised:
-            self._abandon()
-        elif step and step.is_complete:
-            self._end()
-        elif step:
-            step.has_backward = step.may_have_ended = True
-            step.fingerprint_at_backward = self._core.fingerprint()
-
+    @never_compiled
     def before_update(self, optimizer: Optimizer) -> None:
         self._in_update = not self._loop.in_capture  # L-BFGS runs many passes inside one
 
     def after_update(self, optimizer: Optimizer | None) -> None:
         """None stands for a part of a compiled update, of which more may follow."""
-        self._in_update = False
-        is_known = optimizer is not None and (
-            optimizer in self.trained.optimizers or not self.trained.optimizers
-        )
-        if not is_known or not self._is_ours():
+        self._in_update, known = False, self.trained.optimizers
+        if (
+            optimizer is None
+            or (known and optimizer not in known)
+            or not self._is_ours()
+            or self._loop.in_capture
+        ):
             return
         self.updates += 1
         step, key = self._step, id(optimizer)
         if step is None:
-            self._awaited |= {key} if self.trained.optimizers else set()
-            if self._had_backward_outside_step and self._eval.is_open:
-                self._heuristics.trains_in_eval_mode = True
-            if self.updates == _UPDATES_BEFORE_WARNING and not self.steps and not self._eval.is_open:
+            self._awaited |= {key} if known else set()
+            if self.updates == _UPDATES_BEFORE_WARNING and not self.steps:
                 self._explain_no_steps()
             return
         if key in step.updated:  # the others take turns with it, as a generator does with its critic
             self._awaited &= step.updated
         step.updated.add(key)
-        step.is_complete = step.updated >= self._awaited or key not in self._awaited
+        step.is_own, step.is_complete = True, step.updated >= self._awaited or key not in self._awaited
         if step.is_complete and not in_backward():
             self._end()
 
     def before_fetch(self, call: Call) -> None:
-        source = call.args[0]
         if get_ident() != self._loop.thread:
             return
+        self._passes.resume()
         if self._is_ours():
             self._in_update = False
-            self.rollouts.end()
-            self.rollouts.see_fetch(source, is_loader=isinstance(source, DataLoader))
             if self._step:
                 self._end_before_fetch(self._step)
-            self._heuristics.fetched(source)
-            evaluates = not self._step and self._eval.takes_fetch(source) and not self.rollouts.takes_all
-            self._eval.switch(EVAL if evaluates else None)
+            self._between.before_fetch(
+                call.args[0], in_step=bool(self._step), trains_in_eval_mode=self._last.in_eval_mode
+            )
         self._core.enter(DATA_WAIT)
 
     def after_fetch(self, call: Call, has_raised: bool) -> None:
         if get_ident() != self._loop.thread:
             return
-        if has_raised:
-            self.rollouts.see_loader_run_out()
-        if self._loop.phase == DATA_WAIT:
+        if self._loop.phase is DATA_WAIT:
             self._core.leave(DATA_WAIT)
-            if self._step or self._eval.is_open:
-                self.after_pass()
+        if self._step:
+            self._step.idle_since = self._core.now()
+        elif self._between.in_eval:
+            self._between.after_pass()
+        if has_raised and self._is_ours():
+            self._between.judge.see_loader_run_out()
 
     def interrupted(self) -> None:
         """Ctrl-C came in the middle of one of these methods. The open step is dropped, whatever its state."""
-        self._core.rollouts.drop_pass()
-        if get_ident() == self._loop.thread and not self._core.rollouts.is_users:
-            self.rollouts.end()
+        if get_ident() == self._loop.thread:
+            self._rollouts.end_pass(has_raised=True)
+            self._between.end_rollout()
         if self._loop.is_training_thread() and self._owns_step:
             self._abandon()
 
     def finish(self) -> None:
         if self._step and self._step.may_have_ended and get_ident() != self._loop.thread:
             self.take_over()
-        if self._step and self._step.has_backward and self._is_ours():
+        step = self._step
+        if step and step.backwards and (step.is_own or step.opener == self._last.opener) and self._is_ours():
             self._end_earlier()
+        elif step and step.in_eval_mode and self._is_ours():
+            self._abandon(was_eval=True)
         if self._loop.is_free():
-            self.rollouts.finish()
+            self._between.finish()
         if not self.steps and (self.passes or self.updates) and self._loop.last_step_at is None:
             self._explain_no_steps()
 
     def why_no_steps(self, fix: str) -> str:
-        if not self.passes:
-            return f"the model was never called as `model(batch)`, and hooks miss `forward` or other methods. {fix}"
         if not (self.updates or self._has_seen_grad):
             return 'the model never trained. To meter inference, pass no_grad="work", or --no-grad work to `run`.'
         return f"no backward pass or update was seen after the model's passes, as when a whole step is compiled. {fix}"
@@ -337,187 +345,131 @@ class StepFinder:
         loop = self._loop
         if get_ident() != loop.thread and not loop.is_training_thread():
             return False
-        if self._step and not (loop.in_step and loop.steps_begun == self._step.number):
+        if self._step is not None:
+            if loop.in_step and loop.steps_begun == self._step.number:
+                return loop.phase in IN_STEP
             self._step, self._owns_step = None, False  # a step of the user's has taken its place
-        if loop.in_step:
-            return self._step is not None and loop.phase in IN_STEP
+        if loop.in_step or loop.phase is OTHER:
+            return not loop.in_step
         if loop.phase is WAIT:
-            return self.rollouts.is_open
-        return self._eval.is_open if loop.phase in (EVAL, AFTER_EVAL) else loop.phase == OTHER
+            return self._between.is_open
+        return self._between.in_eval and loop.phase in (EVAL, AFTER_EVAL)
 
-    def _is_between_steps(self) -> bool:
-        """On the training thread, with no step, evaluation or rollout to end first."""
-        loop = self._loop
-        is_busy = self._step or self._awaits_backward or self.rollouts.is_open or loop.in_step
-        return loop.phase is OTHER and not is_busy and get_ident() == loop.thread
+    def is_for_weights(self, call: Call) -> bool:
+        """With `autograd.grad`, a penalty or an attack asks for the input's, and an inner loop keeps the graph."""
+        if call.kwargs.get("accumulate_grad", True):
+            return True
+        is_by_hand = not (self.trained.optimizers or self.updates or creates_graph(call.args))
+        return (
+            is_by_hand
+            and not is_graphing_callables()
+            and any(isinstance(each, nn.Parameter) for each in call.args[4])
+        )
 
-    def _begin_with_gradient(self, hooked: HookedModel, arguments: Arguments) -> None:
-        self.rollouts.see_step(hooked, arguments)
-        self._begin(hooked, batch_of(*arguments))
-        self._heuristics.prefix_was_evaluation(0)
-        if self._step:
-            self._note_pass(self._step, hooked, True)
+    def _may_train_in_eval_mode(self, seen: Pass) -> bool:
+        """Otherwise it is evaluation or inference that does not turn gradients off."""
+        is_possible = not self.steps or self._has_trained_in_eval_mode
+        is_possible = is_possible or any(each.requires_grad for each in tensors_given(seen))
+        return is_possible and not self._between.only_infers
 
-    def _place_pass(self, hooked: HookedModel, arguments: Arguments, graph: int | None, trains: bool) -> None:
-        """It goes to a rollout, to evaluation, to the open step, or to a new one."""
-        rollouts = self.rollouts
-        self.passes += 1
-        had_prefix = self._step is not None and not self._step.has_grad
-        if self._step and self._step.has_grad:
-            self._close_if_over(self._step, hooked, trains)
-        may_be_rollout = not (trains or self._is_generating or self._step_has_grad())
-        if may_be_rollout:
-            rollouts.see_pass(hooked, arguments)
-        if self._step and had_prefix:
-            self._close_prefix_if_over(self._step, hooked, trains)
-        evaluates = self._step is None and self._eval.takes_pass(hooked, trains)
-        if may_be_rollout and self._step is None and rollouts.wants(hooked, evaluates=evaluates):
-            self._eval.end()
-            rollouts.begin_pass(hooked, arguments, graph)
-            return
-        rollouts.end()
-        if evaluates:
-            self._heuristics.fetched(None)
-            self._eval.switch(EVAL)
-            return
-        if trains and not self._step_has_grad():
-            rollouts.see_step(hooked, arguments)
-        if self._step:
-            self._continue(self._step, batch_of(*arguments), trains, graph is not None)
-        elif not self._awaits_backward:
-            self._begin(hooked, batch_of(*arguments))
-            if trains and not had_prefix:
-                self._heuristics.prefix_was_evaluation(0)
-        if self._step and may_be_rollout:
-            rollouts.note_prefix(hooked, arguments, graph, is_first=self._step.passes == 1)
-        if self._step:
-            self._note_pass(self._step, hooked, trains)
+    def _begin_unannounced(self, call: Call) -> None:
+        if self._is_ours() and self._loop.has_thread_to_itself() and self.is_for_weights(call):
+            was_eval, was_awaited = self._between.is_evaluating, self._awaits_backward
+            self._has_missed_pass |= was_eval or was_awaited
+            if step := self._begin(None, None):
+                step.is_own, step.in_eval_mode = was_eval or was_awaited or not self._has_seen_grad, was_eval
 
-    def _step_has_grad(self) -> bool:
-        return self._step is not None and self._step.has_grad
-
-    def _note_pass(self, step: _OpenStep, hooked: HookedModel, trains: bool) -> None:
-        hooked.last_step = step.number
-        if trains:
-            step.has_grad, self._eval.takes_no_grad = True, False
-            self._has_seen_grad |= not step.in_eval_mode
-        # Node numbers show neither a pass without a gradient, nor which of two like models ran.
-        if not (trains and hooked is self.trained.main):
-            self._core.add_to_fingerprint(hooked.tags[torch.is_grad_enabled()])
-
-    def _follow_thread(self, hooked: HookedModel, trains: bool) -> None:
-        """A pass in another thread. Evaluation and RL actors run beside a loop, so only training moves the meter."""
-        loop, step = self._loop, self._step
-        if not trains and self.rollouts.takes_all and self._core.rollouts.follow_thread():
-            return
-        if self._eval.takes_pass(hooked, trains):
-            return
-        if loop.has_lost_its_thread():
-            self.take_over()
-        elif not trains:
-            self._teacher_thread = None if hooked.is_trained else get_ident()
-        elif loop.in_step and (step is None or (step.has_grad and not step.may_have_ended)):
-            self._core.doubt(_TWO_THREADS)
-        elif (
-            loop.in_step
-            or loop.phase in (OTHER, AFTER_EVAL)
-            or (loop.phase is WAIT and self.rollouts.is_open)
-        ):
-            if self._teacher_thread == get_ident():
-                self._core.note_missed_pass()
-            self.take_over()
-
-    def _close_if_over(self, step: _OpenStep, hooked: HookedModel, trains: bool) -> None:
+    def _close_if_over(self, step: _OpenStep, callee: Callee, trains: bool) -> None:
         """A pass is about to begin. It may belong to the next step, or show that this one was none."""
-        if step.has_backward:
-            begins_anew = self._eval.takes_pass(hooked, trains) or (
-                (step.first_model in (hooked, None) or self._takes_its_turn(step, hooked))
-                and not step.updated
-            )
-            if begins_anew and step.may_have_ended and not self._in_update:
-                self._end_earlier()
-        elif self._was_evaluation(step, hooked, trains):
-            self._abandon(was_eval=True)
-        elif hooked.last_pass_raised or self._has_been_idle(step):
-            self._abandon()
-
-    def _takes_its_turn(self, step: _OpenStep, hooked: HookedModel) -> bool:
-        """With no optimizer, a model that was not in the last step begins one, as the next fold's or client's does."""
-        has_optimizer = self.updates or self.trained.optimizers
-        return bool(self.steps) and not has_optimizer and hooked.last_step < step.number - 1
-
-    def _close_prefix_if_over(self, step: _OpenStep, hooked: HookedModel, trains: bool) -> None:
-        """Likewise, for a step that has had no pass with a gradient."""
-        if step.has_backward or hooked.last_pass_raised:
-            self._close_if_over(step, hooked, trains)
-        elif self._was_evaluation(step, hooked, trains):
-            if trains or not self._becomes_rollout(hooked):
+        evaluates = callee.is_trained and callee.is_training is False and not (trains or step.in_eval_mode)
+        is_attack = step.attacks and step.in_eval_mode and not self._last.in_eval_mode
+        if step.may_have_ended and not (self._in_update or is_attack):
+            if evaluates or (not step.updated and self._begins_next(step, callee, trains)):
+                self._end_earlier(is_followed_at_once=trains)
+        elif (
+            step.in_eval_mode
+            and not step.is_sure
+            and callee.is_trained
+            and (callee.is_training or not trains)
+        ):
+            # An attack before each step is part of it. One that comes now and then is a test of robustness.
+            is_usual = not self.steps or (self._last.attacks and step.passes <= 4 * self._last.passes)
+            if not (is_attack and is_usual):
                 self._abandon(was_eval=True)
-        elif not trains and self.rollouts.is_generating:
-            self._becomes_rollout(hooked)
-        elif self._has_been_idle(step):
+        elif not step.backwards and self._has_been_idle(step):
             self._abandon()
 
-    def _becomes_rollout(self, hooked: HookedModel) -> bool:
-        """For the open step, which has had no pass with a gradient."""
-        if has_become := self.rollouts.take_prefix(hooked):
-            self._step, self._owns_step, self._eval.takes_no_grad = None, False, False
-        return has_become
+    def _begins_next(self, step: _OpenStep, callee: Callee, trains: bool) -> bool:
+        if not trains:  # it may come before the update, unless the loop accumulates
+            return not (self._last.updated and self._loop.steps_per_update == 1)
+        # With no optimizer, a model that was not in the last step begins one, as the next fold's or client's does.
+        is_new = self.steps and not (
+            self.updates or self.trained.optimizers or callee.tag in self._last.models
+        )
+        return step.opener in (callee.tag, None) or bool(is_new and callee.tag not in step.models)
 
     def _has_been_idle(self, step: _OpenStep) -> bool:
         """As after Ctrl-C, or a pass by hand in a notebook. A call or a rollout in the step is no idleness."""
         since = max(step.idle_since, self._loop.last_step_at or step.idle_since)
         return self._core.now() - since > max(_IDLE_STEPS * self._core.step_seconds, _IDLE_SECONDS)
 
-    def _was_evaluation(self, step: _OpenStep, hooked: HookedModel, trains: bool) -> bool:
-        if hooked.is_trained and step.in_eval_mode and not self._heuristics.trains_in_eval_mode:
-            return hooked.in_train_mode or not trains
-        if step.has_grad:
-            return False
-        if not trains:
-            self._eval.takes_no_grad = self._heuristics.prefix_is_evaluation(step.passes)
-        return self._eval.takes_pass(hooked, trains) or (
-            trains and self._eval.takes_prefix(self.steps, step.passes)
-        )
-
-    def _begin(self, hooked: HookedModel | None, batch: Any, kind: str = TRAIN) -> None:
-        if self._eval.is_open:
-            self._eval.switch(None)
-        self._owns_step = True
+    def _begin(self, opener: int | None, batch: Any, kind: str = TRAIN) -> _OpenStep | None:
+        between = self._between
+        if between.judge.block or between.in_eval or between.is_open:
+            between.end()
+        self._owns_step, self._awaits_backward = True, False
         self._owns_step = self._core.begin_step(batch, kind=kind)
         if self._owns_step:
-            in_eval_mode = hooked is not None and hooked.is_trained and not hooked.in_train_mode
-            self._step = _OpenStep(
-                self._loop.steps_begun, hooked, in_eval_mode, self._core.now(), vars(_this_thread)
-            )
+            self._step = _OpenStep(self._loop.steps_begun, opener, vars(_this_thread))
+        return self._step
 
-    def _continue(self, step: _OpenStep, batch: Any, trains: bool, compiled: bool) -> None:
+    def _add_pass(self, step: _OpenStep, seen: Pass, trains: bool) -> None:
+        callee = seen.callee
+        step.models.add(callee.tag)
+        # Node numbers show neither a pass without a gradient, nor which of two like models ran.
+        self._core.add_to_fingerprint(callee.tag << trains)
+        if trains and callee.is_trained and not step.is_sure:
+            step.is_own, step.in_eval_mode = True, callee.is_training is False
+            if self._last.in_eval_mode or not step.in_eval_mode:
+                step.is_sure = self._has_seen_grad = True
+                self._between.see_step(seen)
+
+    def _continue(self, step: _OpenStep, seen: Pass, trains: bool) -> None:
         step.passes += 1
+        # What came before the usual first pass was a stray one, such as a GAN's sample.
+        is_first = trains and not step.backwards and step.opener != seen.callee.tag == self._last.opener
+        if is_first:
+            step.opener = seen.callee.tag
         if step.may_have_ended:
-            step.may_have_ended = not torch.is_grad_enabled()  # a teacher may come last
+            step.may_have_ended = not seen.has_grad  # a teacher may come last
             self._core.split_every_step()
             if self._loop.phase is not STEP:
                 self._core.switch(FORWARD)
-        if step.has_new_batch:  # one backward pass over several batches
+        if step.has_new_batch or step.passes <= _MOST_SHAPED_PASSES:
+            self._core.add_call(seen.batch, is_new_batch=step.has_new_batch, is_own=is_first)
             step.has_new_batch = False
-            self._core.add_call(batch, is_new_batch=True)
-        elif (
-            trains and not step.has_grad and step.first_model and step.first_model.is_trained
-        ):  # which has only acted
-            self._core.recount_batch(batch)
-        elif step.passes <= _MOST_SHAPED_PASSES:
-            self._core.add_call(batch, is_new_batch=False)
-        elif not compiled:
-            self._core.add_to_fingerprint(hash(signature_of(batch)))
-        most = _MOST_RUNS_OF_GRAPHS if compiled and not self.steps else _MOST_PASSES
-        if step.passes > most and not step.has_backward:
+        elif seen.graph is None:
+            self._core.add_to_fingerprint(hash(signature_of(seen.batch)))
+        self._add_pass(step, seen, trains)
+        most = _MOST_RUNS_OF_GRAPHS if seen.graph is not None and not self.steps else _MOST_PASSES
+        if step.passes > most and not step.backwards:
             self._give_up()
+
+    def _backward_ended(self, step: _OpenStep, has_raised: bool) -> None:
+        step.backwards += 1
+        if has_raised or (not step.is_own and step.backwards > _MOST_FOREIGN_BACKWARDS):
+            self._abandon()
+        elif step.is_complete:
+            self._end()
+        else:
+            step.is_own |= not self._has_seen_grad
+            step.may_have_ended, step.fingerprint_at_backward = step.is_own, self._core.fingerprint()
 
     def _end_before_fetch(self, step: _OpenStep) -> None:
         step.fetches, step.has_new_batch = step.fetches + 1, True
-        if step.has_backward:
+        if step.backwards and step.is_own:
             self._end_earlier()
-        elif not step.has_grad or (step.in_eval_mode and not self._heuristics.trains_in_eval_mode):
+        elif not (step.is_sure or step.backwards):
             self._abandon(was_eval=True)
         elif step.fetches > _MOST_FETCHES:
             self._give_up()
@@ -529,27 +481,40 @@ class StepFinder:
         if not self.steps:
             self._explain_no_steps()
 
-    def _end_earlier(self) -> None:
+    def _end_earlier(self, *, is_followed_at_once: bool = False) -> None:
         step = self._pop_finished_step()
         self._core.split_every_step()
         # Autograd numbers each thread's nodes apart, so on another thread the fingerprint cannot be read now.
-        has_moved = step is not None and step.thread_state is not vars(_this_thread)
-        self._core.end_step_earlier(step.fingerprint_at_backward if step and has_moved else None)
-        self._owns_step = False
+        fingerprint = None if step.thread_state is vars(_this_thread) else step.fingerprint_at_backward
+        self._core.end_step_earlier(fingerprint, is_followed_at_once=is_followed_at_once)
+        self._after_step()
 
     def _end(self) -> None:
         self._pop_finished_step()
         self._core.end_step()
-        self._owns_step = False
+        self._after_step()
 
-    def _pop_finished_step(self) -> _OpenStep | None:
-        step, self._step = self._step, None
-        self.steps += 1
-        if step and step.has_grad:
-            self._heuristics.trained(in_eval_mode=step.in_eval_mode)
+    def _pop_finished_step(self) -> _OpenStep:
+        step = self._last = self._step or self._last
+        self._step, self.steps = None, self.steps + 1
+        self._has_trained_in_eval_mode |= step.in_eval_mode
+        if not step.is_sure:
+            self._between.see_step(None)
         return step
+
+    def _after_step(self) -> None:
+        self._owns_step = False
+        if self._has_missed_pass:
+            self._has_missed_pass = False
+            self._core.add_missed(None)
 
     def _abandon(self, *, was_eval: bool = False) -> None:
         self._step = None
         self._core.abandon_step(was_eval=was_eval)
         self._owns_step = False
+
+
+def _may_train(seen: Pass) -> bool:
+    """Of a model that no known optimizer updates. Another optimizer may, or the loop may train its input."""
+    is_learning = seen.callee.has_gradients and seen.callee.is_training is not False
+    return is_learning or any(each.requires_grad for each in tensors_given(seen))

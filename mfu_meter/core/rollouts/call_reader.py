@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from mfu_meter.core.hooked_model import Arguments, batch_of
+from mfu_meter.core.callees import Pass
 from mfu_meter.flops.batch_amounts import samples_and_tokens
 from mfu_meter.flops.call_shapes import Call, CallShape, MainInput, ShapeReader, main_input_of
 from mfu_meter.timing.step import DECODE, FORWARD_ONLY, PREFILL
@@ -18,40 +18,38 @@ class CallReader:
     """
 
     def __init__(self) -> None:
-        self.shapes = ShapeReader()
+        self._shapes = ShapeReader()
         # The latest call decodes, and the one just before was not known as a prefill.
         self.follows_prompt = False
-        self.is_repeat = False  # the latest call is like its model's last one
-        self.last_model: Hashable = None
+        self._last_model: Hashable = None
         self._last: dict[Hashable, tuple[MainInput | None, Call]] = {}  # of each model
         self._calls: dict[tuple[str, CallShape], Call] = {}
 
-    def read(self, model: Hashable, graph: int | None, arguments: Arguments) -> Call:
-        main = main_input_of(*arguments)
-        shape = self.shapes.read((model, graph), main, *arguments)
+    def read(self, model: Hashable, seen: Pass) -> Call:
+        main = main_input_of(seen.args, seen.kwargs)
+        shape = self._shapes.read((model, seen.graph), main, seen.args, seen.kwargs)
         before, call_before = self._last.get(model, (None, None))
         kind, kind_before = FORWARD_ONLY, call_before.kind if call_before else FORWARD_ONLY
         if main is not None and main.length is not None:
             if shape.cached_keys is not None:
                 kind = DECODE if main.length == 1 and shape.cached_keys != 1 else PREFILL
             elif main.length == 1 and before and (kind_before == DECODE or _is_prompt(before, main)):
-                kind = FORWARD_ONLY if arguments[1].get("use_cache") is False else DECODE
-        self.follows_prompt = kind == DECODE and kind_before == FORWARD_ONLY and model == self.last_model
+                kind = FORWARD_ONLY if seen.kwargs.get("use_cache") is False else DECODE
+        self.follows_prompt = kind == DECODE and kind_before == FORWARD_ONLY and model == self._last_model
         if (call := self._calls.get((kind, shape))) is None:
             if len(self._calls) == _MOST_SHAPES:
                 self._calls.clear()
-            call = self._calls[kind, shape] = _new_call(kind, shape, main, arguments)
+            call = self._calls[kind, shape] = _new_call(kind, shape, main, seen)
         if len(self._last) == _MOST_CALLERS:
             self._last.clear()
-        self._last[model], self.last_model, self.is_repeat = (main, call), model, call is call_before
+        self._last[model], self._last_model = (main, call), model
         return call
 
 
-def _new_call(kind: str, shape: CallShape, main: MainInput | None, arguments: Arguments) -> Call:
-    may_hide_limit = shape.cached_keys is None
+def _new_call(kind: str, shape: CallShape, main: MainInput | None, seen: Pass) -> Call:
     if main is None or main.length is None or kind == FORWARD_ONLY:
-        return Call(kind, shape, *samples_and_tokens(batch_of(*arguments)), may_hide_limit=may_hide_limit)
-    return Call(kind, shape, main.rows, main.rows * main.length, main.rows, may_hide_limit=may_hide_limit)
+        return Call(kind, shape, *samples_and_tokens(seen.batch))
+    return Call(kind, shape, main.rows, main.rows * main.length, main.rows)
 
 
 def _is_prompt(before: MainInput, main: MainInput) -> bool:

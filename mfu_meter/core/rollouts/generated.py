@@ -24,14 +24,14 @@ class GeneratedTokens:
         self._report = report
         self._reads: LateReads[Generated] = LateReads()  # each is as if all its slots were idle
 
-    def add(self, new: Tensor, endings: Endings, account: int | None, kind: str) -> None:
+    def add(self, new: Tensor, endings: Endings, held: int | None, kind: str) -> None:
         """`new` is the ids that follow the prompts."""
         self.collect()
         slots = new.numel()
         if not endings.end_tokens:  # transformers then pads nothing
-            self._report(Generated(account, kind, slots, 0))
+            self._report(Generated(held, kind, slots, 0))
         elif self._reads.can_read(new):
-            self._reads.ask(_real_tokens(new, endings), Generated(account, kind, 0, slots))
+            self._reads.ask(_real_tokens(new, endings), Generated(held, kind, 0, slots))
             if new.is_cpu:
                 self.collect()
 

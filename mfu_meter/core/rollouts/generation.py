@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import partial
-from operator import add, getitem, sub
+from operator import getitem
 from threading import get_ident
 from typing import Any, Protocol
 
@@ -12,16 +13,15 @@ from torch import Size, nn
 
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
+from mfu_meter.core.passes import Passes
 from mfu_meter.core.recorder import Recorder
 from mfu_meter.core.rollouts import huggingface_private as private
-from mfu_meter.core.rollouts.call_recorder import CallRecorder
+from mfu_meter.core.rollouts.calls import Calls
 from mfu_meter.core.rollouts.generated import GeneratedTokens
-from mfu_meter.flops.call_shapes import Call, CallShape, MainInput, ShapeReader, main_input_of
-from mfu_meter.flops.huggingface_caches import KeyReader
+from mfu_meter.flops.call_shapes import Call, MainInput, ShapeReader, main_input_of
 from mfu_meter.flops.models import tag_of
 from mfu_meter.flops.peft_adapters import Adapters
 from mfu_meter.timing.marks import CallBegan
-from mfu_meter.timing.phases import CALL
 from mfu_meter.timing.step import DECODE, FORWARD_ONLY, PREFILL
 from mfu_meter.torch_glue import mode_stack
 from mfu_meter.torch_glue.patches import Shared, Wrap, patch
@@ -33,7 +33,6 @@ _GUIDED = "with guidance_scale, generate() makes a second pass for each token, w
 _HIDDEN_WINDOW = (
     "generate() went past flash attention's sliding window, which caches show only from transformers 4.56 on."
 )
-_STRIDE_SECONDS = 0.25  # after which one ends, so that the figures keep up with a slow model
 
 
 class Admits(Protocol):
@@ -44,48 +43,45 @@ class Admits(Protocol):
 class Generations:
     """One meter's side of the patches. Any thread may generate, and `admits` says which are followed."""
 
-    def __init__(self, recorder: Recorder, calls: CallRecorder, admits: Admits, problems: Problems) -> None:
+    def __init__(
+        self, recorder: Recorder, calls: Calls, passes: Passes, admits: Admits, problems: Problems
+    ) -> None:
         self.generated = GeneratedTokens(calls.add_generated)
         self.problems = problems
-        self.is_watching = False
+        self.watching = Cleanup()
         self._recorder, self._loop = recorder, recorder.loop
-        self._calls = calls
-        self._now = recorder.log.now
-        self._admits = admits
+        self._calls, self._passes, self._admits = calls, passes, admits
         self._shapes = ShapeReader()
         self._open: _Decoding | None = None  # the outermost that is followed
         # The samples and tokens of an encoder that just ran.
         self._encoded: tuple[int, int | None] | None = None
-        # The latest form of decoding passes, with the growth of their sizes and of their keys.
-        self._steady: tuple[Hashable, tuple[int, ...] | None, list[int]] = None, None, []
 
-    def watch(self, until: Cleanup) -> None:
+    def watch(self) -> None:
         """If the program has imported transformers by now. It may be called again."""
-        if not self.is_watching and private.generating_class() is not None:
-            self.is_watching = True
+        if self not in _patches.users and private.generating_class() is not None and self._loop.thread:
             with self.problems.guard("watching generate()"):
-                _patches.use(until, self)
+                _patches.use(self.watching, self)
 
     def encode(
         self, until: Cleanup, model: nn.Module, args: Any, kwargs: Any, *, is_text: bool
     ) -> Finish | None:
-        if self._loop.thread is None or not self._admits(model, 0, until):
+        if self._loop.thread is None or self._open is not None or not self._admits(model, 0, until):
             return None
-        inputs = private.encoder_inputs(args, kwargs, is_text=is_text)
+        inputs, name = private.encoder_inputs(args, kwargs, is_text=is_text), (_name_of(model), "encoder")
         main = main_input_of(inputs[:1], {}) if is_text else None
-        shape = self._shapes.read((_name_of(model), "encoder"), main, inputs, {})
         samples, tokens = (main.rows, main.length and main.rows * main.length) if main else (None, None)
         self._encoded = (main.rows, tokens) if main else None
-        until.add(self._calls.drop_to, len(self._calls.levels))
-        self._calls.begin_call(Call(PREFILL, shape, samples, tokens))
+        self._take_over(until)
+        call = Call(PREFILL, self._shapes.read(name, main, inputs, {}), samples, tokens)
+        self._calls.begin_call(call, type(model).__name__, name)
         return lambda result: self._calls.end_call()
 
-    def decode(self, until: Cleanup, model: nn.Module, args: Any, kwargs: Any) -> Finish | None:
+    def decode(self, until: Cleanup, model: nn.Module, args: Any, kwargs: Any, *, loop: str) -> Finish | None:
         outer, prompts = self._open, (args[0] if args else kwargs["input_ids"]).shape
         if self._loop.thread is None:
             return None
         if outer is not None and get_ident() == self._loop.thread:  # a draft model's, for the outer one
-            self._follow(until, outer, model, is_draft=True)
+            self._follow(until, outer, model)
             return None
         encoded, self._encoded = self._encoded, None
         samples = prompts[0] // private.rows_per_prompt(kwargs)
@@ -94,119 +90,76 @@ class Generations:
         if private.is_guided(kwargs):
             self._calls.doubt_if_work(_GUIDED)
         began = None
-        if not (self._loop.trains or self._loop.in_step or self._loop.phase is CALL):
+        if not (self._loop.trains or self._loop.in_step):
             samples, tokens = encoded or (samples, samples * private.prompt_length(prompts, kwargs) or None)
             share = self._calls.records.share
             began = CallBegan(True, share.samples(samples), share.tokens(tokens))
+        self._take_over(until)
         until.add(setattr, self, "_open", None)
-        until.add(setattr, self._loop, "unhooked_thread", None)
-        self._loop.unhooked_thread = get_ident()
-        until.add(self._calls.drop_to, len(self._calls.levels))
-        decoding = self._open = _Decoding(began, takes_drafts=private.takes_drafts(kwargs))
-        self._follow(until, decoding, model, is_draft=False)
+        decoding = self._open = _Decoding(began, takes_drafts=loop == private.WITH_DRAFTS)
+        self._follow(until, decoding, model)
         return partial(self._finish, decoding, model, prompts, kwargs)
 
-    def _follow(self, until: Cleanup, decoding: _Decoding, model: nn.Module, *, is_draft: bool) -> None:
-        name, thread, is_open = _name_of(model), get_ident(), True
+    def _take_over(self, until: Cleanup) -> None:
+        """Its passes need no hooks, and a call that is still open at the end has raised."""
+        until.add(self._passes.resume)
+        until.add(setattr, self._loop, "unhooked_thread", None)
+        until.add(self._calls.drop_call)
+        self._loop.unhooked_thread = get_ident()
+        self._passes.pause()
+
+    def _follow(self, until: Cleanup, decoding: _Decoding, model: nn.Module) -> None:
+        name, kind, thread = _name_of(model), type(model).__name__, get_ident()
 
         @never_compiled
         def announce(keywords: dict[str, Any]) -> None:
-            if is_open and get_ident() == thread == self._loop.thread:
+            # The wrapper stays afterwards if another library has wrapped it since.
+            if name in decoding.models and get_ident() == thread == self._loop.thread:
                 try:
-                    if not (decoding.room and self._joins_stride(decoding)):
-                        self._before_pass(decoding, name, keywords)
+                    self._before_pass(decoding, name, kind, keywords)
                 except Exception as error:
                     self.problems.failed(_DOING, error)
 
-        def close() -> None:
-            nonlocal is_open
-            is_open = False  # the wrapper stays if another library has wrapped it since
-
-        if not (is_draft and name in decoding.models):
-            decoding.models.add(name)
+        if name not in decoding.models:
             until.add(decoding.models.discard, name)
-            until.add(close)
+            decoding.models.add(name)
             patch(until, model, private.BEFORE_EACH_PASS, partial(_Announcing, announce))
 
-    def _joins_stride(self, decoding: _Decoding) -> bool:
-        """It does for as long as the cache grows as it did. In a window it stops growing."""
-        keys = decoding.keys
-        for index, read in enumerate(decoding.key_readers):
-            if read()[0] != keys[index] + decoding.keys_growth[index]:
-                return False
-        if self._now() > decoding.stride_due:
-            return False
-        decoding.keys, decoding.room = [*map(add, keys, decoding.keys_growth)], decoding.room - 1
-        self._calls.levels[-1].calls += 1
-        return True
-
-    def _before_pass(self, decoding: _Decoding, model: Hashable, keywords: dict[str, Any]) -> None:
+    def _before_pass(self, decoding: _Decoding, name: Hashable, model: str, keywords: dict[str, Any]) -> None:
         main = main_input_of((), keywords) or MainInput(1)
-        shape, length = self._shapes.read(model, main, (), keywords), main.length or 1
+        shape, length = self._shapes.read(name, main, (), keywords), main.length or 1
         if keywords.get("use_cache") is False:
             kind = FORWARD_ONLY
-        elif model not in decoding.prefilled or (length > 1 and not decoding.takes_drafts):
+        elif name not in decoding.prefilled or (length > 1 and not decoding.takes_drafts):
             kind = PREFILL  # which may come in chunks
-            decoding.prefilled.add(model)
+            decoding.prefilled.add(name)
         else:
             kind = DECODE
-        call = Call(kind, shape, main.rows, main.rows * length)
-        if decoding.kind is None:
-            self._calls.begin_call(call, decoding.began)
-        else:
-            is_steady = kind == DECODE and shape.cached_keys is not None and not decoding.takes_drafts
-            decoding.room = self._calls.next_call(call, self._growth(decoding, shape) if is_steady else None)
-        decoding.kind = kind
-
-    def _growth(self, decoding: _Decoding, shape: CallShape) -> tuple[int, ...] | None:
-        """Of each size from this pass to the next, going by the last two, or else by the last generation."""
-        before, keys_before = decoding.shape, decoding.keys
-        decoding.key_readers = self._shapes.key_readers()
-        level, keys = self._calls.levels[-1], [read()[0] for read in decoding.key_readers]
-        decoding.shape, decoding.keys, decoding.stride_due = shape, keys, self._now() + _STRIDE_SECONDS
-        if before is None or before.form != shape.form:
-            form, growth, decoding.keys_growth = self._steady
-            return growth if form == shape.form and len(growth or ()) == len(shape.sizes) else None
-        passes = level.calls if level.stride else 1
-        grown = [
-            divmod(size - earlier, passes) for size, earlier in zip(shape.sizes, before.sizes, strict=True)
-        ]
-        decoding.keys_growth = list(map(sub, keys, keys_before))
-        growth = None if any(left for _, left in grown) else tuple(each for each, _ in grown)
-        self._steady = shape.form, growth, decoding.keys_growth
-        return growth
+        began, decoding.kind = decoding.began if decoding.kind is None else None, kind
+        self._calls.begin_call(Call(kind, shape, main.rows, main.rows * length), model, name, began)
 
     def _finish(self, decoding: _Decoding, model: nn.Module, prompts: Size, kwargs: Any, result: Any) -> None:
         if decoding.kind is None or self._loop.thread is None:
             return
         calls, sequences = self._calls, private.sequences_in(result)
-        if self._loop.phase is CALL and (counter := calls.levels[-1].counter) is not None:
-            counter.paused = True
+        calls.pause_count()
         length = sequences.shape[1] - prompts[1] + private.prompt_length(prompts, kwargs)
         if private.has_passed_hidden_window(model, length):
             calls.doubt_if_work(_HIDDEN_WINDOW)
-        self.generated.add(sequences[:, prompts[1] :], private.endings(kwargs), calls.account, decoding.kind)
+        self.generated.add(sequences[:, prompts[1] :], private.endings(kwargs), calls.held, decoding.kind)
         calls.end_call()
         self._recorder.add_gathered(sequences)
 
 
+@dataclass
 class _Decoding:
     """One run of a decoding loop."""
 
-    def __init__(self, began: CallBegan | None, *, takes_drafts: bool) -> None:
-        self.began = began
-        self.takes_drafts = takes_drafts  # so a later pass may hold several tokens of each sequence
-        self.kind: str | None = None  # of the latest pass
-        self.models: set[Hashable] = set()  # whose passes are being announced
-        self.prefilled: set[Hashable] = set()
-        # Of the open stride: its first pass's shape, how many more passes it may take, and until when.
-        self.shape: CallShape | None = None
-        self.room = 0
-        self.stride_due = 0.0
-        # The cache's lengths in the latest pass, and by how much they had grown.
-        self.key_readers: list[KeyReader] = []
-        self.keys: list[int] = []
-        self.keys_growth: list[int] = []
+    began: CallBegan | None
+    takes_drafts: bool  # so a later pass may hold several tokens of each sequence
+    kind: str | None = None  # of the latest pass
+    models: set[Hashable] = field(default_factory=set)  # whose passes are being announced
+    prefilled: set[Hashable] = field(default_factory=set)
 
 
 class _Announcing:
@@ -286,11 +239,8 @@ def _undo(until: Cleanup) -> None:
 
 def _patch_generate(until: Cleanup) -> None:
     owner = private.generating_class()
-    for name in private.DECODING_LOOPS:
-        patch(until, owner, name, _following(Generations.decode))
-    for name in private.OLD_DECODING_LOOPS:
-        if hasattr(owner, name):
-            patch(until, owner, name, _following(Generations.decode))
+    for name in (*private.DECODING_LOOPS, *filter(partial(hasattr, owner), private.OLD_DECODING_LOOPS)):
+        patch(until, owner, name, _following(partial(Generations.decode, loop=name)))
     for name in (*private.TEXT_ENCODERS, private.IMAGE_ENCODER):
         if hasattr(owner, name):
             patch(

@@ -14,7 +14,8 @@ from mfu_meter.core.rollouts.generated import Endings
 
 MODULE = "transformers.generation.utils"
 # Each is given the model and the prompts' ids, and decodes until all sequences have ended.
-DECODING_LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
+WITH_DRAFTS = "_assisted_decoding"  # whose later passes may hold several tokens of each sequence
+DECODING_LOOPS = ("_sample", "_beam_search", WITH_DRAFTS)
 # Likewise, in releases before 4.57, each of which has some of them.
 OLD_DECODING_LOOPS = (
     "_contrastive_search",
@@ -52,10 +53,6 @@ def rows_per_prompt(keywords: Mapping[str, Any]) -> int:
 def prompt_length(ids_shape: Size, keywords: Mapping[str, Any]) -> int:
     embeddings = keywords.get("inputs_embeds")
     return ids_shape[1] if embeddings is None else int(embeddings.shape[1])
-
-
-def takes_drafts(keywords: Mapping[str, Any]) -> bool:
-    return "assistant_model" in keywords or "candidate_generator" in keywords  # the latter before 4.57
 
 
 def is_guided(keywords: Mapping[str, Any]) -> bool:

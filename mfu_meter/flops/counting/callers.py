@@ -3,7 +3,7 @@
 import functools
 import inspect
 import threading
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from sys import _getframe
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -12,8 +12,10 @@ import torch
 
 from mfu_meter.torch_glue import private
 
+_FRAMES_TO_A_MODULE = 8  # from an op, through a helper or two, `forward` and torch's own
 
-class Role(Enum):
+
+class Role(IntEnum):
     MODEL = auto()
     RECOMPUTED = auto()
     OPTIMIZER = auto()
@@ -99,6 +101,20 @@ def find_caller() -> Caller:
             break
         frame = frame.f_back
     return Caller(role or Role.MODEL, compiled)
+
+
+@private.never_compiled
+def find_role(frame: FrameType | None) -> Role:
+    """For an op that `frame` has called. A module's op or a plain gradient needs no walk to the stack's end."""
+    if private.backward_number() != -1:
+        return Role.MODEL if frame is None or frame.f_code is private.ENGINE_CODE else find_caller().role
+    for _ in range(_FRAMES_TO_A_MODULE):
+        if frame is None or frame.f_code is private.MODULE_CALL_CODE:
+            return Role.MODEL
+        if frame.f_code.co_filename[0] == "<":  # a graph's code, whose module may be a compiled update
+            break
+        frame = frame.f_back
+    return find_caller().role
 
 
 def _role_in_backward() -> Role | None:

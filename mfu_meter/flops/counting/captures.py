@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.flops.counting import fingerprint
-from mfu_meter.flops.counting.count import Count
+from mfu_meter.flops.counting.count import Count, Depth
 from mfu_meter.flops.counting.graphs import Graph
 from mfu_meter.flops.counting.step_counter import StepCounter
 from mfu_meter.flops.models import Models
@@ -54,7 +54,7 @@ class CaptureCounter(StepCounter):
     """It also notes the passes, backward passes and updates that it sees, which `total` leaves in `capture`."""
 
     def __init__(self, attention: str, models: Models, capture: Capture) -> None:
-        super().__init__(attention, models, counts_bytes=True)
+        super().__init__(attention, models, Depth.BYTES, lambda: private.is_active(self))
         self._capture = capture
         self._passes: list[CapturedPass] = []
         self._updates: list[weakref.ref[Any] | None] = []
@@ -65,9 +65,9 @@ class CaptureCounter(StepCounter):
         events.backward.listen(until, left=self._after_backward)
         events.updates.use(until, self._after_update)
 
-    def run_graph(self, graph: Graph, compiled: Any, args: Sequence[Any]) -> Any:
+    def run_graph(self, graph: Graph, compiled: Any, /, *args: Any) -> Any:
         self.safely("a captured pass", partial(self._note_pass, graph, args))
-        return super().run_graph(graph, compiled, args)
+        return super().run_graph(graph, compiled, *args)
 
     def total(self) -> Count:
         count, capture = super().total(), self._capture
@@ -120,7 +120,8 @@ def shapes_of(batch: Any) -> Any:
 
     def emptied(value: Any) -> Any:
         if isinstance(value, Tensor) and value.is_floating_point():
-            return torch.empty(value.shape, dtype=value.dtype, device="meta")
+            empty = torch.empty(value.shape, dtype=value.dtype, device="meta")
+            return nn.Parameter(empty, value.requires_grad) if isinstance(value, nn.Parameter) else empty
         return value
 
     return private.tree_map(emptied, batch)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Any
 
 import torch
 
-from mfu_meter.base.work import Work, total
+from mfu_meter.base.work import Work, blend, total
 from mfu_meter.flops.counting.replayed_attention import Guess
 from mfu_meter.flops.formulas.registry import OpFlops
 from mfu_meter.flops.roofline import OpCost
@@ -21,16 +22,28 @@ GUESSED_ATTENTION = (
 )
 
 
-@dataclass
+class Depth(IntEnum):
+    """How closely a step or a call is watched."""
+
+    NONE = 0
+    LIGHT = 1  # only its matmuls reach Python
+    OPS = 2  # every op does, through a dispatch mode, which also finds blind spots and repeated work
+    BYTES = 3  # and each op's bytes and module are worked out
+
+
+@dataclass(eq=False)
 class Count:
     works: dict[torch.device, Work] = field(default_factory=dict)
     ops: Counter[OpCost] = field(default_factory=Counter)  # also those without FLOPs
     assumes_fusion: bool = False  # some ops were in a compiled graph, and only its matmuls' bytes are kept
     op_names: set[str] = field(default_factory=set)
     uncounted: set[str] = field(default_factory=set)  # the names of ops that may hide matmuls
-    doubts: set[str] = field(default_factory=set)  # sentences on why the figure is an estimate
+    doubts: set[str] = field(default_factory=set)  # sentences on why the figure may be off by any amount
+    caveats: set[str] = field(default_factory=set)  # and on why it is an estimate, whose error is known
     depends_on_data: bool = False
     repeats_forward: bool = False  # a Function's backward does, as a fused loss may
+    needs_mode: bool = False  # some of the work is of a sort that a light count gets wrong
+    functions: set[type] = field(default_factory=set)  # the `autograd.Function`s that ran, but for torch's
     batch_replicas: int = 1
     masked_out_flops: float = 0  # the model FLOPs that `attention="masked"` would leave out
     has_window: bool = False  # past which attention's work grows by another law
@@ -59,14 +72,25 @@ class Count:
         self.op_names |= other.op_names
         self.uncounted |= other.uncounted
         self.doubts |= other.doubts
+        self.caveats |= other.caveats
         self.guesses += [
             each._replace(is_recomputed=True) if as_recomputed else each for each in other.guesses
         ]
         self.masked_out_flops += 0 if as_recomputed else other.masked_out_flops
         self.has_window |= other.has_window
         self.repeats_forward |= other.repeats_forward
+        self.needs_mode |= other.needs_mode
+        self.functions |= other.functions
         self.depends_on_data |= other.depends_on_data
         self.batch_replicas = max(self.batch_replicas, other.batch_replicas)
+
+    def times(self, times: int) -> Count:
+        return replace(
+            self,
+            works={device: blend([(times, work)]) for device, work in self.works.items()},
+            ops=Counter({op: times * each for op, each in self.ops.items()}),
+            masked_out_flops=times * self.masked_out_flops,
+        )
 
     def relabelled(self, label: Callable[[Any], Hashable]) -> Count:
         """A copy in which each op's module is `label(module)`."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
-from mfu_meter.flops.counting import graphs
+from mfu_meter.flops.counting import fingerprint, graphs
 from mfu_meter.flops.counting.captures import Capture, CaptureCounter
 from mfu_meter.flops.formulas import custom
 from mfu_meter.flops.models import Models
@@ -143,9 +143,9 @@ def _capture_of(graph: object) -> Capture | None:
 
 
 def _credit(capture: Capture) -> None:
-    for counter in custom.watching.users:
-        if private.is_active(counter):
-            counter.add_replay(capture.counts.get(counter.attention), has_backward=capture.has_backward)
+    fingerprint.thread_offset().value += capture.tag
+    for counter in custom.counters_here():
+        counter.add_replay(capture.counts.get(counter.attention), has_backward=capture.has_backward)
     for watcher in watchers.users:
         watcher.replayed(capture)
 

@@ -33,9 +33,9 @@ def wrap_imported() -> None:
 
 def _counted(name: str, formula: Formula, original: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        counter = None if is_compiling() or not custom.watching.users else custom.counter_here()
-        if counter is None:
-            return original(*args, **kwargs)
-        return counter.run_extension(name, formula, original, args, kwargs)
+        run = original
+        for counter in [] if is_compiling() or not custom.watching.users else custom.counters_here():
+            run = partial(counter.run_extension, name, formula, run)
+        return run(*args, **kwargs)
 
     return never_compiled(call, nor_callees=False)

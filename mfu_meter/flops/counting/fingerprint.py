@@ -1,7 +1,7 @@
 """A step's fingerprint: a number that costs nothing to read, and changes when a layer is dropped or a loss added.
 
 It is the number of autograd nodes that the step made, plus a tag for each thing that nodes do not show, such as
-a compiled graph or a pass without a gradient. Autograd numbers each thread's nodes, and a thread's `Offset`
+a compiled graph or a replay. Autograd numbers each thread's nodes, and a thread's `Offset`
 holds the sum of its tags. So a fingerprint is how much `next_node_number() + offset.value` grew over the step.
 """
 
@@ -23,7 +23,6 @@ class Offset:
 
     value: int = 0
     compiling_since: int | None = None  # the node number at which a compile that is under way began
-    last_compile: int = -1  # where the last compile ended, with `value` added
 
 
 # By thread. A steady step reads its own through a reference, which is quicker than a `threading.local`.
@@ -45,5 +44,4 @@ def note_compile(has_begun: bool) -> None:
     offset = thread_offset()
     if not has_begun and offset.compiling_since is not None:
         offset.value -= next_node_number() - offset.compiling_since
-        offset.last_compile = next_node_number() + offset.value
     offset.compiling_since = next_node_number() if has_begun else None

@@ -17,7 +17,7 @@ from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.flops.counting.callers import Role, backward_call, find_caller
 from mfu_meter.flops.counting.dataflow import ByIdentity, Op
 from mfu_meter.flops.counting.function_call import FunctionCall, Product
-from mfu_meter.torch_glue import private
+from mfu_meter.torch_glue import events, private
 from mfu_meter.torch_glue.patches import Shared, patch
 
 
@@ -74,6 +74,7 @@ class Functions:
 
     def watch(self, until: Cleanup) -> None:
         _watched.use(until, self)
+        events.function_nodes.use(until, self.node_made)
 
     @property
     def hiding_matmuls(self) -> set[str]:
@@ -213,15 +214,6 @@ def named_arguments(function: Any, arguments: list[Any]) -> dict[str, Any]:
     return bound.arguments
 
 
-def _reporting_nodes(original: Callable[..., None]) -> Callable[..., None]:
-    def init(node: Any, *args: Any, **kwargs: Any) -> None:
-        original(node, *args, **kwargs)
-        for functions in _watched.users:
-            functions.node_made(node, _getframe(1))
-
-    return private.never_compiled(init)
-
-
 def _reporting_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def apply(node: Any, *gradients: Any) -> Any:
         listeners, returned, outer = _watched.users, [], backward_call.began_recording
@@ -240,7 +232,6 @@ def _reporting_backward(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _watch(until: Cleanup) -> None:
-    patch(until, private.FUNCTION_NODE, "__init__", _reporting_nodes)
     for name in private.FUNCTION_BACKWARDS:
         patch(until, private.FUNCTION_NODE, name, _reporting_backward)
 

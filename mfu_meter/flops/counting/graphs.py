@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from sys import _getframe
 from typing import Any
 
 from torch import Tensor, fx
 
 from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.base.threads import frames_from
 from mfu_meter.flops.counting import fingerprint
 from mfu_meter.flops.counting.callers import Role, find_caller
 from mfu_meter.flops.counting.replay import MODULES, SKIPPED, GraphCounts, Inputs, replay
@@ -69,9 +71,10 @@ class Graph:
                 afterwards = [listener(self, args) for listener in runs.users]
                 fingerprint.thread_offset().value += self.tag
             try:
-                if custom.watching.users and not kwargs and (counter := custom.counter_here()):
-                    return counter.run_graph(self, compiled, args)
-                return compiled(*args, **kwargs)
+                counted = compiled
+                for counter in custom.counters_here() if custom.watching.users and not kwargs else ():
+                    counted = partial(counter.run_graph, self, counted)
+                return counted(*args, **kwargs)
             finally:
                 for call in filter(None, afterwards):
                     call()
@@ -110,7 +113,7 @@ def is_running_a_copy() -> bool:
     node = private.running_node()
     if node is not None and node.name() == private.COMPILED_BACKWARD:
         return True
-    callers = (frame.f_code for frame in private.frames_from(_getframe()))
+    callers = (frame.f_code for frame in frames_from(_getframe()))
     return any((code.co_filename, code.co_name) == (__file__, "run") for code in callers)
 
 

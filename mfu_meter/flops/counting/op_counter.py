@@ -9,11 +9,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
 
-from mfu_meter.flops.counting import plain_attention
+from mfu_meter.flops.counting import kernels, plain_attention
 from mfu_meter.flops.counting.backward_overrides import BackwardOverride, BackwardOverrides, NewNodes
 from mfu_meter.flops.counting.callers import Role, find_caller
 from mfu_meter.flops.counting.count import Count, cost_of
@@ -91,10 +92,9 @@ class OpCounter(private.UnwrappedMode):
             self, self._failed, self.overrides.on_running_node, self._note_node, self._note_forward
         )
         self.failures: list[Failure] = []
-        self.ops = 0  # how many were watched
+        self.ops = self.matmuls = 0  # how many were watched, and how many of those have a formula
+        self.threads_in_op: set[int] = set()  # that the mode counts as a whole
         self.observing_seconds = 0.0
-        # The FLOPs of eager forward ops that make no autograd node, which a fingerprint therefore misses.
-        self.unrecorded_flops = 0.0
         self.counts_bytes = True  # and finds each op's module; together they double the cost of a count
         self.paused = False  # ops then run without being counted
         self.was_interrupted = False  # by Ctrl-C, which a loop may catch and carry on from
@@ -132,7 +132,7 @@ class OpCounter(private.UnwrappedMode):
                 if any(map(private.dispatches_itself, types)) and name not in custom.OPS:
                     self._note_replicas(name, args)
                     return NotImplemented  # the subclass runs, and its ops on plain tensors come back here
-            runs_as_one_op = not inner_kernel or name in custom.OPS or _has_own_kernel(func, args)
+            runs_as_one_op = not inner_kernel or name in custom.OPS or private.has_own_kernel(func, args)
         except Exception as error:
             self._failed(str(func), error)
             name, inner_kernel, is_watched = "", None, False
@@ -147,6 +147,12 @@ class OpCounter(private.UnwrappedMode):
             ):
                 self.ops += is_watched
                 return result
+        elif _is_counted_whole(name) or name in custom.OPS:
+            try:
+                self.threads_in_op.add(get_ident())
+                result = self._passthrough.run(func, name, func, args, kwargs)
+            finally:
+                self.threads_in_op.discard(get_ident())
         else:
             result = self._passthrough.run(func, name, func, args, kwargs)
         if is_watched:
@@ -184,13 +190,14 @@ class OpCounter(private.UnwrappedMode):
         self,
         formula: custom.CustomFormula,
         forward: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        *,
         skipped: int,
         is_function: bool,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         """Run the forward of a class that has a formula. Its first `skipped` arguments are `ctx` or `self`."""
+        self.count.needs_mode = True
         new_nodes, inside = None if is_function else NewNodes((args, kwargs)), Count()
         with (
             self.redirected(inside, in_graph=False),
@@ -224,6 +231,14 @@ class OpCounter(private.UnwrappedMode):
             self.saw_raw_kernel(name)
             self.functions.skip_check()
             return None
+
+    def price(
+        self, op: Any, name: str, formula: Formula, args: Any, kwargs: dict[str, Any], result: Any
+    ) -> tuple[Call, OpFlops | None]:
+        """An op that has a formula, with its bytes."""
+        call = self.call_of(args, dict(zip(private.argument_names(op), args, strict=False), **kwargs), result)
+        op_flops, moved = self.by_formula(name, formula, call), bytes_moved(op, name, args, kwargs, result)
+        return call, op_flops and replace(op_flops, bytes_moved=moved.bytes if moved else 0)
 
     def safely(self, name: str, action: Callable[[], object]) -> None:
         """For pricing that runs outside an op, where every mode would see what a formula does."""
@@ -275,6 +290,7 @@ class OpCounter(private.UnwrappedMode):
         if not self.functions.formula_covers_backward:
             self.overrides.add(BackwardOverride(Count.of(backward, module)), [node])
         call.set_priced()
+        self.count.needs_mode = True
 
     def _note_replicas(self, name: str, args: Any) -> None:
         if name in _DISTRIBUTED_MATMULS:
@@ -295,19 +311,19 @@ class OpCounter(private.UnwrappedMode):
             self.count.doubts.add(WATCHED_COMPILED)  # the backward of a graph that has no copy to replay
         self.overrides.note_result(result)
         self.count.op_names.add(name)
-        module = moved = None
-        if self.counts_bytes:
-            module, moved = self.owners.of_op(result), bytes_moved(op, name, args, kwargs, result)
+        module = self.owners.of_op(result) if self.counts_bytes else None
+        needs_bytes = self.counts_bytes and (name in custom.OPS or known_as(name) not in FORMULAS)
+        moved = bytes_moved(op, name, args, kwargs, result) if needs_bytes else None
         size = moved.bytes if moved else 0
         if name in custom.OPS:
             op_flops, override = self._custom_flops(custom.OPS[name], args, kwargs, result, module, size)
+            self.count.needs_mode |= bool(op_flops.flops)
             if override is not None:
                 self._override_op_backward(override, result)
         elif formula := FORMULAS.get(known_as(name)):
-            named = {**dict(zip(private.argument_names(op), args, strict=False)), **kwargs}
-            call = self.call_of(args, named, result)
-            op_flops = self.by_formula(name, formula, call)
-            op_flops = op_flops and replace(op_flops, bytes_moved=size)
+            self.matmuls += 1
+            self.count.needs_mode |= not (self._replaying or self.is_redirected or op in kernels.ops)
+            call, op_flops = self.price(op, name, formula, args, kwargs, result)
             if op_flops is not None and op_flops.values_key is not None and self.fake_inputs:
                 self._defer(op_flops, module, formula, call)
                 return
@@ -320,17 +336,13 @@ class OpCounter(private.UnwrappedMode):
             product = _product_of(name, args, op_flops) if op_flops and op_flops.flops else None
             if self.functions.observe(op_of(op, name, args, kwargs, result), product) and op_flops:
                 op_flops = replace(op_flops, flops=0, recomputed=op_flops.flops + op_flops.recomputed)
-                self.count.repeats_forward = True
+                self.count.repeats_forward = self.count.needs_mode = True
         if op_flops is None and moved:
             self._add_bytes(name, OpCost(moved.device, module, size))
         if name in plain_attention.OPS and self.reads_masks and name not in custom.OPS:
             op_flops = self._plain_attention.see(name, args, result, op_flops, node)
-        if op_flops is None:
-            return
-        if self._add_flops(op_flops, module) is Role.MODEL and not (
-            private.in_backward() or self.is_redirected
-        ):
-            self.unrecorded_flops += 0 if name in custom.OPS or _is_recorded(args) else op_flops.flops
+        if op_flops is not None:
+            self._add_flops(op_flops, module)
 
     def _override_op_backward(self, override: BackwardOverride, result: object) -> None:
         """Mark the node that will run the op's backward: the op's own, or that of a Function that calls it.
@@ -350,13 +362,13 @@ class OpCounter(private.UnwrappedMode):
         if not (role is Role.OPTIMIZER and name in _STATE_FILLS):
             self._destination(role).ops[cost] += 1
 
-    def _add_flops(self, op_flops: OpFlops, module: Hashable) -> Role:
-        """Add an op's FLOPs to the count that they belong in, and return the role that it ran in."""
+    def _add_flops(self, op_flops: OpFlops, module: Hashable) -> None:
+        """Add an op's FLOPs to the count that they belong in."""
         role, compiled = find_caller()
         if role is Role.OPTIMIZER:  # no model FLOPs, but they take the device's time
             self._destination(role).ops[cost_of(op_flops, module)._replace(model_flops=0)] += 1
         if role in (Role.OPTIMIZER, Role.SHAPES) or self.functions.in_priced_forward():
-            return role
+            return
         count = self._destination(role)
         if op_flops.values_key is not None and self._graph_is_running(role):
             if not private.in_backward() or op_flops.recomputed:  # and so no forward that runs again
@@ -364,7 +376,6 @@ class OpCounter(private.UnwrappedMode):
         elif compiled and count is self.count and not self._replaying and not private.in_backward():
             count.doubts.add(WATCHED_COMPILED)
         count.add(Count.of(op_flops, module), as_recomputed=role is Role.RECOMPUTED)
-        return role
 
     def _defer(self, op_flops: OpFlops, module: Hashable, formula: Formula, call: Call) -> None:
         assert self.fake_inputs is not None
@@ -424,13 +435,10 @@ def _describe(op: Any) -> tuple[str, Callable[..., Any] | None]:
     return name, private.composite_kernel(op, explicit=is_python_op) if looks_inside else None
 
 
-def _has_own_kernel(op: Any, args: Sequence[Any]) -> bool:
-    """As nested tensors have, and Apple's GPUs for `linear`. The composite kernel must not replace it."""
-    tensors = (each for each in args if isinstance(each, torch.Tensor))
-    return any(
-        each.is_nested or each.is_mkldnn or private.has_device_kernel(op, each.device.type)
-        for each in tensors
-    )
+@cache
+def _is_counted_whole(name: str) -> bool:
+    """Of an aten op that has no formula, such as `pinv`, the matmuls inside are counted as the kernels see them."""
+    return not name.startswith("aten::") or name in FORMULAS
 
 
 def _product_of(name: str, args: Any, op_flops: OpFlops) -> Product:
@@ -440,12 +448,6 @@ def _product_of(name: str, args: Any, op_flops: OpFlops) -> Product:
         left, right = matrices[-2:]
         return Product(int(left.size(-1)), (left, right), op_flops.flops)
     return Product(name, matrices, op_flops.flops)
-
-
-def _is_recorded(args: Any) -> bool:
-    """Whether autograd makes a node for an op with these arguments."""
-    leaves = private.tree_leaves(args)
-    return torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in leaves)
 
 
 def _is_masked(indices: Sequence[torch.Tensor | None]) -> bool:

@@ -18,7 +18,6 @@ _CALLS_OTHER_OPS = {
     "aten::_transformer_encoder_layer_fwd": "aten::_transformer_encoder_layer_fwd",
     "aten::_native_multi_head_attention": "aten::_native_multi_head_attention",
     "aten::_trilinear": "aten::bilinear",
-    "aten::linalg_pinv": "aten::pinverse",
 }
 # Ops whose backward takes another formula under any mode, which differs in its last bits. The mode is taken off
 # while their nodes run, which loses no matmul. Each maps to the position of the argument that is affected.

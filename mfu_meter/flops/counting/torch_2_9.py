@@ -1,7 +1,8 @@
 """Hides the counter from Dynamo's guards, on a torch that would otherwise recompile in a counted step.
 
 Torch 2.9 guards on the dispatcher's keys, which a mode changes. So the keys are off while Dynamo looks at
-frames, and on inside graphs and backward passes. Eager ops between two graphs then go unseen.
+frames, and on inside graphs and backward passes. Of the eager ops between two graphs, only the matmuls are
+then seen, by their kernels.
 """
 
 from collections.abc import Callable
@@ -9,24 +10,16 @@ from threading import get_ident
 from typing import Any
 
 from mfu_meter.base.cleanup import Cleanup
-from mfu_meter.flops.counting.fingerprint import thread_offset
 from mfu_meter.torch_glue import events, private
 from mfu_meter.torch_glue.patches import patch
-
-UNSEEN_BETWEEN_GRAPHS = (
-    "this torch hides the eager ops between compiled graphs, so the count may be low. Upgrade torch, or pass "
-    "flops_per_step."
-)
 
 
 class HideModeFromGuards:
     """Switches the keys for one counter, on the threads that it watches, unless the user has a mode on too."""
 
-    def __init__(self, counter: private.TorchDispatchMode, doubts: set[str]) -> None:
+    def __init__(self, counter: private.TorchDispatchMode) -> None:
         self._counter = counter
-        self._doubts = doubts
-        # The fingerprint when the keys went off, or None while they are on. If it has grown since, ops were missed.
-        self._hidden_at: int | None = None
+        self._is_hidden = False
         self._was_hidden: list[bool] = []  # before each backward pass that is running
         self._popped_in_thread: int | None = None  # where the counter is off the stack for a compile
 
@@ -50,12 +43,12 @@ class HideModeFromGuards:
             self._popped_in_thread = get_ident()
         elif not has_begun and self._popped_in_thread == get_ident():
             private.show_mode(self._counter)
-            private.set_mode_keys(self._hidden_at is None)
+            private.set_mode_keys(not self._is_hidden)
             self._popped_in_thread = None
 
     @private.never_compiled
     def _before_backward(self, call: object) -> None:
-        self._was_hidden.append(self._hidden_at is not None)
+        self._was_hidden.append(self._is_hidden)
         self._hide(False)
 
     @private.never_compiled
@@ -68,7 +61,4 @@ class HideModeFromGuards:
             return
         private.set_mode_keys(not hidden)
         if not private.in_backward():
-            fingerprint = private.next_node_number() + thread_offset().value
-            if self._hidden_at not in (None, fingerprint):
-                self._doubts.add(UNSEEN_BETWEEN_GRAPHS)
-            self._hidden_at = fingerprint if hidden else None
+            self._is_hidden = hidden

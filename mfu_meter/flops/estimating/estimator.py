@@ -1,230 +1,224 @@
-"""Says what each step cost. A steady step is looked up here, and any other is left to the learner."""
+"""Says what each step or call of one series cost: from its count if it has one, and otherwise from earlier counts."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from operator import sub
+from typing import Any
 
-from mfu_meter.base.problems import Problems, describe
-from mfu_meter.flops.batch_amounts import Amounts
-from mfu_meter.flops.batches import Signature, signature_of
-from mfu_meter.flops.counting.fingerprint import thread_offset
+from mfu_meter.base.work import Traffic
+from mfu_meter.flops.counting.count import Count, Depth
 from mfu_meter.flops.counting.step_counter import StepCounter
-from mfu_meter.flops.estimating.learner import Learner
-from mfu_meter.flops.estimating.step_cache import CachedShape, Records, StepCache
-from mfu_meter.flops.estimating.step_records import Replay, SeenStep, StepRecords
-from mfu_meter.flops.models import Models
-from mfu_meter.flops.overrides import NO_OVERRIDES, Overrides
-from mfu_meter.options import Options
+from mfu_meter.flops.estimating.accuracy import Accuracy
+from mfu_meter.flops.estimating.cost_model import Cost, CostModel, Prediction
+from mfu_meter.flops.estimating.keys import Key
+from mfu_meter.flops.estimating.planner import Planner
+from mfu_meter.flops.estimating.polynomial import Terms
+from mfu_meter.flops.estimating.records import Records
+from mfu_meter.flops.estimating.traffic_samples import TrafficSamples
+from mfu_meter.flops.formulas.pairs import MASKED
 from mfu_meter.timing.step import Step
-from mfu_meter.torch_glue import mode_stack
-from mfu_meter.torch_glue.private import next_node_number
 
-
-class BatchSampler(Protocol):
-    """Reads the values in some steps' batches."""
-
-    def sample(self, batch: Any, amounts: Amounts, given: Overrides, step_seconds: float) -> int:
-        """Returns the steps until it is due again."""
-
-    def add(self, batch: Any, amounts: Amounts) -> None: ...
+VARIES = "the work differs between steps or calls of one shape, so those that were not counted are estimates."
+_MOST_CACHED = 4096  # lengths up to a few thousand all fit, and a run with more only works some out again
+_BLIND_STEPS = 8  # that are counted in the hope of meeting a key again, where none is known in advance
+_STEPS_AFTER_A_MISS = 32  # that are counted, to tell a first step's set-up from work that comes and goes
+_MOST_GROWTH = 0.3  # the share of a growing sequence that may lie beyond all counts, until it is counted
 
 
 class Estimator:
-    """One for each kind of step, on the training thread. `begin` is followed by `end` or by `abandon`.
+    """For the training thread. The owner adds 1 to `number` and calls `plan` as a step begins, and `record` as it
+    ends. Where `cache` has the answer, it may skip both until the planner is next due.
 
-    A step is known by its batch's signature, read as it begins, and by its fingerprint, read as it ends.
-    `on_checkup` is called now and then, for whatever is too slow for every step.
+    Until `confirm`, its steps may be evaluation, so they raise no doubt.
     """
 
     def __init__(
-        self,
-        kind: str,
-        models: Models,
-        records: StepRecords,
-        options: Options,
-        problems: Problems,
-        now: Callable[[], float],
-        on_checkup: Callable[[], None],
-        sampler: BatchSampler,
+        self, records: Records, terms: Terms, now: Callable[[], float], *, counts_deeply: bool
     ) -> None:
-        self.kind = kind
-        self.counter: StepCounter | None = None  # while the open step is being counted
-        self.offset = thread_offset()  # the training thread's
-        self.replays: tuple[Replay, ...] = ()  # in the open step
-        self._cache = StepCache()
-        self._shapes = self._cache.shapes
-        self.learner = Learner(models, records, self._cache, problems, now)
-        self._models = models
+        self.number = 0
+        self.cache: dict[Hashable, Any] = {}  # the owner's; it is emptied whenever an entry may be stale
+        self.planner = Planner(now, is_alone=lambda: records.is_alone, counts_deeply=counts_deeply)
+        self.accuracy = Accuracy()
+        self.traffic = TrafficSamples()
+        self.model = CostModel(terms)
+        self.is_confirmed = False
+        self.counts = self.slowed = 0
+        self.counting_seconds = 0.0
+        self.last_key: Key | None = None
         self._records = records
-        self._problems = problems
-        self._attention = options.attention
-        self._on_checkup = on_checkup
-        self._sampler = sampler
-        self._last_sample = self._next_sample = 0
-        self._next_look = 0  # the first step that must take the slow way, even if its shape is cached
-        # Of the open step.
-        self._number = 0
-        self._signature: Signature = ()
-        self._shape = CachedShape()
-        self._overrides = NO_OVERRIDES
-        self._first_node = 0
+        self._booked_kind: str | None = None
+        self._counts_deeply = counts_deeply
+        self._findings = Count()  # that wait for `confirm`
+        self._familiar: set[type] = set()  # the Functions that a deep count has looked into
+        self._unfamiliar: set[type] = set()
+        self._needs_mode = records.attention == MASKED  # only the mode finds attention that is written out
+        self._may_vary = False
+        self._is_blind_count = False  # the open one was planned without its key
+        self._unchecked = 0  # steps that were counted or are in doubt; the others were taken as exact
 
-    @property
-    def doubts(self) -> tuple[str, ...]:
-        return self.learner.unsure.doubts(self._number)
+    def confirm(self, booked_kind: str | None = None) -> None:
+        """They are work. `booked_kind` is the kind that they count as, if that is not their own."""
+        self._booked_kind = booked_kind
+        if not self.is_confirmed:
+            self.is_confirmed = True
+            self._records.add_findings(self._findings, self)
 
-    @property
-    def has_given_flops(self) -> bool:
-        """For the open step."""
-        return self._overrides.flops is not None
+    def remember(self, name: Hashable, value: object) -> None:
+        if len(self.cache) >= _MOST_CACHED:
+            self.cache.clear()
+        self.cache[name] = value
 
-    @property
-    def has_batch(self) -> bool:
-        """Whether the open step was given any."""
-        return bool(self._signature)
-
-    @property
-    def fingerprint(self) -> int:
-        """The open step's, so far. Setting it carries the step over to another thread's node numbers."""
-        return next_node_number() + self.offset.value - self._first_node
-
-    @fingerprint.setter
-    def fingerprint(self, fingerprint: int) -> None:
-        self._first_node = next_node_number() + self.offset.value - fingerprint
-
-    def begin(self, batch: Any, overrides: Overrides) -> None:
-        if self.counter is not None:  # an interrupt came as the last step ended
-            self.abandon()
-        self._number += 1
-        self._overrides, self.replays = overrides, ()
-        self._signature = signature = signature_of(batch)
-        shape = self._shapes.get(signature)
-        if shape is None or self._number >= self._next_look:
-            self._look_closer(batch, shape)
-        else:
-            self._shape = shape
-            if self._number >= self._next_sample:
-                self._sample_values(batch)
-        self._first_node = next_node_number() + self.offset.value
-
-    def extend(self, batch: Any, *, is_own: bool = False) -> None:
-        """The step calls a model again, and its work depends on these shapes too. `is_own`: so do its samples."""
-        self.learner.planner.has_more_calls = True
-        self._signature += signature_of(batch)
-        if (shape := self._shapes.get(self._signature)) is None:
-            amounts = self._models.amounts_in(batch) if is_own else (self._shape.samples, self._shape.tokens)
-            shape = self._cache.add_shape(self._signature, *amounts)
-        self._shape = shape
-
-    def amounts_in_further(self, batch: Any) -> Amounts:
-        """For a batch that the open step has fetched after its first."""
-        amounts = self._models.amounts_in(batch)
-        if self._last_sample == self._number:
-            self._sampler.add(batch, amounts)
-        return amounts
-
-    def end(self, updated: bool) -> Step:
-        fingerprint = next_node_number() + self.offset.value - self._first_node
-        if self.counter is not None:
-            return self._finish_count(self.counter, fingerprint, updated)
-        is_plain = self._overrides is NO_OVERRIDES and not self.replays
-        key = fingerprint if is_plain else (fingerprint, self._overrides, self.replays)
-        records = self._shape.records.get(key) or self._estimate(fingerprint, key)
-        return records[updated] or self._with_uncounted_update(records[0])
-
-    def abandon(self) -> None:
-        if self.counter is not None:
-            self.count_next_step()
-            self.counter.stop()
-            self.counter = None
-
-    def count_next_step(self) -> None:
-        self.learner.planner.count_soon()
-        self._next_look = 0
-
-    def note_unseen_graph(self) -> None:
-        if not self._records.has_unseen_graph:
-            self._records.note_unseen_graph()
-            self._shapes.clear()
-
-    def _look_closer(self, batch: Any, shape: CachedShape | None) -> None:
-        learner, is_given = self.learner, self._overrides.flops is not None
-        self._shape = CachedShape()  # in case the batch cannot be read
-        if self._number >= learner.checkups.next_step:
-            learner.check_up(self._number)
-            self._on_checkup()
-        self._shape = shape or self._cache.add_shape(self._signature, *self._models.amounts_in(batch))
-        if self._number >= self._next_sample:
-            self._sample_values(batch)
-        learner.planner.has_new_plan = False
-        self._next_look = min(learner.checkups.next_step, learner.planner.schedule.next_count)
-        if learner.should_count(
-            self._number, self._signature, batch, is_new=shape is None, is_given=is_given
-        ):
-            self._start_count(is_new=shape is None)
-        elif is_given or not learner.planner.can_count:  # no count is coming, however overdue
-            self._next_look = learner.checkups.next_step
-        if not learner.planner.can_count:
-            learner.find_device(batch)
-
-    def _sample_values(self, batch: Any) -> None:
-        amounts, pace = Amounts(self._shape.samples, self._shape.tokens), self.learner.checkups.step_seconds
-        self._next_sample = sys.maxsize  # if it fails, it would fail again
-        with self._problems.guard("reading a batch's masks"):
-            self._next_sample = self._number + self._sampler.sample(batch, amounts, self._overrides, pace)
-            self._last_sample = self._number
-
-    def _start_count(self, *, is_new: bool) -> None:
-        try:
-            if not mode_stack.can_change():
-                self.count_next_step()
-                return
-            self.learner.planner.count_began(self._signature)
-            counts_bytes = self.learner.wants_bytes(self._number, self._signature if is_new else None)
-            self.counter = StepCounter(self._attention, self._models, counts_bytes=counts_bytes)
-            self.counter.start()
-        except Exception as error:
-            self.abandon()
-            self.learner.stop_counting(f"watching a step failed ({describe(error)})")
-
-    def _finish_count(self, counter: StepCounter, fingerprint: int, updated: bool) -> Step:
-        counter.stop()
-        if counter.was_interrupted:
-            self.abandon()
-            return Step(kind=self.kind, updated=updated)
-        record = self.learner.add_count(self._seen(fingerprint), counter, updated=updated)
-        self._next_look, self.counter = 0, None
-        for doing, error in counter.failures:
-            self._problems.failed(doing, error)
-        return record
-
-    def _with_uncounted_update(self, record: Step) -> Step:
-        self._next_look = 0
-        return self.learner.with_uncounted_update(record, self._number)
-
-    def _estimate(self, fingerprint: int, key: object) -> Records:
-        has_recompiled = self.offset.last_compile >= self._first_node
-        record, will_hold = self.learner.estimate(self._seen(fingerprint), has_recompiled=has_recompiled)
-        records = record, self.learner.with_update(record)
-        if will_hold:
-            self._cache.add_records(self._shape, key, records)
-        if self.learner.planner.has_new_plan:
-            self._next_look = 0
-        return records
-
-    def _seen(self, fingerprint: int) -> SeenStep:
-        overrides, shape = self._overrides, self._shape
-        samples = shape.samples if overrides.samples is None else overrides.samples
-        tokens = shape.tokens if overrides.tokens is None else overrides.tokens
-        return SeenStep(
-            self._number,
-            self.kind,
-            self._signature,
-            fingerprint,
-            samples,
-            tokens,
-            overrides.flops,
-            self.replays,
+    def plan(self, keys: Sequence[Key], *, is_whole: bool) -> Depth:
+        """`keys` are those that it may turn out to have. Unless it `is_whole`, even their sizes are guesses."""
+        planner = self.planner
+        if self.number >= planner.next_checkup:
+            planner.check_up(self.number)
+        if not self._records.can_count or (self._records.are_blind and self.counts):
+            return Depth.NONE
+        is_new = any(map(self._is_new, keys))
+        self._is_blind_count = not is_whole
+        return planner.plan(
+            self.number, is_new=is_new, is_learning=self.model.is_learning(keys[0] if keys else self.last_key)
         )
+
+    def record(self, blank: Step, key: Key, counter: StepCounter | None) -> tuple[Step, bool]:
+        """`blank` with its work filled in, and whether later steps with this key may have the same record."""
+        self.last_key, prediction = key, self.model.predict(key)
+        cost = None if counter is None else self._add_count(blank, key, counter, prediction)
+        if cost is None and prediction is None:
+            self._unchecked += 1
+            return blank, False
+        if cost is None and prediction is not None:
+            cost = prediction.cost
+            if prediction.doubt:
+                self._add_estimate(key, prediction)
+        assert cost is not None
+        # Like steps share a record, which makes them quick to add up and small to hold.
+        name = key, cost.work.flops, blank.kind, blank.updated, blank.samples, blank.tokens
+        record = self.cache.get(name) if counter else None
+        if record is None or record.work != cost.work:
+            rest = self.traffic.estimate(cost.work.flops) or Traffic()
+            record = self._records.filled(blank, cost.work, cost.traffic.plus(rest))
+            if counter is not None:
+                self.remember(name, record)
+        if counter is None:
+            return record, prediction is not None and not prediction.doubt
+        is_free = counter.depth is Depth.LIGHT and self.planner.is_free
+        if is_free or (self.planner.is_harmless(counter.cost_seconds) and not counter.has_waited):
+            return record, False
+        self.slowed += 1
+        return replace(record, added_seconds=max(counter.cost_seconds, 1e-9)), False
+
+    def learn(self, key: Key, cost: Cost) -> None:
+        """From a count that was taken before this was known to be a series."""
+        self.number, self._unchecked, self.last_key = self.number + 1, self._unchecked + 1, key
+        self.model.learn(key, cost)
+
+    def add_given(self) -> None:
+        """The user has given the latest step's FLOPs."""
+        self._unchecked += 1
+
+    def doubt_uncounted(self, flops: float) -> None:
+        """All steps so far that were taken as exact have turned out to be estimates, of about so many FLOPs each."""
+        if (times := self.number - self._unchecked) > 0:
+            self.accuracy.add_doubted(times * flops, times)
+            self._unchecked = self.number
+
+    def _is_new(self, key: Key) -> bool:
+        prediction = self.model.predict(key, any_fingerprint=True)
+        if prediction is None or not prediction.doubt or self.planner.is_free:
+            return prediction is None or bool(prediction.doubt)
+        if self.model.varies:
+            return False
+        # Each token of a generation is longer than any before. Only a later one that gets as far is counted.
+        last = self.last_key
+        grows = last is not None and last.form == key.form and set(map(sub, key.sizes, last.sizes)) <= {0, 1}
+        if grows and prediction.doubt < _MOST_GROWTH:
+            return self.accuracy.is_furthest(key)
+        return not prediction.is_close or self.accuracy.is_unsettled(key)
+
+    def _add_estimate(self, key: Key, prediction: Prediction) -> None:
+        self._unchecked += 1
+        if self.model.varies:
+            self.accuracy.add_doubted(prediction.cost.work.flops)
+            self._note_findings(Count(caveats={VARIES}))
+            return
+        gap = self.accuracy.add_unsettled(key, prediction, self.number)
+        if prediction.doubt < 1 or prediction.is_close:
+            return
+        if gap is None or self._is_blind_count:
+            self.planner.watch(self.number, _BLIND_STEPS if self._is_blind_count else 1)
+        if gap is not None:
+            self.planner.expect(self.number + gap)
+
+    def _add_count(
+        self, blank: Step, key: Key, counter: StepCounter, prediction: Prediction | None
+    ) -> Cost | None:
+        """None if it was a light count of work that needs a deep one."""
+        count, planner, is_light = counter.total(), self.planner, counter.depth is Depth.LIGHT
+        self.counts += 1
+        self.counting_seconds += counter.measured_seconds
+        self.model.depends_on_data |= count.depends_on_data
+        is_sound = self._choose_depth(count, counter)
+        cost = self._cost_of(count, counter, updated=blank.updated) if is_sound else None
+        if cost is not None:
+            self._learn(blank, key, cost, prediction)
+        elif is_light:
+            planner.watch(self.number)
+        self._may_vary |= count.depends_on_data or not key.sizes or not blank.is_step
+        spread = self.accuracy.spread if self.model.varies or self.model.is_irregular else 0
+        spread = max(spread, 1e-9) if self.model.varies else spread
+        planner.counted(
+            self.number, counter.depth, counter.cost_seconds, spread=spread, may_vary=self._may_vary
+        )
+        return cost
+
+    def _choose_depth(self, count: Count, counter: StepCounter) -> bool:
+        """Of the ordinary counts from now on. Returns whether this one went deep enough."""
+        planner, is_light = self.planner, counter.depth is Depth.LIGHT
+        self._needs_mode |= count.needs_mode or bool(count.uncounted and not is_light)
+        self._familiar |= set() if is_light else count.functions
+        self._unfamiliar = (self._unfamiliar | count.functions) - self._familiar
+        needs_mode = self._counts_deeply and bool(self._needs_mode or self._unfamiliar)
+        planner.depth = Depth.OPS if needs_mode else Depth.LIGHT
+        seconds = counter.seconds_at(planner.depth)
+        planner.count_seconds = max(seconds, 0.75 * planner.count_seconds)  # one cheap count says little
+        planner.waits_for_device = counter.has_waited if is_light or needs_mode else planner.waits_for_device
+        return not (is_light and needs_mode)
+
+    def _cost_of(self, count: Count, counter: StepCounter, *, updated: bool) -> Cost:
+        records = self._records
+        records.add_devices(count, self)
+        self._note_findings(count)
+        if counter.counts_bytes:
+            self.cache.clear()
+            self.traffic.add(self.number, *records.roofline(count), updated=updated)
+        return records.cost_of(count)
+
+    def _note_findings(self, count: Count) -> None:
+        if self.is_confirmed:
+            self._records.add_findings(count, self)
+        else:
+            self._findings.add(Count(uncounted=count.uncounted, doubts=count.doubts, caveats=count.caveats))
+
+    def _learn(self, blank: Step, key: Key, cost: Cost, prediction: Prediction | None) -> None:
+        self._unchecked += 1
+        self.model.learn(key, cost)
+        if prediction is None:
+            return
+        self.accuracy.audited(prediction.cost.work, cost.work)
+        has_agreed = cost.work.has_flops_of(prediction.cost.work)
+        if not (prediction.doubt or has_agreed):
+            self.cache.clear()
+            self.doubt_uncounted(max(cost.work.flops, prediction.cost.work.flops))
+            self.planner.watch(self.number, _STEPS_AFTER_A_MISS)
+        elif prediction.doubt and not self.model.varies:
+            self.planner.cancel_requests(self.number)
+            if self._is_blind_count and prediction.doubt == 1:
+                self.planner.watch(self.number)
+        if not self.model.varies and (prediction.doubt or self.model.is_irregular):
+            change, times = self.accuracy.settle(self.model.predict)
+            self._unchecked -= times
+            self._records.credit(self._booked_kind or blank.kind, change, self)

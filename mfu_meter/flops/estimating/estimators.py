@@ -1,18 +1,58 @@
-"""A meter's estimators, one for each kind of step and one for a rollout's calls, and what they can say together."""
+"""A meter's series of steps and calls, and what can be said of the count as a whole."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from mfu_meter.base.problems import Problems
-from mfu_meter.flops.estimating.call_pricer import CallPricer
-from mfu_meter.flops.estimating.estimator import BatchSampler, Estimator
-from mfu_meter.flops.estimating.step_records import StepRecords
+from mfu_meter.flops.call_shapes import Call
+from mfu_meter.flops.counting.count import Depth
+from mfu_meter.flops.estimating.estimator import Estimator
+from mfu_meter.flops.estimating.gaps import Gaps
+from mfu_meter.flops.estimating.keys import key_of_call
+from mfu_meter.flops.estimating.polynomial import Terms, terms_of_call
+from mfu_meter.flops.estimating.records import Records
+from mfu_meter.flops.estimating.steps import StepEstimator
+from mfu_meter.flops.formulas.pairs import MASKED
 from mfu_meter.flops.models import Models
 from mfu_meter.options import Options
+from mfu_meter.timing.reading import Reading
+from mfu_meter.timing.step import DECODE, FORWARD_ONLY, PREFILL, TRAIN
+
+_MOST_SERIES = 256  # of calls. Further models share one, in which their keys still tell them apart.
+# By the kind of call: its work's highest power of the rows, and of the lengths.
+_POWERS = {DECODE: (1, 1), PREFILL: (1, 2), FORWARD_ONLY: (2, 2)}
+_MASKS_UNREAD = 'with attention="masked", the masks of rollouts and inference are read only in a few calls.'
+
+
+class CallEstimator(Estimator):
+    """For one model's calls of one kind. Its cache has each call's fingerprint and record."""
+
+    def __init__(self, records: Records, terms: Terms, now: Callable[[], float]) -> None:
+        super().__init__(records, terms, now, counts_deeply=True)
+        self.gaps = Gaps(records, terms, now, are_of_steps=False)
+        if records.attention == MASKED:
+            self._findings.doubts.add(_MASKS_UNREAD)
+        self.gaps_begun = 0  # there are none between the passes of `generate()`
+
+    def plan_call(self, call: Call) -> Depth:
+        is_known, last = call in self.cache, self.last_key
+        if is_known and self.number < min(
+            self.planner.next_checkup, self.planner.next_count(self.number - 1)
+        ):
+            return Depth.NONE
+        return self.plan(
+            [] if is_known else [key_of_call(call, last.fingerprint if last else 0)], is_whole=True
+        )
+
+    def confirm(self, booked_kind: str | None = None) -> None:
+        super().confirm(booked_kind)
+        self.gaps.estimator.confirm(booked_kind)
 
 
 class Estimators:
-    """Two kinds of step may have one batch shape and differ in their work, so no count is shared between them."""
+    """The tables are replaced and never changed, since other threads go through them."""
 
     def __init__(
         self,
@@ -20,42 +60,59 @@ class Estimators:
         options: Options,
         problems: Problems,
         now: Callable[[], float],
-        on_checkup: Callable[[], None],
-        sampler: BatchSampler,
+        *,
+        is_alone: bool,
     ) -> None:
-        self.records = StepRecords(models, options, problems)
-        self.calls = CallPricer(self.records, now)
-        self._new = partial(
-            Estimator,
-            models=models,
-            records=self.records,
-            options=options,
-            problems=problems,
-            now=now,
-            on_checkup=on_checkup,
-            sampler=sampler,
-        )
-        # Replaced and never changed, since other threads go through it.
-        self._by_kind: dict[str, Estimator] = {}
+        self.records = Records(models, options, problems, is_alone=is_alone)
+        self._models, self._now = models, now
+        self._steps: dict[str, StepEstimator] = {}
+        self._calls: dict[Hashable, CallEstimator] = {}
 
-    def of_kind(self, kind: str) -> Estimator:
-        if kind not in self._by_kind:
-            self._by_kind = {**self._by_kind, kind: self._new(kind)}
-        return self._by_kind[kind]
+    def of_steps(self, kind: str) -> StepEstimator:
+        if kind not in self._steps:
+            self._steps = {**self._steps, kind: StepEstimator(kind, self._models, self.records, self._now)}
+        return self._steps[kind]
+
+    def of_calls(self, kind: str, model: Hashable) -> CallEstimator:
+        if (found := self._calls.get(name := (kind, model))) is None and len(self._calls) >= _MOST_SERIES:
+            found = self._calls.get(name := (kind, None))
+        if found is None:
+            found = CallEstimator(self.records, partial(terms_of_call, *_POWERS[kind]), self._now)
+            self._calls = {**self._calls, name: found}
+        return found
 
     @property
     def counted_steps(self) -> int:
-        return self.calls.counted_calls + sum(
-            each.learner.planner.counted_steps for each in self._by_kind.values()
-        )
+        """Steps and calls that a count slowed."""
+        return sum(each.slowed for each in self._of_work())
+
+    @property
+    def counts(self) -> int:
+        return sum(each.counts for each in self._of_work())
 
     @property
     def counting_seconds(self) -> float:
-        return self.calls.counting_seconds + sum(
-            each.learner.counting_seconds for each in self._by_kind.values()
-        )
+        return sum(each.counting_seconds + each.gaps.estimator.counting_seconds for each in self._all())
 
-    def doubts(self, model_flops: float) -> tuple[str, ...]:
-        """Sentences on why the count is inexact."""
-        unsure = dict.fromkeys(doubt for each in self._by_kind.values() for doubt in each.doubts)
-        return (*self.records.doubts, *unsure, *self.calls.doubts(model_flops))
+    @property
+    def error_flops(self) -> float:
+        return math.hypot(*(each.accuracy.error_flops for each in self._with_gaps()))
+
+    def with_estimates(self, reading: Reading) -> Reading:
+        """With how many of its FLOPs are estimates. Later counts may lower that, so no running sum holds it."""
+        in_all = sum(each.accuracy.estimated_flops for each in self._with_gaps())
+        by_kind = dict(reading.by_kind)
+        by_kind[TRAIN] = replace(
+            by_kind[TRAIN], estimated_flops=self.of_steps(TRAIN).accuracy.estimated_flops
+        )
+        sums = replace(reading.sums, estimated_flops=min(in_all, reading.sums.model_flops or 0))
+        return replace(reading, sums=sums, by_kind=by_kind if len(by_kind) > 1 else {TRAIN: sums})
+
+    def _all(self) -> list[StepEstimator | CallEstimator]:
+        return [*self._steps.values(), *self._calls.values()]
+
+    def _of_work(self) -> Iterator[StepEstimator | CallEstimator]:
+        return (each for each in self._all() if each.is_confirmed or isinstance(each, StepEstimator))
+
+    def _with_gaps(self) -> Iterator[Estimator]:
+        return (one for each in self._of_work() for one in (each, each.gaps.estimator))

@@ -1,4 +1,4 @@
-"""Keeps the traffic of counted steps, in all and by module, and says what an uncounted step moved."""
+"""Keeps the traffic of deep counts by module, and says what another step moved outside its matmuls."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from mfu_meter.base.breakdown import UPDATE, ModuleKey
 from mfu_meter.base.work import Traffic
 from mfu_meter.flops.roofline import OpCost, by_module, traffic_of
 
-_MOST_SAMPLES = 32  # more than the counts that a fit of the FLOPs takes
+_MOST_SAMPLES = 16
 
 
 class ModuleWork(NamedTuple):
@@ -21,7 +21,7 @@ class TrafficSample(NamedTuple):
     number: int
     flops: float
     ops: int
-    traffic: Traffic
+    rest: Traffic  # of the ops that have no FLOPs
     modules: Mapping[ModuleKey, ModuleWork]
 
 
@@ -44,8 +44,7 @@ class TrafficSamples:
         bytes_per_second: float | None,
         *,
         updated: bool,
-    ) -> Traffic:
-        """Returns the step's own traffic, with its update."""
+    ) -> None:
         modules = {
             key: ModuleWork(
                 sum(op.model_flops * n for op, n in own), traffic_of(own, peaks, bytes_per_second)
@@ -54,24 +53,27 @@ class TrafficSamples:
             if isinstance(key, ModuleKey)
         }
         update = modules.pop(UPDATE, ModuleWork(0, Traffic())).traffic._replace(memory_seconds=0)
-        passes = _total([work.traffic for work in modules.values()])
+        rest = traffic_of(
+            (each for each in ops if not each[0].precision and each[0].module != UPDATE),
+            peaks,
+            bytes_per_second,
+        )
         flops = sum(work.model_flops for work in modules.values())
         # The first step is unlike the rest: it has no gradients to add to, and may fill caches.
         kept = [each for each in self.latest[1 - _MOST_SAMPLES :] if each.number > 1 or each.flops != flops]
         self.latest = (
             *kept,
-            TrafficSample(number, flops, sum(n for op, n in ops if op.module != UPDATE), passes, modules),
+            TrafficSample(number, flops, sum(n for op, n in ops if op.module != UPDATE), rest, modules),
         )
         self.update = update if updated else self.update
         self._by_flops = {
             size: Traffic().plus(_total(alike), 1 / len(alike))
             for size in {each.flops for each in self.latest if each.flops}
-            for alike in [[each.traffic for each in self.latest if each.flops == size]]
+            for alike in [[each.rest for each in self.latest if each.flops == size]]
         }
-        return passes.plus(update)
 
     def estimate(self, flops: float) -> Traffic | None:
-        """Without an update: on the line between the counted steps on either side, or in proportion to the nearest."""
+        """On the line between the counted steps on either side, or in proportion to the nearest."""
         known = self._by_flops
         if flops in known or not known:
             return known.get(flops)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -62,9 +63,9 @@ def register_op(op: object, formula: UserFormula, *, backward: UserFormula | flo
 
 
 @private.never_compiled
-def counter_here() -> Any:
-    """The newest counter that sees this thread's ops, or None."""
-    return next((counter for counter in reversed(watching.users) if private.is_active(counter)), None)
+def counters_here() -> list[Any]:
+    """Those that see this thread's ops. Each open meter may have one."""
+    return [counter for counter in watching.users if counter.is_here()]
 
 
 def formulas_version() -> int:
@@ -92,12 +93,10 @@ def _watch(owner: type) -> None:
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def forward(*args: Any, **kwargs: Any) -> Any:
-            counter = None if is_compiling() or not watching.users else counter_here()
-            if counter is None:
-                return original(*args, **kwargs)
-            return counter.run_custom(
-                CLASSES[owner], original, args, kwargs, skipped=skipped, is_function=is_function
-            )
+            run = original
+            for counter in [] if is_compiling() or not watching.users else counters_here():
+                run = partial(counter.run_custom, CLASSES[owner], run, skipped, is_function)
+            return run(*args, **kwargs)
 
         return private.never_compiled(forward, nor_callees=False)
 

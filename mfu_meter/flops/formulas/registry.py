@@ -90,8 +90,18 @@ def names_with_formulas() -> set[str]:
     return {*FORMULAS, *(f"{space}::{name}" for space in spaces for name in flash)}
 
 
+@dataclass
+class _Reads:
+    # It rises when a formula wants a tensor's values, whose result then holds for that call alone.
+    total: int = 0
+
+
+reads = _Reads()
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Reading waits for the device. A counted step may do that, but it would break a CUDA graph's capture."""
+    reads.total += 1
     if isinstance(tensor, FakeTensor) or tensor.device.type not in _EAGER_DEVICES:
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -5,7 +5,7 @@ from threading import get_ident
 from mfu_meter.base.threads import frames_by_thread
 
 
-class Turns:
+class ThreadClaim:
     """It never waits. Unlike a lock, it is not lost to a Ctrl-C or to a thread that ends."""
 
     def __init__(self) -> None:
@@ -16,7 +16,7 @@ class Turns:
         return self._holder.get(None) == get_ident()
 
     def take(self) -> bool:
-        """False if it is another thread's turn."""
+        """False if another thread holds it."""
         holder = self._holder.setdefault(None, thread := get_ident())
         if holder != thread and holder not in frames_by_thread():
             self._holder.clear()
