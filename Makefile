@@ -14,7 +14,7 @@ export PYTHONDONTWRITEBYTECODE =
 ON_DEVICE_THREAD = tests/flops tests/adapters/hooks/test_attach.py tests/safety/test_blocks.py tests/safety/test_random_loops.py \
 	tests/explain/test_module_work.py tests/explain/test_module_times.py tests/explain/test_sampling.py \
 	tests/adapters/hooks/test_rollouts.py tests/core/rollouts/test_rollout.py tests/core/test_dropped_updates.py \
-	tests/safety/test_tensor_subclasses.py tests/core/test_batch_values.py tests/core/rollouts/test_repeats.py \
+	tests/safety/test_tensor_subclasses.py tests/core/test_batch_values.py \
 	--ignore tests/flops/tracing --ignore tests/flops/counting/test_distributed.py
 # The oldest releases that pyproject.toml accepts, and a PEFT of their time.
 FLOORS = lightning==2.4.0 pytorch-lightning==2.4.0 transformers==4.51.0 accelerate==1.6.0 peft==0.15.2
@@ -31,10 +31,10 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(VENV)/bin/python $(ON_CARD) $(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.loops
 	$(VENV)/bin/python $(ON_CARD) $(PYTEST) -m slow $(ARGS)
 
-test-all: $(VENV)/.dev
+test-all: $(VENV)/.loops
 	$(VENV)/bin/python $(ON_CARD) $(PYTEST) $(ARGS)
 
 # The tests of counting, of modules and of `attach` again, with real values and backward on a thread of its own.
@@ -52,7 +52,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/lint-imports --no-cache
 
 benchmark: $(VENV)/.dev
-	for script in step_cost step_profile generation whole_run memory scrape gateway accuracy; do $(VENV)/bin/python -m benchmarks.$$script || exit 1; done
+	for script in step_cost step_profile counting generation whole_run memory scrape gateway accuracy; do $(VENV)/bin/python -m benchmarks.$$script || exit 1; done
 
 # Installs nothing: $(PYTHON) must have the dependencies. See docs/gpu-check.md.
 gpu-check:
@@ -72,6 +72,10 @@ $(VENV)/.base: pyproject.toml | $(VENV)/pyvenv.cfg
 $(VENV)/.dev: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(VENV)/bin/python $(INSTALL) "$(TORCH)" --editable ".[dev]"
 	touch $@ $(VENV)/.base
+
+$(VENV)/.loops: $(VENV)/.dev
+	$(VENV)/bin/python $(INSTALL) "$(TORCH)" --editable ".[loops]"
+	touch $@
 
 $(FLOORS_VENV)/.floors: pyproject.toml Makefile
 	$(PYTHON) -m venv $(FLOORS_VENV)

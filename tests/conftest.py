@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mfu_meter.core.process import open_cores
+from mfu_meter.flops.counting import kernels
 from mfu_meter.goodput.names import TakenNumbers
 from mfu_meter.timing import clocks
 from tests.card import build
@@ -105,6 +106,7 @@ def isolated(monkeypatch, tmp_path):
     yield
     for left_open in open_cores.newest_first():
         left_open.close(failed=False)
+    kernels.remove_if_unused()  # which stay if a test's own thread had multiplied when its meter closed
 
 
 @pytest.fixture(autouse=True)

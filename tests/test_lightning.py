@@ -51,7 +51,6 @@ def test_other_callbacks_are_neither_step_nor_data_wait_in_any_order(clock, call
     class Sampling(lightning.Callback):
         def on_train_batch_start(self, trainer, module, batch, *args):
             clock.sleep(0.125)
-            module.layer(batch)
 
         def on_train_batch_end(self, trainer, module, outputs, batch, *args):
             self.on_train_batch_start(trainer, module, batch)
@@ -341,3 +340,23 @@ def test_an_update_that_a_gradient_scaler_drops_is_not_left_to_do():
         Overflowing(), batches(8)
     )
     assert callback.meter.snapshot().optimizer_steps == 5 and "Left" not in callback.meter.report()
+
+
+@pytest.mark.parametrize("nest", [list, lambda loaders: dict(zip("abc", loaders, strict=True))])
+def test_the_samples_of_several_loaders_are_added_up(callback, nest):
+    class Several(Lit):
+        def training_step(self, batch):
+            return sum(self.loss(each) for each in (batch.values() if type(batch) is dict else batch))
+
+    trainer(callback).fit(Several(), nest([batches(5) for _ in range(3)]))
+    snapshot = callback.meter.snapshot()
+    assert (snapshot.steps, snapshot.samples, snapshot.model_flops) == (5, 15 * 8, 15 * LIN)
+
+
+def test_a_teacher_that_a_callback_runs_before_each_step_is_counted(callback):
+    class Teaching(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, batch, *args):
+            torch.no_grad()(module.layer)(batch)
+
+    trainer(callback, Teaching()).fit(Lit(), batches(10))
+    assert callback.meter.snapshot().model_flops == 10 * (LIN + LIN / 3)

@@ -63,21 +63,20 @@ def test_steps_that_cannot_be_counted_give_one_warning_with_the_fix(clock, warni
     assert "flops_per_step" in warning
 
 
-@pytest.mark.parametrize("method", ["begin", "end"])
+@pytest.mark.parametrize("method", ["plan", "record"])
 def test_a_failure_inside_the_meter_is_one_warning_and_a_counter(clock, monkeypatch, warnings, method):
     with Meter(strict=False) as meter:
         Loop(clock).steps(meter, 1)
-        monkeypatch.setattr(estimator.Estimator, method, lambda *args: 1 / 0)
+        monkeypatch.setattr(estimator.Estimator, method, lambda *args, **kwargs: 1 / 0)
         Loop(clock).steps(meter, 10)
     assert (meter.snapshot().steps, meter.snapshot().errors) == (11, 10)
     assert len([warning for warning in warnings() if "ZeroDivisionError" in warning]) == 1
 
 
 def test_strict_raises_the_meters_own_failures(clock, monkeypatch):
-    monkeypatch.setattr(estimator.Estimator, "end", lambda *args: 1 / 0)
+    monkeypatch.setattr(estimator.Estimator, "record", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError), Meter(strict=True) as meter:
         Loop(clock).steps(meter, 1)
-    meter._core._recorder.estimator.abandon()
 
 
 def test_an_exception_reaches_the_user_unchanged_and_the_figures_are_flushed(clock, capsys, tmp_path):
@@ -280,13 +279,13 @@ def test_flops_for_one_step_do_not_vouch_for_the_others(given_at, others):
     assert ("INEXACT" in meter.report()) == (others != "counted")
 
 
-def test_a_step_that_took_another_path_only_once_is_not_called_exact():
+def test_a_step_that_took_another_path_only_once_is_counted():
     model = layer()
     with Meter(model) as meter:
         for index in range(20):
             with meter.step(x := rows()):
                 model(model(x) if index == 10 else x).sum().backward()
-    assert (meter.snapshot().model_flops, meter.snapshot().flops_exact) == (20 * LIN, False)
+    assert (meter.snapshot().model_flops, meter.snapshot().flops_exact) == (21 * LIN, True)
 
 
 def test_metrics_are_the_recent_figures_and_leave_out_what_is_unknown(clock):
@@ -324,3 +323,20 @@ def test_a_notebook_gets_the_html_report_in_a_frame_and_no_style_of_its_own(cloc
         "<b>10.0%</b>MFU" in attributes["srcdoc"]
         and "&lt;/iframe&gt;&lt;style&gt;</h1>" in attributes["srcdoc"]
     )
+
+
+def test_effective_mfu_is_not_above_mfu_after_a_quick_first_step(clock):
+    with Meter(peak_flops=10 * LIN) as meter:
+        Loop(clock).steps(meter, 1, seconds=0.1)
+        Loop(clock).steps(meter, 7)
+    assert meter.snapshot().effective_mfu == meter.snapshot().mfu == pytest.approx(0.1)
+
+
+def test_the_reports_time_a_step_is_that_of_the_step_whose_flops_it_gives(clock):
+    with Meter(model := layer(), peak_flops=10 * LIN) as meter:
+        for count in (40, 8, 8, 8):  # the first is not timed, and the mean one has 16 rows
+            with meter.step(x := rows(count)):
+                model(x).sum().backward()
+                clock.sleep(count / 8)
+    report = " ".join(meter.report().split())
+    assert all(each in report for each in ("196.6 kFLOP/s", "2.0 s a step", "393.2 kFLOP a step")), report

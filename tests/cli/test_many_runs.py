@@ -50,12 +50,12 @@ def sweep(clock, monkeypatch):
 
 def test_the_table_has_each_run_and_totals_that_weigh_devices_and_time(sweep, report):
     # MFU is (30 x 10% + 60 x 5%) / 90, and goodput 90 / 100.
-    # Effective MFU has the first steps too: (31 + 3 x 11) x 0.1 / 100.
+    # Effective MFU has the first steps too, as far as MFU allows: (31 + 3 x 10) x 0.1 / 100.
     assert report("runs")[:4] == [
         "run status devices time MFU goodput eff. MFU dev-hours cost left",
         "b finished 1 40.0 s 10.0% 75.0% 7.8% 0.0111 $40.00 -",
-        "a failed 3 20.0 s 5.0% 100.0% 5.5% 0.0167 $60.00 20.0 s",
-        "total 60.0 s 6.7% 90.0% 6.4% 0.0278 $100.00",
+        "a failed 3 20.0 s 5.0% 100.0% 5.0% 0.0167 $60.00 20.0 s",
+        "total 60.0 s 6.7% 90.0% 6.1% 0.0278 $100.00",
     ]
 
 

@@ -154,4 +154,4 @@ def test_on_the_meta_device_attention_is_one_kernel_as_on_a_card(key_heads):
 
 def test_bytes_stay_whole_through_audits_that_check_only_the_flops(clock):
     figures = run(clock, [64] * 600, optimizer=torch.optim.SGD)
-    assert figures.counted_steps >= 5 and figures.bytes_moved == 600 * (2 * matmul(64)[1] + 3 * WEIGHT)
+    assert figures.bytes_moved == 600 * (2 * matmul(64)[1] + 3 * WEIGHT)

@@ -8,9 +8,10 @@ from pytest import approx
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mfu_meter import Meter
+from mfu_meter import Meter, attach
 from tests.support.compiling import Backend
 from tests.support.device import pretend_card
+from tests.support.lin import layer, rows
 from tests.support.towers import STEP, Delay, Tower, batch, times_of, train
 
 SECONDS = {"norm": (1, 2), "up": (0.1, 0.2), "head": (0.01, 0.02)}
@@ -198,3 +199,18 @@ def test_given_flops_leave_the_times(clock):
     meter = train(Tower(clock.sleep, **SECONDS), flops_per_step=1e9)
     assert times_of(meter) == TIMES
     assert {row.model_flops for row in meter.snapshot().modules.values()} == {None}
+
+
+def test_the_table_adds_up_to_a_step_though_the_first_update_was_slow(clock):
+    (model := nn.Sequential(layer())).register_forward_hook(lambda *call: clock.sleep(0.1))
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with attach(model, optimizer, peak_flops=1e12, memory_bandwidth=1e12) as meter:
+        for update in range(100):
+            for _ in range(4):
+                model(rows()).sum().backward()
+            clock.sleep(0 if update else 0.5)  # a card loads each kernel when it is first used
+            optimizer.step()
+    table = meter.snapshot().modules.values()
+    assert sum((row.forward_seconds or 0) + (row.backward_seconds or 0) for row in table) == approx(
+        0.1, rel=0.02
+    )

@@ -10,7 +10,7 @@ from mfu_meter.base.work import Traffic
 from mfu_meter.export.collector import MeterCollector
 from mfu_meter.goodput.totals import Totals
 from mfu_meter.snapshot import Details
-from mfu_meter.timing.marks import CallBegan, Generated, Hold, Note, Verdict
+from mfu_meter.timing.marks import CallBegan, Generated, Hold, Note, Purpose, Verdict
 from mfu_meter.timing.phases import (
     AFTER_BACKWARD,
     AFTER_CALL,
@@ -123,12 +123,12 @@ class Scripted:
 
     def release(self):
         """The held rollout has turned out to be work."""
-        self.mark(OTHER, Verdict(0, True))
+        self.mark(OTHER, Verdict(0, Purpose.ROLLOUT, goes_on=False))
 
     def _ended(self, phase, note):
         if isinstance(note, Step) and not self._has_counted:
             self._has_counted = True
-            note = replace(note, counting_seconds=1e-9)  # a meter counts its first
+            note = replace(note, added_seconds=1e-9)  # a meter counts its first
         self.mark(phase, note)
         if not self._is_held:
             self._details = replace(self._details, last_step_at=self._epoch + self.now)

@@ -17,18 +17,18 @@ MFU = "sum(rate(mfu_meter_timed_ideal_seconds_total[1m])) / sum(rate(mfu_meter_t
 
 @pytest.mark.slow
 def test_prometheus_scrapes_a_run_of_known_step_time_and_sees_it_finish(tmp_path):
-    model, peak, ends = layer(), LIN / 0.05 / 0.4, []  # 40% MFU at 50 ms a step
+    model, peak, ends = layer(), LIN / 0.1 / 0.4, []  # 40% MFU at 100 ms a step
     meter = Meter(model, port=0, peak_flops=peak)
     with prometheus(tmp_path, {"static_configs": [{"targets": [f"127.0.0.1:{meter.port}"]}]}, "500ms") as url:
         with meter:
             eventually(lambda: query(url, "mfu_meter_steps_total"))
-            for _ in range(120):
+            for _ in range(60):
                 with meter.step(batch := rows()):
                     model(batch).sum().backward()
-                    time.sleep(0.05)
+                    time.sleep(0.1)
                 ends.append(time.perf_counter())
         # By a stopwatch outside the meter, since a busy machine oversleeps.
-        known = LIN / ((ends[-1] - ends[0]) / 119) / peak
+        known = LIN / ((ends[-1] - ends[0]) / 59) / peak
         eventually(lambda: [most for _, most in query(url, "max_over_time(mfu_meter_finished[1m])")] == [1])
         assert query(url, MFU)[0][1] == approx(known, rel=0.03)
 

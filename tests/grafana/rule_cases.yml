@@ -31,11 +31,6 @@ tests:
       - {series: 'mfu_meter_timed_bf16_ideal_seconds_total{run="a",rank="1"}', values: 0+5x20}
       - {series: 'mfu_meter_timed_seconds_total{run="a",rank="1"}', values: 0+20x20}
       - {series: 'mfu_meter_goodput_ratio{run="a",rank="1"}', values: 0.75+0x20}
-      # A meter that exports no ideal seconds.
-      - {series: 'mfu_meter_timed_flops_total{run="b",rank="0"}', values: 0+60x20}
-      - {series: 'mfu_meter_timed_seconds_total{run="b",rank="0"}', values: 0+60x20}
-      - {series: 'mfu_meter_timed_capacity_flops_total{run="b",rank="0"}', values: 0+240x20}
-      - {series: 'mfu_meter_timed_bf16_capacity_flops_total{run="b",rank="0"}', values: 0+480x20}
       # Left on a gateway by an earlier, larger attempt.
       - {series: 'mfu_meter_finished{run="a",rank="2"}', values: 0+0x20}
       - {series: 'mfu_meter_run_device_seconds{run="a",rank="2"}', values: 600+0x20}
@@ -46,12 +41,10 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{run="a"}', value: 40} # (30 + 2) / (60 + 20)
-          - {labels: '{run="b"}', value: 25} # 60 / 240
       - expr: round(10000 * run:mfu_meter_bf16_mfu:ratio_rate10m)
         eval_time: 20m
         exp_samples:
           - {labels: '{run="a"}', value: 4375} # (30 + 5) / (60 + 20)
-          - {labels: '{run="b"}', value: 1250} # 60 / 480
       - expr: run:mfu_meter_goodput_ratio:min
         eval_time: 20m
         exp_samples: [{labels: 'run:mfu_meter_goodput_ratio:min{run="a"}', value: 0.75}]

@@ -36,7 +36,7 @@ def train(process, **amounts):
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    """Rank 2 is given its FLOPs. So it has no floor, and exports only what an older meter does."""
+    """Rank 2 is given its FLOPs. So it has no floor."""
     recording, folder = Recording(), tmp_path_factory.mktemp("ceiling")
     options = {"run": "bound", "ranks": 3, "start": END - 150, "peak_flops": PEAK, "run_dir": folder / "run"}
     for rank, bandwidth in enumerate((BANDWIDTH, 10 * BANDWIDTH, BANDWIDTH)):

@@ -37,7 +37,6 @@ def test_under_torchrun():
     assert each("attach", "optimizer_steps") == [3, 3]
     # Rank 1 counts its new shapes while rank 0 does not.
     assert each("uneven", "model_flops") == [6 * LIN, 9 * LIN]
-    assert each("uneven", "counted_steps")[0] < each("uneven", "counted_steps")[1]
     assert (each("tensor", "model_flops"), each("tensor", "samples")) == ([6 * 98_304] * 2, [24] * 2)
     assert both("collectives") == [0, 0]
 

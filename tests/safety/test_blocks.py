@@ -20,7 +20,7 @@ from tests.support.lin import FORWARD, LIN, layer, rows
 def nothing_is_left():
     before = installed()
     yield
-    assert (torch.ones(1) + 1).item() == 2
+    assert (torch.ones(1, 2) @ torch.ones(2, 1) + 1).item() == 3  # kernels that had to stay go with it
     assert differences_from(before) == []
     torch.compiler.reset()
 
@@ -102,7 +102,7 @@ def test_a_child_that_is_forked_in_a_counted_step_has_no_mode():
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_a_block_that_the_meter_does_not_know_makes_the_count_inexact_and_spares_the_users_mode(warnings):
+def test_a_block_that_the_meter_does_not_know_costs_no_matmul_and_spares_the_users_mode():
     model = layer()
     with Meter(model, peak_flops=1e12) as meter, meter.step(x := rows()):
         private.set_mode_keys(False)  # as such a block would on its way out
@@ -111,8 +111,7 @@ def test_a_block_that_the_meter_does_not_know_makes_the_count_inexact_and_spares
             loss = model(hidden).sum()
         loss.backward()
     assert users.get_total_flops() == FORWARD
-    if not private.GUARDS_SEE_MODES:
-        assert not meter.snapshot().flops_exact and "turned torch's dispatch modes off" in warnings()[0]
+    assert (meter.snapshot().model_flops, meter.snapshot().flops_exact) == (2 * LIN, True)
 
 
 def test_two_meters_whose_counts_overlap():

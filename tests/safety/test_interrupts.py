@@ -3,6 +3,7 @@
 Each test tries two lines for each of `--loops`, drawn from a seed. With `--loops 2000` that is every line.
 """
 
+import io
 import random
 import sys
 from contextlib import nullcontext
@@ -117,8 +118,8 @@ def test_in_a_counted_step(way, some):
     with (second := Loop(way)).meter:
         targets = targets_in(second.steps)
     assert len(targets) > 500
-    before = installed()
-    for target in some(targets):
+    before, targets, right = installed(), some(targets), 0
+    for target in targets:
         loop = Loop(way)
         Interrupt(target).during(loop.steps)
         assert is_rounded() and not any(isinstance(mode, Rounding) for mode in private.modes()), target
@@ -127,11 +128,12 @@ def test_in_a_counted_step(way, some):
         loop.steps()
         figures = loop.meter.snapshot()
         assert figures.steps - earlier.steps == 2, target
-        assert figures.model_flops - earlier.model_flops == 2 * (LIN + FORWARD) or not figures.flops_exact, (
-            target
-        )
+        is_right = figures.model_flops - earlier.model_flops == 2 * (LIN + FORWARD)
+        assert is_right or not figures.flops_exact, target
+        right += is_right
         loop.meter.close()
         assert differences_from(before) == [], target
+    assert right >= 0.95 * len(targets)
 
 
 @pytest.mark.slow
@@ -152,7 +154,7 @@ def test_in_a_step_that_is_timed_by_module(way, some):
         earlier = loop.meter.snapshot()
         loop.steps(4)
         assert loop.meter.snapshot().steps - earlier.steps >= 4, target
-        assert installed()["module hooks"] == [0, 0, 0], target
+        assert installed()["module hooks"] == [way == "attach", 0, 0], target
         loop.meter.close()
         assert differences_from(before) == [], target
 
@@ -231,7 +233,11 @@ class Gathering:
                 self.optimizer.step()
 
 
-ROLLOUT_FILES = {path.name for path in Path(PACKAGE, "core/rollouts").glob("*.py")} | {"rollout_finder.py"}
+ROLLOUT_FILES = {path.name for path in Path(PACKAGE, "core/rollouts").glob("*.py")} | {
+    "no_grad.py",
+    "judge.py",
+    "passes.py",
+}
 
 
 @pytest.mark.slow
@@ -261,3 +267,33 @@ def test_in_a_rollout(way, request):
         loop.meter.close()
         assert (differences_from(before), hooks_on(loop.model)) == ([], []), target
         assert "prepare_inputs_for_generation" not in vars(loop.model), target
+
+
+class Saving(Interrupt):
+    """Saves a checkpoint at one line of the package, as a signal's handler may."""
+
+    def __init__(self, loop, target):
+        super().__init__(target)
+        self.loop = loop
+
+    def __call__(self, frame, event, argument):
+        try:
+            return super().__call__(frame, event, argument)
+        except KeyboardInterrupt:
+            torch.save([self.loop.student.state_dict(), self.loop.meter.state_dict()], io.BytesIO())
+            return self
+
+
+@pytest.mark.slow
+def test_a_save_at_any_line_leaves_the_meter_working(some):
+    def warm_loop():
+        (loop := Loop("attach")).steps(4)
+        return loop
+
+    with (first := warm_loop()).meter:
+        targets = targets_in(first.steps)
+    for target in some(targets):
+        with (loop := warm_loop()).meter:
+            Saving(loop, target).during(loop.steps)
+            loop.steps(4)
+        assert (loop.meter.snapshot().steps, loop.meter.snapshot().errors) == (10, 0), target

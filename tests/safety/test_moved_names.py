@@ -53,7 +53,6 @@ def test_given_flops_need_no_counting(monkeypatch):
             for tap in (events.backward, events.fetch, events.compiles)
         ),
         (private, "compiler_entry", lambda: (torch, "moved")),
-        (private, "scripting_entry", lambda: (torch, "moved")),
     ],
 )
 def test_without_a_place_that_is_wrapped_steps_are_still_counted(owner, name, moved, monkeypatch, warnings):

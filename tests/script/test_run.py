@@ -131,7 +131,7 @@ def test_a_script_with_its_own_meter_is_not_metered_twice(where):
     ("text", "why"),
     [
         ("print('hello')", "no torch optimizer"),
-        (SETUP + "model = model.forward" + LOOP, "never called as `model(batch)`"),
+        (SETUP + "model(torch.ones(2, 64))", "no backward pass or update"),
     ],
 )
 def test_without_a_step_it_says_so_and_why(text, why):

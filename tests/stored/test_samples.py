@@ -2,6 +2,7 @@
 
 - v1/ is a small run on a fake clock. It is mostly zeros, and is older than the field `timed_step_seconds`.
 - every_field/v1/ was written by release 0.1.0 through make_every_field.py, which says how.
+- rollouts/v1/ was written by commit 6bce968 through make_rollouts.py.
 
 A sample is never edited. Expected values come from its raw JSON.
 """
@@ -20,6 +21,7 @@ from mfu_meter.base.versioned_json import Unreadable
 from mfu_meter.cli.arguments import read_job
 from mfu_meter.stored.formats import FORMATS, decode, encode
 from tests.support.jobs import Attempt, ledger_in
+from tests.support.lin import FORWARD, LIN
 
 STORED = Path(__file__).parent
 SAMPLES = sorted(str(path.relative_to(STORED)) for path in STORED.rglob("*.json"))
@@ -62,7 +64,8 @@ def leaves(data):
 
 
 def live_value(live, path):
-    for key in (part for name in path for part in LIVE_PATHS.get(name, (name,))):
+    renamed = {} if "modules" in path else LIVE_PATHS
+    for key in (part for name in path for part in renamed.get(name, (name,))):
         live = live[key] if isinstance(live, Mapping | list | tuple) else getattr(live, key)
     return list(live) if isinstance(live, tuple) else live
 
@@ -116,7 +119,7 @@ def test_a_file_that_lacks_a_required_field_is_refused_by_its_name(name):
         record[field] = value
 
 
-@pytest.mark.parametrize("name", [name for name in SAMPLES if "/ranks/" in name])
+@pytest.mark.parametrize("name", [name for name in SAMPLES if "/ranks/" in name and "rollouts" not in name])
 def test_the_steps_of_a_released_file_are_all_training_with_known_flops(name):
     reading = decoded(raw(name)).reading
     assert (reading.by_kind, reading.sums.unknown_steps) == ({"train": reading.sums}, 0)
@@ -141,3 +144,13 @@ def test_what_each_format_version_stored_still_opens(clock, tmp_path, warnings, 
         approx(70),
         [],
     )
+
+
+def test_a_run_with_rollouts_resumes(clock, tmp_path, warnings):
+    """Its start-up was its first call, and it saved after three rounds of four."""
+    shutil.copytree(STORED / "rollouts/v1/run", tmp_path / "run")
+    job = read_job("run")
+    assert (job.status, job.sums.model_flops, job.flops_exact) == ("failed", 4 * (4 * FORWARD + LIN), True)
+    clock.now = ledger_in(tmp_path / "run")["saved_at"] - clock.epoch + 30
+    resumed = Attempt(clock, json.loads((STORED / "rollouts/v1/state.json").read_text())).steps(10)
+    assert (resumed.spent(), warnings()) == ({"step": 3 * 3 + 10, "lost": 3, "downtime": 30}, [])

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from mfu_meter import Meter
+from mfu_meter.flops.counting import step_counter
+from mfu_meter.flops.counting.count import Depth
 from tests.support import zoo
 
 
@@ -17,6 +19,11 @@ def count(step, batch=None, model=None, steps=1, **options):
             with meter.step(batch):
                 step()
     return meter.snapshot()
+
+
+def make_counts_dear(monkeypatch):
+    """As a large model's are, where the host holds its steps up: each matmul is taken to add 10 ms."""
+    monkeypatch.setitem(step_counter._SECONDS_PER_OP, Depth.LIGHT, 0.01)
 
 
 def job_or_skip(name):

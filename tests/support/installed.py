@@ -7,6 +7,7 @@ from torch.optim import optimizer
 from torch.utils import _python_dispatch
 from transformers import GenerationMixin
 
+from mfu_meter.flops.counting import kernels
 from mfu_meter.torch_glue import private, private_profiler
 
 
@@ -18,7 +19,7 @@ def installed():
     places = [
         *key_guard_places(),
         *(private.BACKWARD, private.FETCH, private.COMPILE_START, private.MODE_ENTRY),
-        *(private.compiled_call_edge(), private.compiler_entry(), private.scripting_entry()),
+        *(private.compiled_call_edge(), private.compiler_entry()),
         *((private.FUNCTION_NODE, name) for name in ("__init__", *private.FUNCTION_BACKWARDS)),
         *((torch, "save"), (sys, "exit"), (torch.nn.Module, "__getstate__")),
         *((torch.nn.Module, "__call__"), (GenerationMixin, "_sample"), (GenerationMixin, "_beam_search")),
@@ -31,11 +32,12 @@ def installed():
         ),
         (torch.profiler.record_function, "__enter__"),
         (torch.distributed.ProcessGroup, "allreduce"),
-        *filter(None, (private.GLOBAL_HOOK_CHECK, private.export_entry())),
+        *filter(None, (private.GLOBAL_HOOK_CHECK, *private.export_entries())),
     ]
     return {
         **{f"{owner!r}.{name}": vars(owner).get(name) for owner, name in places},
         **dispatcher(),
+        "kernels": len(kernels.ops),
         "profiling": private_profiler.is_profiling(),
         "module hooks": [
             len(getattr(torch.nn.modules.module, f"_global_forward_{name}"))

@@ -45,7 +45,7 @@ class Rank:
             peak_flops=PEAK,
             traffic=Traffic(0, 1e-30),
             is_step=first == TRAIN,
-            counting_seconds=1,
+            added_seconds=1,
         )
         self.mark(phases.OTHER, empty)
 

@@ -88,7 +88,7 @@ def test_marks_that_the_device_has_not_reached_count_by_the_hosts_clock():
 
 
 def test_a_counted_step_is_progress_and_is_not_timed():
-    script = Script().step(1).step(3, Step(flops=40, peak_flops=100, counting_seconds=2))
+    script = Script().step(1).step(3, Step(flops=40, peak_flops=100, added_seconds=2))
     sums = script.read().sums
     assert (script.spent(), sums.steps, sums.timed_steps, sums.mfu) == ({"step": 4}, 3, 1, approx(0.4))
 

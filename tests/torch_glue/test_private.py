@@ -119,7 +119,6 @@ def compile_once():
         (lambda: private_profiler.PROFILER_STOP, profile_once),
         (private.compiler_entry, compile_once),
         (private.compiled_call_edge, compile_once),
-        (private.scripting_entry, lambda: torch.jit.script(nn.Tanh())),
     ],
 )
 def test_wrapped_places_are_still_called(place, trigger):
@@ -520,18 +519,6 @@ def test_a_module_whose_init_has_not_run():
         list(bare.children())
 
 
-def test_hooks_can_be_left_out_of_a_modules_state():
-    layer, calls = nn.Identity(), []
-    layer.register_forward_pre_hook(unwanted := lambda *call: calls.append("unwanted"), with_kwargs=True)
-    layer.register_forward_hook(unwanted)
-    layer.register_forward_hook(lambda *call: calls.append("kept"))
-    copy = nn.Identity()
-    copy.__setstate__(private.without_hooks(layer.__getstate__(), lambda hook: hook is unwanted))
-    copy(leaf())
-    layer(leaf())
-    assert calls == ["kept", "unwanted", "unwanted", "kept"]
-
-
 @pytest.mark.filterwarnings("ignore")
 def test_what_is_read_off_a_traced_graph():
     values = []
@@ -745,23 +732,18 @@ def test_a_chain_of_as_many_nodes_as_are_touched_can_be_freed():
     del y
 
 
-def test_a_strict_export_passes_its_entry():
-    if (entry := private.export_entry()) is None:
-        pytest.skip("this torch exports through a compiled call")
-    calls = []
-    patch(cleanup := Cleanup(), *entry, lambda original: lambda *args: calls.append(1) or original(*args))
+def test_a_strict_export_passes_its_entries():
+    def noting(original):
+        return lambda *args, **kwargs: calls.add(original.__name__) or original(*args, **kwargs)
+
+    calls, cleanup = set(), Cleanup()
+    for entry in private.export_entries():
+        patch(cleanup, *entry, noting)
     try:
         torch.export.export(nn.Linear(2, 2), (torch.ones(2),), strict=True)
     finally:
         cleanup.run()
-    assert calls
-
-
-def test_the_modules_being_called_are_those_on_the_stack():
-    model, seen = nn.Sequential(nn.Tanh()), []
-    model[0].forward = lambda x: seen.extend(private.modules_being_called())
-    model(leaf())
-    assert (seen, list(private.modules_being_called())) == ([model[0], model], [])
+    assert calls == {name for _, name in private.export_entries()} or private.GUARDS_SEE_MODES  # as 2.9's do
 
 
 def test_an_unwrapped_modes_method_is_called_as_it_was_written():
@@ -858,7 +840,6 @@ def test_the_outermost_call_of_a_module_is_on_the_stack():
     outer = nn.Sequential(Inner())
     assert outer(5) == private.ModuleCall(outer, (5,), {})
     assert private.outermost_module_call(sys._getframe()) is None
-    assert list(private.frames_from(sys._getframe()))[:2] == [sys._getframe(), sys._getframe(1)]
 
 
 def test_the_classes_of_graphs():
@@ -881,3 +862,59 @@ def test_a_profiler_records_its_own_thread():
     with torch.profiler.profile(), ThreadPoolExecutor() as other:
         assert private_profiler.is_profiling_here()
         assert not other.submit(private_profiler.is_profiling_here).result()
+
+
+@pytest.mark.parametrize("key", [private.BELOW_MODES, private.ABOVE_AUTOGRAD])
+def test_a_kernel_sees_its_op_until_it_is_removed(key):
+    def kernel(keys, *args):
+        seen.append(args[0].shape)
+        return redispatch(keys & below, *args) if key == private.BELOW_MODES else usual(keys, *args)
+
+    op, seen, removed, x = torch.ops.aten.mv.default, [], [], torch.ones(2, 3)
+    usual, (redispatch, below) = private.kernel_of(op, key), private.redispatcher(op)
+    assert op in private.overloads_of("aten::mv") and private.overloads_of("aten::none_such") == []
+    with Spy():
+        private.add_kernels(cleanup := Cleanup(), {op: kernel}, key, removed)
+        assert x.mv(x[0]).tolist() == [3, 3]
+        cleanup.run()
+        x.mv(x[0])
+    assert (seen, len(removed)) == ([(2, 3)], 1)
+
+
+def test_ops_by_name_and_by_their_kernels():
+    assert private.aten_names("b?mm") == {"mm", "bmm"}
+    nested = torch.nested.nested_tensor([torch.ones(2, 3)])
+    assert [private.has_own_kernel(torch.ops.aten.linear.default, [x]) for x in (leaf(), nested)] == [
+        False,
+        True,
+    ]
+
+
+def test_what_this_thread_is_inside():
+    def make_graphed_callables():
+        return private.is_graphing_callables()
+
+    with torch.autograd.forward_ad.dual_level():
+        assert private.in_dual_level() and make_graphed_callables()
+    assert not (private.in_dual_level() or private.is_graphing_callables() or private.own_ops.are_running)
+    assert torch.cuda.make_graphed_callables.__name__ == make_graphed_callables.__name__
+    assert private.without_modes(lambda: private.own_ops.are_running)
+
+
+def test_hooks_go_straight_into_their_tables():
+    def before(module, args):
+        seen.append((module, private.is_outermost_call(sys._getframe()), private.is_proxy(args[0])))
+
+    model, seen, number = nn.Sequential(nn.Tanh()), [], private.new_hook_id()
+    for table, hook in zip(
+        private.hook_tables(model), (before, lambda *call: seen.append(None), True), strict=True
+    ):
+        table[number] = hook
+    private.global_pre_hooks[number] = before
+    try:
+        model(leaf())
+    finally:
+        del private.global_pre_hooks[number]
+    assert seen == [(model, True, False), (model, True, False), (model[0], False, False), None]
+    assert number < private.new_hook_id() and not private.has_torch_function([leaf()])
+    assert private.is_proxy(torch.fx.Proxy(torch.fx.Graph().placeholder("x")))

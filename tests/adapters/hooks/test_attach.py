@@ -267,11 +267,12 @@ def test_a_model_saved_whole_loads_without_this_package(tmp_path):
     assert "[2, 64]" in run_python("-c", script).stdout
 
 
-def test_a_model_that_is_never_called_gets_one_warning_with_the_fix(model, warnings):
-    with attach(model, optimizer := sgd(model)):
+@pytest.mark.parametrize("has_parts", [True, False])
+def test_a_model_that_is_run_by_a_method_is_counted(model, warnings, has_parts):
+    model = model if has_parts else layer()
+    with attach(model, optimizer := sgd(model)) as meter:
         train(model.forward, optimizer, some(10))
-    (warning,) = warnings()
-    assert "model(batch)" in warning and "meter.step" in warning
+    assert (counts(meter), warnings()) == ((10, 10, 80 if has_parts else None, 10 * LIN), [])
 
 
 def test_training_is_bit_identical():
@@ -307,7 +308,7 @@ def test_work_after_a_model_that_was_compiled_around_the_hooks_is_counted(compil
             if index % every == 0:
                 update()
     assert counts(meter) == (80, 80 // every, 80 * 8, 80 * 2 * LIN)
-    assert meter.snapshot().flops_exact and meter.snapshot().counted_steps > 1
+    assert meter.snapshot().flops_exact and meter._core.details().counts > 1
     assert torch._dynamo.eval_frame._maybe_set_eval_frame is edge
 
 
@@ -321,7 +322,7 @@ def test_torchscript_copies_and_pickles_see_no_hooks(clock):
                 other._forward_pre_hooks or other._forward_hooks or other._forward_pre_hooks_with_kwargs
             )
         train(model, optimizer, some(2))
-    assert counts(meter) == (4, 4, 32, 4 * LIN)
+    assert counts(meter) == (4, 4, 32, 4 * LIN + FORWARD / 4)
 
 
 def test_evaluation_past_the_models_wrapper_is_eval(clock, model):
@@ -458,17 +459,17 @@ def test_two_like_models_that_take_turns_are_told_apart():
     with attach([narrow, wide], optimizer := sgd(nn.ModuleList([narrow, wide]))) as meter:
         for model in [narrow, wide] * 3:
             train(model, optimizer, some(1))
-    assert meter.snapshot().model_flops == 9 * LIN or not meter.snapshot().flops_exact
+    assert (meter.snapshot().model_flops, meter.snapshot().flops_exact) == (9 * LIN, True)
 
 
-def test_a_teacher_that_runs_after_the_update_is_counted_or_owned_up_to(model):
+def test_a_teacher_that_runs_after_the_update_is_counted(model):
     teacher = layer().requires_grad_(False)
     with attach([model, teacher], optimizer := sgd(model)) as meter:
         for batch in some(6):
             train(model, optimizer, [batch])
             torch.no_grad()(teacher)(batch)
         train(model, optimizer, some(1))
-    assert meter.snapshot().model_flops == 7 * LIN + 6 * FORWARD or not meter.snapshot().flops_exact
+    assert (meter.snapshot().model_flops, meter.snapshot().flops_exact) == (7 * LIN + 6 * FORWARD, True)
 
 
 @pytest.mark.parametrize("accumulates_from", [0, 100, None])
@@ -502,3 +503,127 @@ def test_models_that_are_updated_by_hand_one_after_another(order, steps):
     shot = meter.snapshot()
     # Each of 40 passes has a forward and the weights' gradient.
     assert (shot.steps, shot.model_flops, shot.flops_exact) == (steps, 40 * 2 * (2 * 8 * 16 * 32), True)
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = layer(), layer()
+
+    def encode(self, x):
+        return self.encoder(x)
+
+    def project(self, x):
+        return x @ self.encoder.weight.T
+
+
+@pytest.mark.parametrize("method", ["encode", "project"])
+@pytest.mark.parametrize("is_given", [True, False])
+def test_a_frozen_model_that_runs_first_and_by_a_method_is_counted(model, method, is_given):
+    frozen = Autoencoder().requires_grad_(False)
+    with attach([model, *[frozen] * is_given], optimizer := sgd(model)) as meter:
+        train(model, optimizer, (getattr(frozen, method)(torch.ones(8, 64)) for _ in range(100)))
+    assert (counts(meter), meter.snapshot().flops_exact) == ((100, 100, 800, 100 * 3 * FORWARD), True)
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_an_attack_in_eval_mode_before_each_step_is_part_of_it(model, accumulates):
+    with attach(model, optimizer := sgd(model)) as meter:
+        for batch in some(10):
+            model.eval()
+            for _ in range(3):
+                loss = model(batch).sum()
+                loss.backward(inputs=[batch]) if accumulates else torch.autograd.grad(loss, batch)
+            train(model.train(), optimizer, [batch])
+    assert (counts(meter), meter.snapshot().seconds["eval"]) == ((10, 10, 80, 10 * (6 * FORWARD + LIN)), 0)
+
+
+def test_an_attack_that_comes_now_and_then_is_evaluation(model):
+    with attach(model, optimizer := sgd(model)) as meter:
+        for _ in range(3):
+            train(model.train(), optimizer, some(5))
+            for batch in some(4):
+                torch.autograd.grad(model.eval()(batch).sum(), batch)
+        train(model.train(), optimizer, some(1))
+    assert (counts(meter), meter.snapshot().seconds["eval"]) == ((16, 16, 128, 16 * LIN), 12)
+
+
+def test_a_copy_that_the_meter_was_never_given_is_evaluated(clock, model):
+    with attach(model, optimizer := sgd(model), peak_flops=10 * LIN) as meter:
+        average = Slow(clock).eval()
+        for _ in range(3):
+            train(model, optimizer, some(10))
+            with torch.no_grad():
+                for batch in loader(clock, 20, 0):
+                    average(batch)
+    snapshot = meter.snapshot()
+    assert (snapshot.model_flops, snapshot.seconds["eval"], snapshot.mfu) == (30 * LIN, 60, approx(0.1))
+
+
+def test_a_gans_sample_with_a_gradient_splits_no_step():
+    generator, critic = layer(), layer()
+    optimizers = sgd(critic), sgd(generator)
+    with attach([generator, critic], optimizers) as meter:
+        for index in range(12):
+            critic(rows()).sum().backward()
+            critic((fake := generator(rows())).detach()).sum().backward()
+            optimizers[0].step()
+            critic(fake).sum().backward()
+            optimizers[1].step()
+            if index % 6 == 0:
+                generator(rows())
+    assert counts(meter) == (12, 12, 96, (12 * (3 + 1 + 2 + 3 + 2) + 2) * FORWARD)
+
+
+def test_a_pass_on_the_meta_device_is_no_work():
+    with attach(model := layer(), optimizer := sgd(model)) as meter:
+        weight = torch.empty(64, 64, device="meta", requires_grad=True)
+        torch.func.functional_call(model, {"weight": weight}, torch.empty(8, 64, device="meta"))
+        train(model, optimizer, some(10))
+    assert counts(meter) == (10, 10, 80, 10 * LIN)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_scripted_model_is_metered():
+    with attach(model := torch.jit.script(layer()), optimizer := sgd(model)) as meter:
+        train(model, optimizer, some(5))
+    assert counts(meter) == (5, 5, 40, 5 * LIN)
+
+
+@pytest.mark.parametrize("compiles_first", [True, False])
+def test_opening_and_closing_recompile_nothing(compiles_first):
+    torch.compiler.reset()
+    graphs, model = [], nn.Sequential(layer(), nn.Tanh())
+    compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    train(compiled, optimizer := sgd(model), some(2 * compiles_first))
+    with attach(compiled, optimizer) as meter:
+        train(compiled, optimizer, some(3))
+    train(compiled, optimizer, some(3))
+    assert (len(graphs), counts(meter)) == (1, (3, 3, 24, 3 * LIN))
+
+
+@pytest.mark.parametrize("how", ["export", "strict export", "fx", "trace"])
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_the_model_between_steps_works_and_is_no_step(how):
+    model = nn.Sequential(layer(), nn.Tanh())
+    trace = {
+        "export": lambda: torch.export.export(model, (rows(),)).module(),
+        "strict export": lambda: torch.export.export(model, (rows(),), strict=True).module(),
+        "fx": lambda: torch.fx.symbolic_trace(model),
+        "trace": torch.no_grad()(lambda: torch.jit.trace(model, rows())),
+    }[how]
+    with attach(model, optimizer := sgd(model)) as meter:
+        train(model, optimizer, some(8))
+        traced = trace()
+        train(model, optimizer, some(8))
+    assert counts(meter) == (16, 16, 128, 16 * LIN) and torch.equal(traced(x := rows()), model(x))
+
+
+def test_two_meters_each_count_their_own_model():
+    models = [layer(), nn.Sequential(layer(), layer())]
+    optimizers = [sgd(model) for model in models]
+    with attach(models[0], optimizers[0]) as first, attach(models[1], optimizers[1]) as second:
+        for _ in range(10):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                train(model, optimizer, some(1))
+    assert [counts(first), counts(second)] == [(10, 10, 80, 10 * LIN), (10, 10, 80, 20 * LIN)]

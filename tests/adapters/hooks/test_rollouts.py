@@ -79,14 +79,14 @@ def test_an_on_policy_loop(clock, passes, steps, training, minibatches):
     )
 
 
-def test_a_short_rollout_is_in_the_first_step_and_then_found(clock, warnings):
+def test_a_short_rollout_is_found(clock, warnings):
     job = Job(clock)
     for _ in range(6):
         job.passes(batches(5, 4), wait=0.125)
         job.train(batches(8, 20))
     shot = job.result()
     assert (shot.model_flops, shot.flops_exact, shot.seconds["eval"]) == (6 * (20 + 320) * ROW, True, 0)
-    assert (shot.by_kind["forward"].calls, shot.steps, warnings()) == (25, 48, [])
+    assert (shot.by_kind["forward"].calls, shot.steps, warnings()) == (30, 48, [])
 
 
 def test_cleanrls_agent_has_no_forward(clock):
@@ -191,7 +191,7 @@ def test_a_new_loader_of_prompts_for_each_round_is_no_validation(clock):
 
 @pytest.mark.parametrize("is_given", [True, False])
 @pytest.mark.parametrize("acts", [[8] * 12, [20] + [3] * 12, [9, 4, 8, 5, 4, 6, 5, 7] * 2])
-def test_a_target_network_is_counted_or_owned_up_to(clock, warnings, acts, is_given):
+def test_a_target_network_is_counted(clock, warnings, acts, is_given):
     target = nn.Linear(64, 64, bias=False).requires_grad_(False)
     job = Job(clock, others=[target] * is_given)
     for count in acts:
@@ -200,11 +200,8 @@ def test_a_target_network_is_counted_or_owned_up_to(clock, warnings, acts, is_gi
             target(torch.ones(32, 64))
         job.train(batches(1, 32))
     shot = job.result()
-    assert (shot.flops_exact, ["not counted" in each for each in warnings()]) == (
-        is_given,
-        [True] * (not is_given),
-    )
-    assert not is_given or shot.model_flops == (sum(acts) + 96 * len(acts)) * ROW
+    assert (shot.flops_exact, warnings()) == (True, [])
+    assert shot.model_flops == (sum(acts) + 96 * len(acts)) * ROW
 
 
 def test_one_action_before_each_update_is_not_the_steps_batch(clock):
@@ -246,14 +243,14 @@ def test_nanogpts_estimate_loss_and_a_sample_now_and_then_are_evaluation(clock, 
     assert shot.generated_tokens is None and shot.flops_exact
 
 
-def test_rollouts_that_begin_after_supervised_training_are_found_in_their_second_round(clock):
+def test_rollouts_that_begin_after_supervised_training_are_found(clock):
     job = Job(clock, decoder())
     job.train([ids(4, 10)] * 10)
     for _ in range(5):
         job.generate(4, 8)
         job.train([ids(4, 10)])
     shot = job.result()
-    assert (shot.seconds["eval"], shot.generated_tokens) == (1, 4 * 32)
+    assert (shot.seconds["eval"], shot.generated_tokens) == (0, 5 * 32)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from torch import nn
 from mfu_meter import Meter, attach
 from mfu_meter.timing.step import Step
 from tests.support.compiling import Backend
+from tests.support.counting import make_counts_dear
 from tests.support.language import Gpt, decoder, generation_flops, gpt_flops, ids
 from tests.support.lin import FORWARD, layer
 
@@ -69,22 +70,31 @@ def test_a_length_that_is_passed_as_a_number():
     assert shot.flops_exact
 
 
-def test_a_cache_inside_the_model_is_owned_up_to():
+@pytest.fixture(params=["free", "dear"])
+def counts(request, monkeypatch):
+    if request.param == "dear":
+        make_counts_dear(monkeypatch)
+    return request.param
+
+
+def test_a_cache_inside_the_model_is_counted_or_estimated(counts):
     with infer(model := Gpt().eval()) as meter:
         for _ in range(10):
             model.own_cache = []
             model.generate(ids(2, 8), 40)
     shot = meter.snapshot()
-    assert not shot.flops_exact
-    assert shot.model_flops == pytest.approx(10 * sum(with_cache(2, 8, 40)), rel=0.1)
+    assert shot.flops_exact == (counts == "free")
+    assert shot.model_flops == pytest.approx(
+        10 * sum(with_cache(2, 8, 40)), rel=1e-3 if shot.flops_exact else 0.05
+    )
 
 
-def test_a_window_that_no_argument_shows_is_owned_up_to(warnings):
+def test_a_window_that_no_argument_shows_is_counted_or_estimated(counts):
     with infer(model := Gpt(window=20).eval()) as meter:
         model.generate(ids(2, 8), 200, cache=[])
-    shot = meter.snapshot()
-    assert not shot.flops_exact and "priced wrongly" in warnings()[0]
-    assert shot.model_flops == pytest.approx(sum(with_cache(2, 8, 200, window=20)), rel=0.02)
+    shot, flops = meter.snapshot(), sum(with_cache(2, 8, 200, window=20))
+    assert shot.flops_exact == (counts == "free")
+    assert shot.model_flops == pytest.approx(flops, rel=1e-3 if shot.flops_exact else 0.02)
 
 
 class Cropping(Gpt):
@@ -97,20 +107,27 @@ class Cropping(Gpt):
     ("limit", "prompt", "new"), [(64, 50, 100), (32, 4, 60), (128, 4, 200), (128, 100, 40)]
 )
 @pytest.mark.parametrize("cache", [list, lambda: None])
-def test_a_limit_beyond_the_counted_lengths_is_never_called_exact(cache, limit, prompt, new, generations):
+def test_a_limit_beyond_the_counted_lengths_is_exact_only_if_it_is_right(
+    cache, limit, prompt, new, generations, counts
+):
     model = Gpt(window=limit) if cache is list else Cropping()
     model.limit = limit
     with infer(model.eval()) as meter:
         for _ in range(generations):
             model.generate(ids(2, prompt), new, cache=cache())
-    assert not meter.snapshot().flops_exact
+    cropped = (gpt_flops(2, min(length, limit)) for length in range(prompt, prompt + new))
+    flops = generations * sum(with_cache(2, prompt, new, window=limit) if cache is list else cropped)
+    shot = meter.snapshot()
+    assert shot.model_flops == pytest.approx(flops, rel=1e-3 if shot.flops_exact else 0.05)
+    assert shot.flops_exact or counts == "dear"
 
 
 @pytest.mark.parametrize("cache", [list, lambda: None])
-def test_a_count_at_the_greatest_length_makes_the_earlier_generation_exact_too(cache):
+def test_a_count_at_the_greatest_length_makes_the_earlier_generation_exact_too(cache, monkeypatch):
+    make_counts_dear(monkeypatch)
     with infer(model := Gpt().eval()) as meter:
         model.generate(ids(2, 50), 70, cache=cache())
-        assert not meter.snapshot().flops_exact and "window or limit" in " ".join(meter.report().split())
+        assert not meter.snapshot().flops_exact and "is estimated" in " ".join(meter.report().split())
         model.generate(ids(2, 50), 70, cache=cache())
     once = sum(with_cache(2, 50, 70)) if cache is list else sum(gpt_flops(2, each) for each in range(50, 120))
     assert (meter.snapshot().model_flops, meter.snapshot().flops_exact) == (2 * once, True)
@@ -307,4 +324,4 @@ def test_a_step_that_trains_on_a_longer_rollout_than_any_before_is_not_priced_as
                     sequences = model.generate(prompts, new, cache=[])
                 model(sequences, sequences).backward()
     shot, expected = meter.snapshot(), sum(3 * gpt_flops(4, 3 + new, logits=3 + new) for new in lengths)
-    assert shot.by_kind["train"].model_flops == expected or not shot.flops_exact
+    assert shot.by_kind["train"].model_flops == pytest.approx(expected, rel=0 if shot.flops_exact else 0.01)

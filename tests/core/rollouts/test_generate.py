@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from torch._dynamo.utils import counters
+from torch.utils.flop_counter import FlopCounterMode
 
 from mfu_meter import Meter, attach
 from tests.support.compiling import Backend
@@ -108,7 +109,7 @@ def test_one_long_generation_takes_a_few_counts():
         model.generate(ids(2, 9), max_new_tokens=300)
     shot = meter.snapshot()
     assert shot.model_flops == close(sum(generation_flops(2, 9, 300)))
-    assert shot.flops_exact and shot.counted_steps <= 10
+    assert shot.flops_exact and shot.counted_steps <= 30
 
 
 def padded(rows, length):
@@ -399,11 +400,9 @@ def test_inside_the_call_of_a_model_that_wraps_it():
         for new in (5.0, 9.0, 2.0, 7.0):
             model(torch.ones(2, 64), new)
     shot = meter.snapshot()
-    assert (shot.steps, shot.by_kind["forward"].model_flops) == (4, 4 * 2 * (2 * 2 * 64 * 64))
-    assert shot.by_kind["decode"].model_flops == close(
-        sum(generation_flops(2, 4, n)[1] for n in (5, 9, 2, 7))
-    )
-    assert shot.flops_exact
+    generated = sum(sum(generation_flops(2, 4, n)) for n in (5, 9, 2, 7))
+    assert (shot.steps, shot.flops_exact) == (4, True)
+    assert shot.model_flops == close(4 * 2 * (2 * 2 * 64 * 64) + generated)
 
 
 def test_inference_may_run_in_a_thread_for_each_request():
@@ -566,3 +565,32 @@ def test_a_generation_goes_by_the_last_ones_growth_only_while_its_cache_agrees()
             model.generate(ids(2, prompt), min_new_tokens=new, max_new_tokens=new)
             expected += generation_flops(2, prompt, new, in_window)[1]
     assert meter.snapshot().by_kind["decode"].model_flops == close(expected) and meter.snapshot().flops_exact
+
+
+def test_drafts_that_are_looked_up_in_the_prompt_are_counted_as_decode():
+    model, prompts = (
+        decoder(attn_implementation="eager"),
+        [torch.arange(3, 9).repeat(1, n) for n in (1, 2, 3)],
+    )
+
+    def generate():
+        for prompt in prompts:
+            model.generate(prompt, max_new_tokens=20, prompt_lookup_num_tokens=4)
+
+    with FlopCounterMode(display=False) as truth:
+        generate()
+    with infer(model) as meter:
+        generate()
+    shot = meter.snapshot()
+    assert (shot.model_flops, shot.by_kind["prefill"].calls) == (close(truth.get_total_flops()), 3)
+
+
+def test_a_generation_that_raises_keeps_the_passes_that_had_ended():
+    def time_out(sequences, scores):
+        if sequences.shape[1] == 4 + 20:
+            raise TimeoutError
+        return scores
+
+    with infer(model := decoder()) as meter, pytest.raises(TimeoutError):
+        model.generate(ids(2, 4), max_new_tokens=32, logits_processor=[time_out])
+    assert meter.snapshot().model_flops == close(sum(generation_flops(2, 4, 20)))

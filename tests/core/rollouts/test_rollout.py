@@ -171,17 +171,17 @@ def test_an_agent_without_a_forward_is_followed_through_its_parts():
 
 
 @pytest.mark.parametrize("when", ["in each wait", "last"])
-def test_a_model_that_the_meter_was_not_given_is_owned_up_to(clock, warnings, when):
+@pytest.mark.parametrize("is_module", [True, False])
+def test_a_model_that_the_meter_was_not_given_is_counted(clock, warnings, when, is_module):
     agent, reward = Agent(clock), layer()
-    for _ in range(2):
+    for _ in range(4):
         with agent.meter.rollout(), torch.no_grad():
             for index in range(50):
                 agent.model(rows())
                 if when == "in each wait" or index == 49:
-                    reward(rows())
-        agent.train()
-    (warning,) = warnings()
-    assert "Give the meter each model" in warning and not agent.meter.snapshot().flops_exact
+                    (reward if is_module else reward.forward)(rows())
+    passes = 4 * (50 + (1 if when == "last" else 50))
+    assert (agent.meter.snapshot().model_flops, warnings()) == (passes * FORWARD, [])
 
 
 def test_an_error_ends_it(clock):
@@ -218,9 +218,8 @@ def test_a_device_that_lags_behind_the_host_gives_calls_and_waits_their_own_time
     assert took == pytest.approx({"forward": calls / 8, "rollout_wait": 3}, rel=0.01)
 
 
-def test_a_torchscript_model_takes_no_hooks_and_is_owned_up_to(warnings):
+def test_a_torchscript_model_is_counted(warnings):
     policy, reward = layer(), torch.jit.script(layer())
     with Meter([policy, reward], peak_flops=1e11) as meter, meter.rollout(), torch.no_grad():
         reward(policy(torch.ones(8, 64)))
-    (warning,) = warnings()
-    assert "not counted" in warning and meter.snapshot().model_flops == FORWARD
+    assert (meter.snapshot().model_flops, warnings()) == (2 * FORWARD, [])

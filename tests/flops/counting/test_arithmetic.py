@@ -5,6 +5,7 @@ import torch
 from torch.autograd import forward_ad
 
 from mfu_meter.flops.counting import op_counter, plain_attention
+from mfu_meter.flops.counting.count import Depth
 from mfu_meter.flops.counting.step_counter import StepCounter
 from mfu_meter.flops.formulas import blind_spots
 from mfu_meter.flops.formulas.registry import FORMULAS
@@ -44,10 +45,10 @@ def test_none_of_them_has_flops_or_is_left_out_here():
     assert names.isdisjoint({*FORMULAS, *plain_attention.OPS}) and not any(map(blind_spots.is_suspect, names))
 
 
-@pytest.mark.parametrize("counts_bytes", [False, True])
+@pytest.mark.parametrize("depth", [Depth.OPS, Depth.BYTES])
 @pytest.mark.parametrize("name", CALLS)
-def test_results_and_gradients_are_the_same(name, counts_bytes):
-    counter = StepCounter("full", Models([]), counts_bytes=counts_bytes)
+def test_results_and_gradients_are_the_same(name, depth):
+    counter = StepCounter("full", Models([]), depth, lambda: True)
     counter.start()
     try:
         counted = results(CALLS[name])

@@ -133,12 +133,9 @@ def test_every_way_in_is_exact_and_changes_nothing(setup, way):
     assert differences(_unmetered[driver, setup], state) == []
     assert state["runs"] >= STEPS
     assert (figures.steps, figures.optimizer_steps) == (STEPS, STEPS)
-    if setup == "graph_breaks" and private.GUARDS_SEE_MODES:  # the head then runs eagerly, between graphs
-        assert not figures.flops_exact
-        return
     assert figures.model_flops == sum(zoo.gpt_flops(length=length) for length in lengths)
     assert figures.flops_exact and figures.seconds["compile"] > 0
-    assert figures.counted_steps <= len(set(lengths))
+    assert figures.counted_steps <= len(set(lengths)) + 1  # and an audit
     again = zoo.BLOCK * (SETUPS[setup][1] in (zoo.reentrant, zoo.non_reentrant))
     scores = sum(2 * zoo.B * length * length * zoo.D for length in lengths)
     assert figures.recomputed_flops == zoo.LAYERS * (STEPS * again + scores)
@@ -380,8 +377,7 @@ def test_another_graph_at_the_same_shape_is_noticed():
     run = compiled(lambda twice: layer(layer(x)) if twice else layer(x))
     depths = iter([False] * 5 + [True] * 15)
     figures = count(lambda: run(next(depths)).sum().backward(), x, steps=20)
-    assert figures.model_flops >= (5 + 1 + 2 * 14) * lin.LIN  # the first deeper step gives it away
-    assert not figures.flops_exact
+    assert (figures.model_flops, figures.flops_exact) == ((5 + 2 * 15) * lin.LIN, True)
 
 
 def inexact_with_one_warning(figures, warnings):

@@ -7,8 +7,7 @@ from itertools import product
 import pytest
 
 from mfu_meter.base.work import Work
-from mfu_meter.flops.estimating.polynomial import Polynomial
-from mfu_meter.flops.estimating.shape_fit import _predicted, _terms
+from mfu_meter.flops.estimating.polynomial import Fit, terms_of_step
 
 
 def transformer(rows, length):
@@ -17,11 +16,20 @@ def transformer(rows, length):
 
 
 def fit(formula, points):
-    return Polynomial({point: {"bf16": formula(*point)} for point in points}, _terms)
+    fitted = Fit(terms_of_step, confirmations=2)
+    for point in points:
+        work = formula(*point)
+        fitted.add(point, (work if isinstance(work, Work) else Work({"bf16": work})).amounts)
+    return fitted
+
+
+def work_at(fitted, point):
+    amounts = fitted.predict(point)
+    return None if amounts is None else Work.from_amounts(amounts)
 
 
 def flops_at(fitted, point):
-    work = _predicted(fitted, point)
+    work = work_at(fitted, point)
     return work and work.flops
 
 
@@ -32,7 +40,7 @@ def test_a_quadratic_takes_three_counts_and_two_more_to_confirm_it():
 
 
 def test_a_straight_line_is_not_taken_on_trust_sooner():
-    assert not fit(lambda rows: 10 * rows, [(1,), (2,), (3,), (4,)]).confirmed
+    assert not fit(lambda rows: 10 * rows, [(1,), (2,), (3,), (4,)]).is_confirmed
 
 
 def test_sizes_that_move_together_are_one_variable():
@@ -65,21 +73,16 @@ def test_one_short_batch_does_not_tell_the_work_of_others():
 )
 def test_other_work_refutes_the_fit(formula):
     fitted = fit(formula, [(n,) for n in range(10, 100, 10)])
-    assert fitted.refuted and fitted.predict((55,)) is None
+    assert fitted.is_refuted and fitted.predict((55,)) is None
 
 
 def test_four_sizes_that_vary_apart_are_too_many():
-    assert fit(lambda *sizes: sum(sizes), product((1, 2, 3), repeat=4)).refuted
+    assert fit(lambda *sizes: sum(sizes), product((1, 2, 3), repeat=4)).is_refuted
 
 
-def test_it_says_whether_a_point_is_within_the_counted_range():
+def test_it_says_what_share_of_a_size_lies_outside_the_counted_range():
     fitted = fit(transformer, product((2, 4, 8), (100, 200, 300, 400)))
-    assert [fitted.covers(point) for point in ((3, 150), (8, 400), (9, 150), (3, 99))] == [
-        True,
-        True,
-        False,
-        False,
-    ]
+    assert [fitted.excess(point) for point in ((3, 150), (8, 400), (10, 150), (3, 99))] == [0, 0, 0.2, 0.01]
 
 
 def test_it_never_gives_work_below_zero():
@@ -91,7 +94,7 @@ def test_each_field_of_the_work_has_a_fit_of_its_own():
     def work(n):
         return Work({"bf16": 6 * n, "fp32": n * n}, recomputed_flops=2 * n, checkpointed_flops=n)
 
-    assert _predicted(Polynomial({(n,): work(n).amounts for n in range(1, 6)}, _terms), (100,)) == work(100)
+    assert work_at(fit(work, [(n,) for n in range(1, 6)]), (100,)) == work(100)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -105,6 +108,6 @@ def test_an_answer_is_never_wrong_however_few_the_counts(seed):
     grid = list(product((1, 2, 4, 8), (16, 24, 32, 64), (5, 7, 9, 11)))
     for counts in (8, 14, 20, 45):
         fitted = fit(formula, draw.sample(grid, counts))
-        answers = {point: work.flops for point in grid if (work := _predicted(fitted, point))}
-        assert answers == {point: formula(*point) for point in answers} and not fitted.refuted
+        answers = {point: work.flops for point in grid if (work := work_at(fitted, point))}
+        assert answers == {point: formula(*point) for point in answers} and not fitted.is_refuted
     assert len(answers) == len(grid)

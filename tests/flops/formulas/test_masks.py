@@ -316,10 +316,8 @@ def test_masks_that_change_at_one_shape_are_sampled_and_marked(order, warnings):
             with meter.step(q):
                 F.scaled_dot_product_attention(q, q, q, documents_of(length))
     figures = meter.snapshot()
-    # About 40 counts of 8 or 16 have a standard error of 5%.
-    assert figures.model_flops == pytest.approx(64 * sum(lengths) * PAIR, rel=0.1)
-    assert not figures.flops_exact and "average of sampled steps" in warnings()[0]
-    assert figures.counted_steps < 60
+    assert figures.model_flops == pytest.approx(64 * sum(lengths) * PAIR, rel=0.05)
+    assert not figures.flops_exact and "are estimates" in warnings()[0]
 
 
 def test_a_steady_step_reads_no_mask(monkeypatch):
@@ -330,7 +328,7 @@ def test_a_steady_step_reads_no_mask(monkeypatch):
     figures = count(
         lambda: F.scaled_dot_product_attention(q, q, q, dense("window")), q, steps=30, attention="masked"
     )
-    assert len(reads) == figures.counted_steps < 6 and figures.flops_exact
+    assert len(reads) == figures.counted_steps < 10 and figures.flops_exact
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -404,8 +402,14 @@ def test_reading_masks_changes_no_bit(implementation):
     assert differences(train(False), train(True)) == []
 
 
-def test_generation_under_masked_says_that_its_masks_are_sampled(warnings):
+def test_generation_under_masked_reads_its_masks_and_says_that_they_are_sampled(warnings):
+    def flops(attention):
+        with Meter(model, peak_flops=1e12, attention=attention) as meter, meter.rollout():
+            model.generate(torch.ones(1, 9, dtype=torch.long), max_new_tokens=1, use_cache=True)
+        return meter.snapshot().model_flops
+
     model = mistral(4).eval()
-    with Meter(model, peak_flops=1e12, attention="masked") as meter, meter.rollout():
-        model.generate(torch.ones(1, 9, dtype=torch.long), max_new_tokens=2, use_cache=True)
-    assert not meter.snapshot().flops_exact and "masks are read only" in warnings()[0]
+    # A window of 4 shows 1 + 2 + 3 + 6 * 4 of the 81 pairs. Each costs 4 FLOPs for each unit of width in a layer.
+    config = model.config
+    assert flops("full") - flops("masked") == (81 - 30) * 4 * config.hidden_size * config.num_hidden_layers
+    assert ["read only in a few calls" in each for each in warnings()] == [True]
