@@ -10,7 +10,7 @@ import threading
 import time
 import warnings
 from collections import deque
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from statistics import mean, median
 
@@ -22,6 +22,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks.machine import describe_machine
 from mfu_meter import attach
+from mfu_meter.flops.counting import kernels
 from mfu_meter.huggingface import MFUTrainerCallback
 
 WORDS, GRPO_STEPS, ROUNDS = 1024, 120, 5
@@ -58,6 +59,27 @@ def metered(model):
     return attach(model, no_grad="work", **QUIET)
 
 
+@contextmanager
+def paused(meter):
+    """A meter counts any model, so it must not see the unmetered one's turn."""
+    core = getattr(meter, "_core", None)
+    if core is None:
+        yield
+        return
+    thread, core.loop.thread = core.loop.thread, None
+    core.rollouts.passes.pause()
+    counters = core._recorder.counters
+    for counter in counters.open:
+        counter.suspend()
+    kernels.remove_if_unused()
+    try:
+        yield
+    finally:
+        core.loop.thread = thread
+        core.rollouts.passes.resume()
+        counters.follow_phase()
+
+
 def barely_hooked(model):
     """The least that a meter of hand-written loops does: it reads what the price depends on, and the time."""
 
@@ -80,11 +102,12 @@ def around_each_pass(generate, watch):
     model, gaps, ended = llama().eval(), [], [0.0]
     model.model.register_forward_pre_hook(lambda *call: gaps.append(time.perf_counter() - ended[0]))
     model.lm_head.register_forward_hook(lambda *call: ended.__setitem__(0, time.perf_counter()))
-    with watch(model):
+    with watch(model) as meter:
         while True:
             gaps.clear()
             generate(model)
-            yield sum(gaps[1:]) / len(gaps[1:])
+            with paused(meter):
+                yield sum(gaps[1:]) / len(gaps[1:])
 
 
 def added(plain, watched):
@@ -105,7 +128,7 @@ def acting(watch):
     models = torch.nn.ModuleList([actor := torch.nn.Linear(4, 4), critic := torch.nn.Linear(4, 1)])
     optimizer = torch.optim.SGD(models.parameters(), lr=0)
     observation, gathered = torch.ones(1, 4), torch.ones(256, 4)
-    with watch(models, optimizer):
+    with watch(models, optimizer) as meter:
         while True:
             began = time.thread_time()
             with torch.no_grad():
@@ -115,7 +138,8 @@ def acting(watch):
             seconds = time.thread_time() - began
             (actor(gathered).sum() + critic(gathered).sum()).backward()
             optimizer.step()
-            yield seconds / 512
+            with paused(meter):
+                yield seconds / 512
 
 
 class TakingTurns(transformers.TrainerCallback):

@@ -1,4 +1,4 @@
-"""Memory over a million steps of ever-changing shape, with the server and the ledger on. For Linux.
+"""Memory over 200,000 steps of ever-changing shape, with the server and the ledger on. For Linux.
 
 python -m benchmarks.memory
 """
@@ -14,7 +14,7 @@ import torch
 from benchmarks.machine import describe_machine
 from mfu_meter import Meter
 
-STEPS = 1_000_000
+STEPS = 200_000
 
 
 def resident_megabytes():

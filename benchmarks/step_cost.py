@@ -1,6 +1,7 @@
 """All that each way in adds to a step: hooks, and the wrappers around fetching, backward and the optimizer.
 
 python -m benchmarks.step_cost [lightning] [plain] [huggingface] [--turns 64] [--runs 5]
+python -m tests.card -m benchmarks.step_cost lightning --accelerator cuda
 """
 
 import argparse
@@ -22,10 +23,10 @@ from torch.utils.data import DataLoader
 from benchmarks.machine import describe_machine, quieten
 from benchmarks.turns import STEPS_IN_A_TURN, take_turns
 from mfu_meter import Meter, attach, cli
-from mfu_meter.huggingface import MFUTrainerCallback
 from mfu_meter.lightning import MFUCallback
 
 SHORT_RUN_TURNS, STRETCH_TURNS = 4, 10
+ACCELERATOR = "BENCHMARK_ACCELERATOR"
 # A peak and a bandwidth are given, as a card's come from the table. Measuring a CPU's takes a fraction of a second.
 SETTINGS = {"PORT": "0", "SUMMARY": "0", "PEAK_FLOPS": "1e11", "MEMORY_BANDWIDTH": "1e10"}
 
@@ -57,7 +58,8 @@ def fit(make_callback, turn, steps):
     taking_turns = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda *call: turn.step())
     with tempfile.TemporaryDirectory() as folder:
         lightning.Trainer(
-            accelerator="cpu",
+            accelerator=os.environ.get(ACCELERATOR, "cpu"),
+            devices=1,
             max_steps=steps,
             callbacks=[make_callback(), taking_turns],
             logger=CSVLogger(folder, flush_logs_every_n_steps=10 * steps),
@@ -83,6 +85,13 @@ def train(make_callback, turn, steps):
         )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
+
+
+def trainer_callback(name):
+    """Imported only when asked for, since that touches CUDA, which a forked loop can then no longer use."""
+    from mfu_meter.huggingface import MFUTrainerCallback
+
+    return MFUTrainerCallback() if name == "ours" else transformers.TrainerCallback()
 
 
 def plain(way, turn, steps, times_fetches=False):
@@ -133,9 +142,9 @@ LOOPS = {
         "mfu-meter run": under_run,
     },
     "huggingface": {
-        "an empty callback": partial(train, transformers.TrainerCallback),
-        "control": partial(train, transformers.TrainerCallback),
-        "MFUTrainerCallback": partial(train, MFUTrainerCallback),
+        "an empty callback": partial(train, partial(trainer_callback, "empty")),
+        "control": partial(train, partial(trainer_callback, "empty")),
+        "MFUTrainerCallback": partial(train, partial(trainer_callback, "ours")),
     },
 }
 
@@ -166,9 +175,12 @@ def main():
     parser.add_argument("loops", nargs="*", default=list(LOOPS))
     parser.add_argument("--turns", type=int, default=64)
     parser.add_argument("--runs", type=int, default=5, help="processes differ by their memory's layout")
+    parser.add_argument("--accelerator", default="cpu", help="of the Lightning loops")
     arguments = parser.parse_args()
+    os.environ[ACCELERATOR] = arguments.accelerator
     prepare()
-    print(describe_machine(), flush=True)
+    if "huggingface" in arguments.loops:
+        trainer_callback("empty")
     for loops in map(LOOPS.get, arguments.loops):
         runs, base = [take_turns(loops, arguments.turns) for _ in range(arguments.runs)], next(iter(loops))
         for name in loops:
@@ -179,6 +191,7 @@ def main():
                 f"{SHORT_RUN_TURNS * STEPS_IN_A_TURN} steps",
                 flush=True,
             )
+    print(describe_machine())  # last, since a process that has used CUDA cannot fork
 
 
 if __name__ == "__main__":

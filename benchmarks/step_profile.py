@@ -10,7 +10,7 @@ from pathlib import Path
 import mfu_meter
 from benchmarks.step_cost import LOOPS, prepare
 
-WARM_UP, STEPS = 200, 21
+WARM_UP, STEPS = 400, 21
 PACKAGE = str(Path(mfu_meter.__file__).parent)
 
 

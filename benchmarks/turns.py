@@ -5,17 +5,20 @@ import os
 import time
 from unittest import mock
 
-from mfu_meter.flops.estimating.checkups import Checkups
+from mfu_meter.flops.estimating.planner import Planner
 
 STEPS_IN_A_TURN = 50
 
 
 def leaving_out(seconds):
     """The meter's recounts get a share of wall time, and the `seconds()` of other loops' turns must not add to that."""
-    note = Checkups.note
-    return mock.patch.object(
-        Checkups, "note", lambda checkups, step, now: note(checkups, step, now - seconds())
-    )
+    check_up = Planner.check_up
+
+    def without_other_turns(planner, step):
+        with mock.patch.object(planner, "_now", return_value=time.monotonic() - seconds()):
+            check_up(planner, step)
+
+    return mock.patch.object(Planner, "check_up", without_other_turns)
 
 
 class Turn:
