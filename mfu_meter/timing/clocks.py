@@ -111,7 +111,7 @@ class DeviceClock(HostClock):
         self._collected_at = -math.inf
         self.events = events
         self._failed = failed
-        self._is_busy = False
+        self._is_busy = self._began_behind = False
         self._last_event_is_routine = False  # and so may move on to a later mark
         self._free: list[Any] = []  # events that have been read, to record again
         # Each event was recorded at the last of its marks.
@@ -184,7 +184,12 @@ class DeviceClock(HostClock):
 
     def _stamp_if_idle(self, events: Events) -> bool:
         """An idle device is at the mark already, so pass it on now. Its event would complete only after this call."""
+        if self._reached is None and not self._in_flight:
+            self._began_behind = not events.is_idle()
         if self._reached is None or not events.is_idle():
+            return False
+        if self._began_behind:  # by an unknown time, which an event shows to be drift, and no wait
+            self._began_behind = False
             return False
         self._collect()
         if self._in_flight:  # those events are on another stream, which is not idle
