@@ -64,6 +64,9 @@ def test_ranks_do_not_erase_each_other_and_the_last_push_is_finished(clock, monk
 
 
 def test_any_name_is_one_group_that_a_rename_deletes():
+    def groups():
+        return [group["labels"] for group in json.loads(get(f"{url}/api/v1/metrics"))["data"]]
+
     names = ["a b", "a+b", "a/b", "..", "100%", "a=b", "名前", "???>>>", "two\nlines", HOSTILE]
     details = replace(Meter()._core.details(), rank=3, world_size=4)
     with gateway() as url:
@@ -71,8 +74,8 @@ def test_any_name_is_one_group_that_a_rename_deletes():
         for name in names:
             details = replace(details, run=name)
             push()
-            groups = [group["labels"] for group in json.loads(get(f"{url}/api/v1/metrics"))["data"]]
-            assert groups == [{"job": "mfu_meter", "run": name, "rank": "3"}]
+            eventually(lambda: len(groups()) == 1, 10)  # the gateway deletes after it has answered
+            assert groups() == [{"job": "mfu_meter", "run": name, "rank": "3"}]
 
 
 @pytest.mark.parametrize("failing", ["PUT", "the answer to PUT", "DELETE"])
