@@ -575,7 +575,7 @@ def test_drafts_that_are_looked_up_in_the_prompt_are_counted_as_decode():
 
     def generate():
         for prompt in prompts:
-            model.generate(prompt, max_new_tokens=20, prompt_lookup_num_tokens=4)
+            model.generate(prompt, max_new_tokens=20, prompt_lookup_num_tokens=4, eos_token_id=1)
 
     with FlopCounterMode(display=False) as truth:
         generate()
