@@ -6,6 +6,9 @@ of two, and a step that is drawn at one gap is drawn at each smaller gap too. So
 
 import math
 
+# Only a first count of its shape may slow this step, so that a run has an MFU by then.
+QUIET_STEP = 7
+
 
 def gap_below(steps: float) -> int:
     return 1 << max(math.floor(math.log2(min(max(steps, 1), 2**40))), 0)

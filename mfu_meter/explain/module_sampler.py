@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mfu_meter.base.cadence import gap_below, next_drawn
+from mfu_meter.base.cadence import QUIET_STEP, gap_below, next_drawn
 from mfu_meter.base.problems import Problems
 from mfu_meter.explain.module_table import TimeSample
 from mfu_meter.explain.module_timer import Lap, ModuleTimer
@@ -55,7 +55,7 @@ class ModuleSampler:
 
     def is_due(self, number: int, last_update: int, steps_per_update: int) -> bool:
         """Under accumulation, the step that updates also reduces the gradients. So every other sample is of one."""
-        if number < self._due or self._waiting is not None:
+        if number < self._due or number == QUIET_STEP or self._waiting is not None:
             return False
         to_update = (last_update - number) % steps_per_update
         wants_update = bool(self.samples) and not self.samples[-1].updates

@@ -100,6 +100,9 @@ class CostModel:
         fit = key and self._fits.get((key.form, key.fingerprint))
         return len(self._alike) <= _MANY_FINGERPRINTS and not (fit and (fit.is_confirmed or fit.is_refuted))
 
+    def has_counted(self, key: Key) -> bool:
+        return key in self._counts
+
     def predict(self, key: Key, *, any_fingerprint: bool = False) -> Prediction | None:
         """None before the first count. As a step begins, its fingerprint is only a guess."""
         own_fit = self._fits.get((key.form, key.fingerprint))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from operator import sub
 from typing import Any
 
+from mfu_meter.base.cadence import QUIET_STEP
 from mfu_meter.base.work import Traffic
 from mfu_meter.flops.counting.count import Count, Depth
 from mfu_meter.flops.counting.step_counter import StepCounter
@@ -76,6 +77,9 @@ class Estimator:
         if self.number >= planner.next_checkup:
             planner.check_up(self.number)
         if not self._records.can_count or (self._records.are_blind and self.counts):
+            return Depth.NONE
+        is_quiet = self.number == QUIET_STEP and planner.is_of_steps and not planner.is_free
+        if is_quiet and all(map(self.model.has_counted, keys)):
             return Depth.NONE
         is_new = any(map(self._is_new, keys))
         self._is_blind_count = not is_whole

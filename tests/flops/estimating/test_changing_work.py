@@ -266,3 +266,12 @@ def test_32_ranks_with_dynamic_padding_are_slowed_on_the_same_steps(monkeypatch)
     make_counts_dear(monkeypatch)
     ranks = [slowed_steps(rank) for rank in range(32)]
     assert len(ranks[0]) >= 5 and len(set().union(*ranks)) <= 2 * min(map(len, ranks))
+
+
+def test_a_short_run_has_an_mfu_however_much_there_is_to_check(clock):
+    with Meter(layer := lin.layer(), peak_flops=10 * lin.LIN) as meter:
+        for _ in range(7):
+            with meter.step(x := lin.rows()):
+                layer(x[x[:, 0] < 100]).sum().backward()  # a shape that depends on data
+                clock.sleep(1)
+    assert meter.snapshot().mfu == pytest.approx(0.1)
