@@ -68,7 +68,7 @@ def paused(meter):
         return
     thread, core.loop.thread = core.loop.thread, None
     core.rollouts.passes.pause()
-    counters = core._recorder.counters
+    counters = core.recorder.counters
     for counter in counters.open:
         counter.suspend()
     kernels.remove_if_unused()
@@ -81,7 +81,7 @@ def paused(meter):
 
 
 def barely_hooked(model):
-    """The least that a meter of hand-written loops does: it reads what the price depends on, and the time."""
+    """The least that a meter of hand-written loops does: it reads what the work depends on, and the time."""
 
     def before(module, args, kwargs):
         if not torch.compiler.is_compiling():

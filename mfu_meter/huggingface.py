@@ -11,9 +11,8 @@ from mfu_meter.adapters import huggingface_loop
 from mfu_meter.adapters.start_time import StartTime
 from mfu_meter.adapters.trainers import run_folder_in
 from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.core.core import Core
 from mfu_meter.core.exit_status import is_failure
-from mfu_meter.core.interface import Core
-from mfu_meter.core.null import NullCore
 from mfu_meter.core.opening import open_core
 from mfu_meter.meter import Meter
 from mfu_meter.options import Keywords, read_options
@@ -36,43 +35,41 @@ class MFUTrainerCallback(TrainerCallback):
     `Trainer.predict`. The failed tries of `auto_find_batch_size` are lost work of the same run.
     """
 
-    # A live one only during a `train` or a metered `predict`, and never in a pickle.
-    _train_core: Core = NullCore()
+    _train_core: Core | None = None  # only during a `train` or a metered `predict`, and never in a pickle
     _search: object = None  # the call of `train` which that core meters, if it has `auto_find_batch_size`
 
     def __init__(self, **options: Unpack[Keywords]) -> None:
         self._options = read_options(options)
         self._birth = StartTime()  # released pickles have it under this name
-        self.meter = Meter._of(self._train_core)  # of the current one of those, or of the last
+        self.meter = Meter._of(None)  # of the current one of those, or of the last
         self._await_predictions()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         search = huggingface_loop.batch_size_search(args)
-        if search is not None and search is self._search:
-            with self._train_core.problems.guard("following auto_find_batch_size"):
-                huggingface_loop.begin_next_try(
-                    self._train_core, huggingface_loop.calling_instance_of(Trainer)
-                )
-                self._train_core.expect_steps(state.max_steps, state.global_step)
+        if (core := self._train_core) and search is not None and search is self._search:
+            with core.problems.guard("following auto_find_batch_size"):
+                huggingface_loop.begin_next_try(core, huggingface_loop.calling_instance_of(Trainer))
+                core.measurement.expect_steps(state.max_steps, state.global_step)
             return
         self._close(failed=True)  # an earlier `train` may have raised where that could not be seen
         core = self._train_core = open_core(
             [], self._options, created_at=self._birth.pop(), late_folder=run_folder_in(args.output_dir)
         )
-        if not core.is_open:
+        if core is None:
             return
         self.meter, self._search = Meter._of(core), search
         with core.problems.guard("hooking into the Trainer"):
             huggingface_loop.wrap_trainer(core, huggingface_loop.calling_instance_of(Trainer), self._close)
-            core.expect_steps(state.max_steps, state.global_step)
+            core.measurement.expect_steps(state.max_steps, state.global_step)
         if state.global_step:
             with core.problems.guard("loading the meter's state"):
-                core.load_state_dict(huggingface_loop.saved_state(state))
+                core.storage.load_state_dict(huggingface_loop.saved_state(state))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        with self._train_core.problems.guard("reading the number of steps"):
-            if state.global_step >= state.max_steps:
-                self._train_core.expect_steps(state.max_steps, state.global_step)
+        if core := self._train_core:
+            with core.problems.guard("reading the number of steps"):
+                if state.global_step >= state.max_steps:
+                    core.measurement.expect_steps(state.max_steps, state.global_step)
         self._close(failed=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -99,11 +96,12 @@ class MFUTrainerCallback(TrainerCallback):
         return predict
 
     def _predict(self, trainer: Trainer, predict: Callable[[], Any]) -> Any:
-        if self._options.no_grad != "work" or self._train_core.is_open:  # during training it is evaluation
+        is_evaluation = self._train_core and self._train_core.is_open  # during training
+        if is_evaluation or self._options.no_grad != "work":
             return predict()
         core = self._train_core = open_core([], self._options, created_at=self._birth.pop())
         try:
-            if core.is_open:
+            if core is not None:
                 self.meter = Meter._of(core)
                 with core.problems.guard("hooking into the Trainer"):
                     huggingface_loop.wrap_prediction(core, trainer)
@@ -115,8 +113,9 @@ class MFUTrainerCallback(TrainerCallback):
         return result
 
     def _close(self, *, failed: bool) -> None:
-        core, self._train_core, self._search = self._train_core, NullCore(), None
-        core.close(failed=failed)
+        core, self._train_core, self._search = self._train_core, None, None
+        if core is not None:
+            core.close(failed=failed)
 
 
 _predictions = Shared(lambda until: patch(until, Trainer, "predict", MFUTrainerCallback._metering))  # noqa: SLF001

@@ -9,9 +9,8 @@ from mfu_meter.adapters import handover, lightning_private
 from mfu_meter.adapters.lightning_loops import total_steps, wrap_loops, wrap_prediction
 from mfu_meter.adapters.start_time import StartTime
 from mfu_meter.adapters.trainers import run_folder_in
+from mfu_meter.core.core import Core
 from mfu_meter.core.exit_status import is_failure
-from mfu_meter.core.interface import Core
-from mfu_meter.core.null import NullCore
 from mfu_meter.core.opening import open_core
 from mfu_meter.meter import Meter
 from mfu_meter.options import Keywords, read_options
@@ -42,7 +41,7 @@ class MFUCallback(Callback):
     With `no_grad="work"` it also meters each `Trainer.predict`.
     """
 
-    _fit_core: Core = NullCore()  # a live one only during a fit or a metered `predict`, and never in a pickle
+    _fit_core: Core | None = None  # only during a fit or a metered `predict`, and never in a pickle
     _stage = "fit"  # of that core
     _batches_to_log = 0  # before Lightning can next be due to log
     _steps_are_wrapped = True  # otherwise the batch hooks begin and end them
@@ -51,7 +50,7 @@ class MFUCallback(Callback):
     def __init__(self, **options: Unpack[Keywords]) -> None:
         self._options = read_options(options)
         self._birth = StartTime()  # released pickles have it under this name
-        self._meter = Meter._of(self._fit_core)
+        self._meter = Meter._of(None)
         self._state: dict[str, Any] = {}  # loaded before a fit
         self._handover = handover.new_path(self)
         self._bar_due = 0.0
@@ -60,14 +59,19 @@ class MFUCallback(Callback):
     @property
     def meter(self) -> Meter:
         """The meter of the current fit or metered `predict`, or of the last one."""
-        is_waiting_parent = isinstance(self._fit_core, NullCore) and os.getpid() == self._birth.pid
+        is_waiting_parent = self._fit_core is None and os.getpid() == self._birth.pid
         if is_waiting_parent and (left := handover.pick_up(self._handover)):
-            self._meter = Meter._of(left)
+            self._meter = left
             self._birth.pop()
         return self._meter
 
+    @property
+    def _open_core(self) -> Core | None:
+        """Its user may have closed the fit's meter."""
+        return self._fit_core if self._fit_core and self._fit_core.is_open else None
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        is_prediction = stage == "predict" and self._options.no_grad == "work" and not self._fit_core.is_open
+        is_prediction = stage == "predict" and self._options.no_grad == "work" and not self._open_core
         if stage != "fit" and not is_prediction:
             return
         self._close(failed=True)
@@ -82,61 +86,53 @@ class MFUCallback(Callback):
             created_at=None if os.path.exists(self._handover) else created_at,  # a worker's fit has used it
             late_folder=run_folder_in(trainer.default_root_dir) if wants_folder else None,
         )
-        if not core.is_open:
+        if core is None:
             return
         self._meter = Meter._of(core)
         if is_prediction:
             wrap_prediction(core, trainer)
             return
         self._bar_due, self._eager_bar_steps = 0.0, _EAGER_BAR_STEPS
-        self._state_before_steps = None
-        core.expect_training()
+        self._state_before_steps, core.loop.trains = None, True
         self._steps_are_wrapped = wrap_loops(core, trainer)
         if self._state:
             self.load_state_dict(self._state)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batches_to_log = 0
-        logs_here = self._fit_core.is_open and trainer.loggers and trainer.is_global_zero
+        logs_here = self._open_core and trainer.loggers and trainer.is_global_zero
         self._log_every = trainer.log_every_n_steps if logs_here else 0  # type: ignore[attr-defined]
-        with self._fit_core.problems.guard("reading the number of steps"):
-            if self._fit_core.is_open and (total := total_steps(trainer)):
-                self._fit_core.expect_steps(total, trainer.global_step)
+        self._expect_steps(trainer, has_ended=False)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if not self._steps_are_wrapped:
-            self._fit_core.begin_step(batch)
+        if not self._steps_are_wrapped and self._fit_core:
+            self._fit_core.recorder.begin_step(batch)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        core = self._fit_core
+        if (core := self._fit_core) is None:
+            return
         if not self._steps_are_wrapped:
-            core.end_step()
+            core.recorder.end_step()
         self._batches_to_log -= 1
         if self._batches_to_log <= 0 and self._log_every:
-            try:
-                self._log_if_due(trainer)
-            except Exception as error:
-                core.problems.failed("logging to Lightning", error)
+            core.problems.attempt("logging to Lightning", self._log_if_due, core, trainer)
         now = core.loop.last_step_at
         if now is not None and now >= self._bar_due:
-            with core.problems.guard("showing MFU in the progress bar"):
-                self._show(trainer, now)
+            core.problems.attempt("showing MFU in the progress bar", self._show, core, trainer, now)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        with self._fit_core.problems.guard("reading the number of steps"):
-            if self._fit_core.is_open and (total := total_steps(trainer)) and trainer.global_step >= total:
-                self._fit_core.expect_steps(total, trainer.global_step)
+        self._expect_steps(trainer, has_ended=True)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if not (checkpoint.get("callbacks") or {}).get(self.state_key):
+        if self._fit_core and not (checkpoint.get("callbacks") or {}).get(self.state_key):
             # Lightning will not call `load_state_dict`, so the core would not warn of the missing state.
-            self._fit_core.load_state_dict(None)
+            self._fit_core.storage.load_state_dict(None)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close(failed=is_failure(exception))
@@ -148,33 +144,40 @@ class MFUCallback(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         state = self._state or self.meter.state_dict()
-        if self._fit_core.is_open and not self._fit_core.loop.steps_begun:
+        if (core := self._open_core) and not core.loop.steps_begun:
             self._state_before_steps = state
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._state = state_dict if isinstance(self._fit_core, NullCore) else {}
-        if self._fit_core.is_open and state_dict == self._state_before_steps:
-            self._fit_core.start_over()  # that state is from before the core knew which run it continues
-        else:
-            self._fit_core.load_state_dict(state_dict)
+        self._state = {} if self._fit_core else state_dict
+        if (core := self._open_core) and state_dict == self._state_before_steps:
+            core.storage.start_over()  # that state is from before the core knew which run it continues
+        elif self._fit_core:
+            self._fit_core.storage.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_fit_core"}
         return {**state, "_log_every": 0}
 
-    def _log_if_due(self, trainer: Trainer) -> None:
+    def _expect_steps(self, trainer: Trainer, *, has_ended: bool) -> None:
+        """At the end, Lightning's count is final if it has reached the total."""
+        if core := self._open_core:
+            with core.problems.guard("reading the number of steps"):
+                if (total := total_steps(trainer)) and not (has_ended and trainer.global_step < total):
+                    core.measurement.expect_steps(total, trainer.global_step)
+
+    def _log_if_due(self, core: Core, trainer: Trainer) -> None:
         step = lightning_private.logging_step(trainer)
         # That count rises by at most one with each batch, so it need not be read again any sooner.
         self._batches_to_log = -(step + 1) % self._log_every
         if not self._batches_to_log and not lightning_private.is_accumulating(trainer):
-            figures = self._fit_core.recent()
+            figures = core.recent()
             for logger in trainer.loggers:
                 logger.log_metrics(figures, step=step)
 
-    def _show(self, trainer: Trainer, now: float) -> None:
+    def _show(self, core: Core, trainer: Trainer, now: float) -> None:
         is_shown = trainer.progress_bar_callback is not None and trainer.is_global_zero
-        mfu = self._fit_core.recent().get("mfu") if is_shown else None
+        mfu = core.recent().get("mfu") if is_shown else None
         if mfu is not None:
             trainer.progress_bar_metrics["mfu"] = mfu
         self._eager_bar_steps -= 1
@@ -182,9 +185,9 @@ class MFUCallback(Callback):
             self._bar_due = now + _BAR_SECONDS
 
     def _close(self, *, failed: bool) -> None:
-        if isinstance(self._fit_core, NullCore):
+        if (core := self._fit_core) is None:
             return
-        core, self._fit_core, self._log_every = self._fit_core, NullCore(), 0
+        self._fit_core, self._log_every = None, 0
         core.close(failed=failed)
         # In a worker that the callback's maker has spawned.
         if os.getpid() != self._birth.pid == os.getppid():

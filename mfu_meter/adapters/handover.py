@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from mfu_meter.base.files import replace_file
-from mfu_meter.core.interface import Core
-from mfu_meter.core.null import NullCore
+from mfu_meter.core.core import Core
+from mfu_meter.meter import Meter
 from mfu_meter.snapshot import Details
 from mfu_meter.stored.formats import decode, encode
 
@@ -29,19 +29,20 @@ def leave(path: Path, core: Core) -> None:
     details = core.details()
     if details.rank == 0:
         replace_file(
-            path, json.dumps({"details": encode(details).decode(), "state": core.state_dict()}).encode()
+            path,
+            json.dumps({"details": encode(details).decode(), "state": core.storage.state_dict()}).encode(),
         )
 
 
-def pick_up(path: Path) -> NullCore | None:
+def pick_up(path: Path) -> Meter | None:
     """None if nothing was left."""
     try:
         handed = json.loads(path.read_bytes())
-        core = NullCore(decode(Details, handed["details"]), handed["state"])
+        meter = Meter._of(None, decode(Details, handed["details"]), handed["state"])
     except (OSError, ValueError):
         return None
     _remove(path, os.getpid())
-    return core
+    return meter
 
 
 def _remove(path: Path, owner_pid: int) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 
 from mfu_meter.adapters import trl_private
 from mfu_meter.adapters.trainers import as_step, in_phase, time_fetches
+from mfu_meter.core.core import Core
 from mfu_meter.core.exit_status import is_failure
-from mfu_meter.core.interface import Core
-from mfu_meter.core.scopes import RolloutScope
+from mfu_meter.core.scopes import Scope
 from mfu_meter.flops.overrides import NO_OVERRIDES
 from mfu_meter.timing.phases import CHECKPOINT, DATA_WAIT, EVAL
 from mfu_meter.torch_glue.patches import Wrap, patch
@@ -55,14 +55,14 @@ def wrap_trainer(core: Core, trainer: Any, close: Callable[..., None]) -> None:
 
     def beginning(original: Callable[..., Any]) -> Callable[..., Any]:
         def training_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            core.begin_step(inputs)
+            core.recorder.begin_step(inputs)
             return original(model, inputs, *args, **kwargs)
 
         return training_step
 
     def ending(original: Callable[..., Any]) -> Callable[..., Any]:
         def on_step_end(*args: Any, **kwargs: Any) -> Any:
-            core.end_step()  # before any callback, wherever this one is in the list
+            core.recorder.end_step()  # before any callback, wherever this one is in the list
             return original(*args, **kwargs)
 
         return on_step_end
@@ -70,7 +70,7 @@ def wrap_trainer(core: Core, trainer: Any, close: Callable[..., None]) -> None:
     def saving(original: Callable[..., Any]) -> Callable[..., Any]:
         def save(*args: Any, **kwargs: Any) -> Any:
             with core.problems.guard("saving the meter's state"):
-                trainer.state.stateful_callbacks[_STATE_KEY] = core.state_dict()
+                trainer.state.stateful_callbacks[_STATE_KEY] = core.storage.state_dict()
             return original(*args, **kwargs)
 
         return in_phase(core, CHECKPOINT)(save)
@@ -99,7 +99,7 @@ def wrap_trainer(core: Core, trainer: Any, close: Callable[..., None]) -> None:
     for owner, name, wrap in wraps:
         with core.problems.guard(f"wrapping the Trainer's {name}"):
             patch(core.closing, owner, name, wrap)
-    core.expect_training()
+    core.loop.trains = True
     core.models.add(trainer.model_wrapped)
 
 
@@ -118,8 +118,8 @@ def begin_next_try(core: Core, trainer: Any) -> None:
 
 
 def _end_try(core: Core) -> None:
-    core.abandon_step()
-    core.start_over()
+    core.recorder.abandon_step()
+    core.storage.start_over()
 
 
 def _will_try_again(trainer: Any, error: BaseException) -> bool:
@@ -178,7 +178,7 @@ def _around_rollouts(core: Core, trainer: Any) -> list[tuple[Any, str, Wrap]]:
             nonlocal awaits_loss, computes_loss
             awaits_loss = computes_loss
             if not computes_loss:
-                core.begin_step(inputs)
+                core.recorder.begin_step(inputs)
             result = original(model, inputs, *args, **kwargs)
             if awaits_loss:  # a subclass has its own way
                 awaits_loss = computes_loss = False
@@ -193,7 +193,7 @@ def _around_rollouts(core: Core, trainer: Any) -> list[tuple[Any, str, Wrap]]:
                 awaits_loss, amounts = False, NO_OVERRIDES
                 with core.problems.guard("reading a batch"):
                     amounts = trl_private.amounts_in(inputs)
-                core.begin_step(inputs, amounts)
+                core.recorder.begin_step(inputs, amounts)
             return original(model, inputs, *args, **kwargs)
 
         return compute_loss
@@ -205,5 +205,5 @@ def _around_rollouts(core: Core, trainer: Any) -> list[tuple[Any, str, Wrap]]:
     return [
         (trainer, "training_step", awaiting),
         (trainer, "compute_loss", beginning),
-        (trainer, trl_private.ROLLOUT, RolloutScope(core)),
+        (trainer, trl_private.ROLLOUT, Scope(core, None)),
     ]

@@ -11,7 +11,7 @@ from typing import Any
 from mfu_meter.adapters import lightning_private
 from mfu_meter.adapters.trainers import as_step, in_phase, time_fetches
 from mfu_meter.base.cleanup import Cleanup
-from mfu_meter.core.interface import Core
+from mfu_meter.core.core import Core
 from mfu_meter.timing.phases import CHECKPOINT, DATA_WAIT, EVAL
 from mfu_meter.torch_glue.patches import patch
 
@@ -20,16 +20,17 @@ _NESTING = (dict, list, tuple)
 
 def wrap_loops(core: Core, trainer: Any) -> bool:
     """Whether the steps are wrapped. Each part that has moved costs its own figures and one warning."""
-    awaits_fetch, loaders = False, None  # of the latest fetch
+    recorder, awaits_fetch = core.recorder, False
+    loaders = None  # of the latest fetch
 
     def begin(batch: Any) -> None:
         if not isinstance(loaders, _NESTING):
-            core.begin_step(batch)
+            recorder.begin_step(batch)
             return
         first, *others = _batch_of_each(loaders, batch)
-        if core.begin_step(first):
+        if recorder.begin_step(first):
             for each in others:
-                core.add_call(each, is_new_batch=True)
+                recorder.add_call(each, is_new_batch=True)
 
     def stepping(original: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -49,11 +50,11 @@ def wrap_loops(core: Core, trainer: Any) -> bool:
             try:
                 result = original(*args, **kwargs)
             except BaseException:
-                core.abandon_step()
+                recorder.abandon_step()
                 raise
             finally:
                 awaits_fetch = False
-            core.end_step()
+            recorder.end_step()
             return result
 
         return run
@@ -61,18 +62,18 @@ def wrap_loops(core: Core, trainer: Any) -> bool:
     def fetching(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def fetch(loader: Any) -> Any:
             nonlocal awaits_fetch, loaders
-            if not core.enter(DATA_WAIT):
+            if not recorder.enter(DATA_WAIT):
                 return original(loader)
             loaders = loader.iterables
             try:
                 fetched = original(loader)
             finally:
-                core.leave(DATA_WAIT)
+                recorder.leave(DATA_WAIT)
             if awaits_fetch:
                 awaits_fetch = False
                 begin(fetched[0])
             elif core.loop.in_step:
-                core.add_call(fetched[0], is_new_batch=True)
+                recorder.add_call(fetched[0], is_new_batch=True)
             return fetched
 
         return fetch

@@ -7,8 +7,8 @@ from threading import get_ident
 from typing import Any
 
 from mfu_meter.base.files import file_name
-from mfu_meter.core.interface import Core
-from mfu_meter.core.scopes import PhaseScope
+from mfu_meter.core.core import Core
+from mfu_meter.core.scopes import Scope
 from mfu_meter.flops.overrides import NO_OVERRIDES
 from mfu_meter.timing.phases import DATA_WAIT
 from mfu_meter.timing.step import FORWARD_ONLY
@@ -28,7 +28,7 @@ def in_phase(core: Core, phase: str) -> Wrap:
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
-            with PhaseScope(core, phase):
+            with Scope(core, phase):
                 return original(*args, **kwargs)
 
         return timed
@@ -42,14 +42,14 @@ def as_step(core: Core, *, position: int, name: str) -> Wrap:
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def step(*args: Any, **kwargs: Any) -> Any:
             batch = args[position] if len(args) > position else kwargs.get(name)
-            if core.loop.in_step or not core.begin_step(batch, NO_OVERRIDES, FORWARD_ONLY):
+            if core.loop.in_step or not core.recorder.begin_step(batch, NO_OVERRIDES, FORWARD_ONLY):
                 return original(*args, **kwargs)
             try:
                 result = original(*args, **kwargs)
             except BaseException:
-                core.abandon_step()
+                core.recorder.abandon_step()
                 raise
-            core.end_step()
+            core.recorder.end_step()
             return result
 
         return step
@@ -62,8 +62,8 @@ def time_fetches(core: Core) -> None:
 
     def left(call: object, has_raised: bool) -> None:
         if get_ident() == core.loop.thread and core.loop.phase == DATA_WAIT:
-            core.leave(DATA_WAIT)
+            core.recorder.leave(DATA_WAIT)
 
     with core.problems.guard("watching fetches"):
         for tap in (events.loader_start, events.fetch):
-            tap.listen(core.closing, lambda call: core.enter(DATA_WAIT), left)
+            tap.listen(core.closing, lambda call: core.recorder.enter(DATA_WAIT), left)

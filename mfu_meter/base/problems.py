@@ -1,8 +1,9 @@
 """Logs each of a meter's problems once, counts its failures, and lets training go on."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 # No handler is added, so Python prints warnings to stderr until the program configures logging.
 log = logging.getLogger("mfu_meter")
@@ -34,6 +35,13 @@ class Problems:
             raise error
         log.debug("mfu_meter: failed while %s", doing, exc_info=error)
         self.count(f"failed while {doing} ({describe(error)}). Training goes on.", key=doing)
+
+    def attempt(self, doing: str, action: Callable[..., object], *args: Any) -> None:
+        """As `guard`, around one call."""
+        try:
+            action(*args)
+        except Exception as error:
+            self.failed(doing, error)
 
     @contextmanager
     def guard(self, doing: str) -> Iterator[None]:

@@ -1,19 +1,13 @@
 """Starts and stops the counters of steps, calls and the gaps between them, and lets each see only its own ops."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from mfu_meter.base.problems import Problems, describe
 from mfu_meter.core.loop_state import LoopState
-from mfu_meter.flops.call_shapes import Call
 from mfu_meter.flops.counting import kernels
 from mfu_meter.flops.counting.count import Depth
 from mfu_meter.flops.counting.step_counter import StepCounter
-from mfu_meter.flops.estimating.estimator import Estimator
-from mfu_meter.flops.estimating.gaps import Gaps
-from mfu_meter.flops.estimating.keys import Key
 from mfu_meter.flops.estimating.records import Records
-from mfu_meter.flops.models import Models
 from mfu_meter.timing.mark_log import MarkLog
 from mfu_meter.timing.phases import CALL, DATA_WAIT, IN_STEP, OTHER, WAIT
 from mfu_meter.torch_glue import mode_stack
@@ -21,22 +15,12 @@ from mfu_meter.torch_glue import mode_stack
 OF_STEP, OF_CALL, OF_WAIT, OF_GAP = IN_STEP | {DATA_WAIT}, {CALL}, {WAIT}, {OTHER, DATA_WAIT}
 
 
-class OpenGap(NamedTuple):
-    gaps: Gaps
-    number: int
-    counter: StepCounter | None
-    call: Call | None  # that it follows; None if it is the gap before a step
-
-
 class Counters:
     """For the training thread, but for `stop_all`. Whoever changes the phase calls `follow_phase` if any is `open`."""
 
-    def __init__(
-        self, loop: LoopState, log: MarkLog, models: Models, records: Records, problems: Problems
-    ) -> None:
+    def __init__(self, loop: LoopState, log: MarkLog, records: Records, problems: Problems) -> None:
         self.open: dict[StepCounter, Collection[str]] = {}  # each with the phases that it counts in
-        self._loop, self._log = loop, log
-        self._models, self._records, self._problems = models, records, problems
+        self._loop, self._log, self._records, self._problems = loop, log, records, problems
 
     def start(self, depth: Depth, phases: Collection[str]) -> StepCounter | None:
         """It is paused until the next `follow_phase`."""
@@ -46,7 +30,7 @@ class Counters:
         counter, is_between = None, phases is OF_GAP or phases is OF_WAIT
         is_its_thread = self._loop.has_thread_to_itself if is_between else self._loop.is_training_thread
         try:
-            counter = StepCounter(self._records.attention, self._models, depth, is_its_thread)
+            counter = StepCounter(self._records.attention, self._records.models, depth, is_its_thread)
             self.open[counter] = phases
             counter.start()
             counter.paused = True
@@ -67,7 +51,7 @@ class Counters:
     def report(self, counter: StepCounter | None) -> None:
         """Once its count has been used: what went wrong in it, and what it has taught of earlier steps."""
         while self._records.corrections:
-            self._log.mark(self._log.phase, self._records.corrections.pop())
+            self._log.note(self._records.corrections.pop())
         for doing, error in counter.failures if counter else ():
             self._problems.failed(doing, error)
 
@@ -83,22 +67,6 @@ class Counters:
                 counter.suspend()
         if innermost is not None and not innermost.was_interrupted:
             innermost.resume()
-
-    def open_gap(
-        self, gaps: Gaps, number: int, owner: Estimator, call: Call | None, is_wanted: bool = False
-    ) -> OpenGap | None:
-        """None if it need not be closed."""
-        phases = OF_WAIT if self._loop.phase is WAIT else OF_GAP
-        depth = gaps.plan(number, owner, is_wanted=is_wanted)
-        if counter := self.start(depth, phases):
-            counter.most_matmuls = gaps.most_matmuls
-        return OpenGap(gaps, number, counter, call) if counter or gaps.hold_work else None
-
-    def close_gap(self, gap: OpenGap, kind: str, key: Key) -> None:
-        counter = self.stop(gap.counter)
-        if record := gap.gaps.close(gap.number, kind, key, counter):
-            self._log.mark(self._log.phase, record)
-        self.report(counter)
 
     def stop_all(self) -> None:
         for counter in tuple(self.open):

@@ -1,13 +1,19 @@
 """Tells a run that came to its end from one that was cut short, and says so where that is a guess."""
 
+import _sitebuiltins
 import dis
 import signal
 import sys
 import threading
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
+from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.threads import frames_by_thread, frames_from
+from mfu_meter.core.loop_state import LoopState
+from mfu_meter.torch_glue.patches import Shared, patch
 
 _FORKING_FILES = ("multiprocessing/popen_fork.py", "multiprocessing/forkserver.py")
 # Python ends loops and generators by these.
@@ -51,26 +57,43 @@ def ending_here(doing: str) -> Ending:
     return Ending(False)
 
 
-class ProcessEnding:
-    """What can be known at exit of how this process ended. Python tells an exit handler nothing."""
+class ExitStatus:
+    """What can be known of how a meter's process is ending. Python tells an exit handler nothing."""
 
-    def __init__(self) -> None:
-        self.is_forked_worker, self._script = False, None
+    def __init__(self, loop: LoopState) -> None:
+        self.is_forked_worker, self._script, self._loop = False, None, loop
+        self._last: tuple[int, Ending] | None = None  # the latest exit, and after how many steps it came
         for frame in frames_from(frames_by_thread().get(threading.main_thread().ident or 0)):
             self.is_forked_worker |= _is_forking(frame)
             # A script's frame holds only its globals, so keeping it keeps nothing else alive.
             if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
                 self._script = frame
 
-    def at_exit(self, last_exit: Ending | None) -> Ending:
-        """`last_exit` is from the last call of `sys.exit`, if no step has followed it."""
+    @property
+    def _standing_exit(self) -> Ending | None:
+        """The last exit, unless a step has followed it: an exit can be caught, and training go on."""
+        return self._last[1] if self._last and self._last[0] == self._loop.steps_begun else None
+
+    def watch(self, until: Cleanup) -> None:
+        _exits.use(until, self)
+
+    def note(self, how: Ending) -> None:
+        if threading.get_ident() in (threading.main_thread().ident, self._loop.thread):
+            self._last = self._loop.steps_begun, how  # in any other thread an exit ends only that thread
+
+    def after(self, error: BaseException | None) -> Ending:
+        """A `sys.exit(0)` in a signal handler is a failure, which its exception does not show."""
+        last_exit = self._standing_exit if type(error) is SystemExit else None
+        return Ending(True) if is_failure(error) else last_exit or Ending(False)
+
+    def at_exit(self) -> Ending:
+        last_exit, script = self._standing_exit, self._script
         if hasattr(sys, "ps1"):  # a prompt outlives its exceptions
             return last_exit or Ending(False)
         if self.is_forked_worker:
             return last_exit or Ending(_worker_has_failed())
         if hasattr(sys, "last_value"):
             return Ending(True)
-        script = self._script
         if script is None or script in frames_from(sys._getframe()):
             return last_exit or Ending(False)
         done = [each for each in dis.get_instructions(script.f_code) if each.offset <= script.f_lasti]
@@ -108,3 +131,21 @@ def _is_forking(frame: FrameType) -> bool:
 def _code_of(handler: Any) -> object:
     function = getattr(handler, "func", handler)
     return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+
+
+def _noting_status(position: int, original: Callable[..., Any]) -> Callable[..., Any]:
+    def exit(*args: Any, **kwargs: Any) -> Any:
+        status = args[position] if len(args) > position else kwargs.get("code")
+        for each in _exits.users:
+            each.note(ending_here("the script exited") if status in (None, 0) else Ending(True))
+        return original(*args, **kwargs)
+
+    return exit
+
+
+def _watch_exits(until: Cleanup) -> None:
+    patch(until, sys, "exit", partial(_noting_status, 0))
+    patch(until, _sitebuiltins.Quitter, "__call__", partial(_noting_status, 1))  # `exit` and `quit`
+
+
+_exits = Shared(_watch_exits)

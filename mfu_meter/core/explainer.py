@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -14,8 +15,7 @@ from mfu_meter.explain.module_sampler import ModuleSampler
 from mfu_meter.explain.module_table import ModuleTable
 from mfu_meter.explain.optimizers import Optimizers
 from mfu_meter.explain.profiled_steps import ProfiledSteps
-from mfu_meter.flops.estimating.estimators import Estimators
-from mfu_meter.flops.models import Models
+from mfu_meter.flops.estimating.steps import StepEstimator
 from mfu_meter.timing.laps import Laps
 from mfu_meter.timing.mark_log import MarkLog
 from mfu_meter.timing.phases import ASIDE, BUBBLE, DATA_WAIT, IN_STEP, OTHER
@@ -32,126 +32,37 @@ _READING_SECONDS = 20
 class Explainer:
     """The recorder calls it on the training thread, and only from step `next_step` on or while it `is_active`.
 
-    Any thread may call `stop`, and read the results.
+    Any thread may read the results.
     """
 
     def __init__(
-        self,
-        mode: str,
-        models: Models,
-        estimators: Estimators,
-        log: MarkLog,
-        loop: LoopState,
-        problems: Problems,
+        self, mode: str, steps: StepEstimator, log: MarkLog, loop: LoopState, problems: Problems
     ) -> None:
-        self._is_on = mode != "off"
-        self._sampler = ModuleSampler(models, problems, log.now, loop.is_training_thread)
+        self._steps, self._records, self._log, self._loop, self._problems = (
+            steps,
+            steps.records,
+            log,
+            loop,
+            problems,
+        )
+        self.sampler = ModuleSampler(self._records.models, problems, log.now, loop.is_training_thread)
+        self.optimizers = Optimizers(self._records.models, problems)
+        self._table = None if mode == "off" else ModuleTable(steps.traffic)
         self._profiled = ProfiledSteps(problems) if mode == "profile" else None
-        self.optimizers = Optimizers(models, problems)
-        self._models = models
-        self._records = estimators.records
-        self._estimator = estimators.of_steps(TRAIN)
-        self._log = log
-        self._loop = loop
-        self._problems = problems
-        self._can_time = self._is_on and not private.moved(private.NEEDED_TO_TIME)
+        self._can_time = mode != "off" and not private.moved(private.NEEDED_TO_TIME)
         self._began = 0.0  # the sampled or profiled step, on the host's clock
         self._is_profiling = False  # the open step began during a capture, or while its trace was being read
-        self._table = ModuleTable(self._estimator.traffic)
         self._seconds = 0.0
 
     @property
     def next_step(self) -> float:
         if self._profiled and (not self._profiled.is_done or self._profiled.profiler.is_reading):
             return 0
-        return self._sampler.next_step if self._can_time else math.inf
+        return self.sampler.next_step if self._can_time else math.inf
 
     @property
     def is_active(self) -> bool:
-        return self._sampler.timer is not None or self._is_profiling
-
-    def start(self, until: Cleanup) -> None:
-        with self._problems.guard("watching updates"):
-            self.optimizers.watch(until)
-            # Put on for a sampled step alone, the hook would recompile a compiled optimizer.
-            if self._can_time:
-                events.update_starts.use(until, lambda optimizer: None)
-            if self._profiled:
-                self._profiled.watch(until)
-
-    def begin_step(self, kind: str, *, is_counted: bool) -> None:
-        loop, sampler = self._loop, self._sampler
-        number = loop.steps_begun
-        sampler.abandon()  # an interrupt may have come as the last one ended
-        if self._profiled:
-            self._begin_profiled_step(self._profiled, is_counted)
-        self._aside(lambda: sampler.collect(number), is_brief=True)
-        is_free = kind == TRAIN and not is_counted and not self._is_profiling
-        if (
-            self._can_time
-            and is_free
-            and sampler.is_due(number, loop.last_update_step, loop.steps_per_update)
-        ):
-            self._aside(self._begin_sample)
-        self._began = self._log.now()
-
-    def end_step(self, finish: Callable[[], Step], *, updated: bool) -> Step:
-        """`finish` gives the step's record, which is no part of any module's time."""
-        timer = self._sampler.timer
-        if self._profiled and self._is_profiling:
-            self._profiled.end_step()
-            self._is_profiling = False
-            # How much of the step was the profiler's is not known. Any amount keeps it from being timed.
-            return replace(finish(), added_seconds=max(self._log.now() - self._began, 1e-9))
-        if timer is None:
-            return finish()
-        is_good = False
-        with self._problems.guard("timing modules"):
-            is_good = timer.finish(updated=updated)
-        timer.void()
-        host_seconds, step = self._log.now() - self._began, finish()
-        number, pace = self._loop.steps_begun, self._estimator.planner.step_seconds
-        self._seconds += timer.hook_seconds
-        self._aside(lambda: self._sampler.end(number, step, is_good=is_good, step_seconds=pace))
-        is_slowed = timer.hook_seconds > _HARMLESS_SHARE * host_seconds
-        return replace(step, added_seconds=timer.hook_seconds) if is_slowed else step
-
-    def abandon_step(self) -> None:
-        self._sampler.abandon()
-        if self._profiled:
-            self._profiled.profiler.abandon()
-
-    def ended_earlier(self) -> None:
-        if timer := self._sampler.timer:
-            timer.drop_gap()
-
-    def phase_changed(self) -> None:
-        timer, phase = self._sampler.timer, self._loop.phase
-        if self._profiled and phase not in (*IN_STEP, OTHER, DATA_WAIT):
-            self._profiled.interrupt(in_step=self._loop.in_step)
-        if timer is None or timer.is_void:
-            return
-        with self._problems.guard("timing modules"):
-            timer.set_paused(phase not in IN_STEP, is_in_bubble=phase == BUBBLE)
-
-    def catch_up(self) -> None:
-        """For the training thread, as the meter closes and once the device has finished."""
-        if self._profiled:
-            self._profiled.interrupt(in_step=False)
-        with self._problems.guard("timing modules"):
-            self._sampler.collect(self._loop.steps_begun)
-
-    def stop(self) -> None:
-        self._sampler.release()
-
-    def wait_for_profile(self) -> None:
-        if self._profiled and self._loop.steps_begun:
-            self._profiled.finish(_READING_SECONDS)
-
-    def disown(self) -> None:
-        """In a forked child. The hooks do nothing there, and the events must not be freed."""
-        if timer := self._sampler.timer:
-            timer.void()
+        return self.sampler.timer is not None or self._is_profiling
 
     @property
     def seconds(self) -> float:
@@ -164,52 +75,103 @@ class Explainer:
 
     @property
     def ops_per_step(self) -> int | None:
-        counts = self._estimator.traffic.latest
-        return counts[-1].ops if counts else None
-
-    @property
-    def sampled_steps(self) -> int:
-        return len(self._sampler.samples)
+        return counts[-1].ops if (counts := self._steps.traffic.latest) else None
 
     def modules(self, by_kind: Mapping[str, Sums]) -> tuple[ModuleRow, ...]:
         """They are of steps alone, and not of a rollout's calls."""
-        sums = max(by_kind.values(), key=lambda each: each.steps)
-        return self._table.rows(self._sampler.samples, sums, self._log.leading_work()) if self._is_on else ()
+        sums, leads = max(by_kind.values(), key=lambda each: each.steps), self._log.timeline.leading_work
+        return self._table.rows(self.sampler.samples, sums, leads) if self._table else ()
 
-    @property
-    def _device(self) -> torch.device | None:
-        info = self._records.peaks.device_info
-        return info.device if info else None
+    def start(self, until: Cleanup) -> None:
+        with self._problems.guard("watching updates"):
+            self.optimizers.watch(until)
+            # Put on for a sampled step alone, the hook would recompile a compiled optimizer.
+            if self._can_time:
+                events.update_starts.use(until, lambda optimizer: None)
+            if self._profiled:
+                self._profiled.watch(until)
 
-    def _begin_profiled_step(self, profiled: ProfiledSteps, is_counted: bool) -> None:
-        if self._records.has_functional_collectives and self._device == torch.device("cpu"):
+    def begin_step(self, kind: str, *, is_counted: bool) -> None:
+        loop, number, peaks = self._loop, self._loop.steps_begun, self._records.peaks
+        device = peaks.device_info.device if peaks.device_info else None
+        self.sampler.abandon()  # an interrupt may have come as the last one ended
+        if self._profiled:
+            self._begin_profiled_step(self._profiled, device, is_counted)
+        self._own_work(self.sampler.collect, number, is_brief=True)
+        is_free = self._can_time and kind == TRAIN and not (is_counted or self._is_profiling)
+        if is_free and self.sampler.is_due(number, loop.last_update_step, loop.steps_per_update):
+            # The host's clock says nothing of an accelerator's work.
+            has_clock = self._log.clock.events is not None or device == torch.device("cpu")
+            if has_clock and self._records.models.are_alive and not peaks.several_devices:
+                self._own_work(self.sampler.begin, number, Laps(self._log.now, self._log.clock.events))
+            else:
+                self.sampler.skip(number)
+        self._began = self._log.now()
+
+    def end_step(self, finish: Callable[[], Step]) -> Step:
+        """`finish` gives the step's record, which is no part of any module's time."""
+        if self._profiled and self._is_profiling:
+            self._profiled.end_step()
+            self._is_profiling = False
+            # How much of the step was the profiler's is not known. Any amount keeps it from being timed.
+            return replace(finish(), added_seconds=max(self._log.now() - self._began, 1e-9))
+        if (timer := self.sampler.timer) is None:
+            return finish()
+        is_good = False
+        with self._problems.guard("timing modules"):
+            is_good = timer.finish(updated=self._loop.has_updated)
+        timer.void()
+        host_seconds, step = self._log.now() - self._began, finish()
+        self._seconds += timer.hook_seconds
+        self._own_work(
+            self.sampler.end, self._loop.steps_begun, step, is_good, self._steps.planner.step_seconds
+        )
+        is_slowed = timer.hook_seconds > _HARMLESS_SHARE * host_seconds
+        return replace(step, added_seconds=timer.hook_seconds) if is_slowed else step
+
+    def abandon_step(self) -> None:
+        self.sampler.abandon()
+        if self._profiled:
+            self._profiled.profiler.abandon()
+
+    def phase_changed(self) -> None:
+        timer, phase = self.sampler.timer, self._loop.phase
+        if self._profiled and phase not in (*IN_STEP, OTHER, DATA_WAIT):
+            self._profiled.interrupt(in_step=self._loop.in_step)
+        if timer is not None and not timer.is_void:
+            with self._problems.guard("timing modules"):
+                timer.set_paused(phase not in IN_STEP, is_in_bubble=phase == BUBBLE)
+
+    def catch_up(self) -> None:
+        """For the training thread, as the meter closes and once the device has finished."""
+        if self._profiled:
+            self._profiled.interrupt(in_step=False)
+        self._problems.attempt("timing modules", self.sampler.collect, self._loop.steps_begun)
+
+    def wait_for_profile(self) -> None:
+        if self._profiled and self._loop.steps_begun:
+            self._profiled.finish(_READING_SECONDS)
+
+    def _begin_profiled_step(
+        self, profiled: ProfiledSteps, device: torch.device | None, is_counted: bool
+    ) -> None:
+        if self._records.has_functional_collectives and device == torch.device("cpu"):
             profiled.avoid_gloo_crash()
         if not profiled.is_done:
             self._log.mark(ASIDE, None)
-            profiled.begin_step(self._loop.steps_begun, self._device, is_counted=is_counted)
+            profiled.begin_step(self._loop.steps_begun, device, is_counted=is_counted)
             self._log.mark(self._loop.phase, None)
         self._is_profiling = profiled.profiler.is_running or profiled.profiler.is_reading
 
-    def _begin_sample(self) -> None:
-        number, device, timing_events = self._loop.steps_begun, self._device, self._log.new_events()
-        # The host's clock says nothing of an accelerator's work.
-        has_clock = timing_events is not None or (device is not None and device.type == "cpu")
-        if has_clock and self._models.are_alive and not self._records.peaks.several_devices:
-            self._sampler.begin(number, Laps(self._log.now, timing_events))
-        else:
-            self._sampler.skip(number)
-
-    def _aside(self, action: Callable[[], None], *, is_brief: bool = False) -> None:
-        """Do the meter's own work inside a step, and book it apart unless it `is_brief`."""
-        started = self._log.now()
-        if not is_brief:
-            self._log.mark(ASIDE, None)
+    def _own_work(self, action: Callable[..., None], *args: Any, is_brief: bool = False) -> None:
+        """Inside a step. It is booked apart, unless it `is_brief`."""
+        started = self._log.now() if is_brief else self._log.mark(ASIDE, None)
         try:
-            action()
+            action(*args)
         except Exception as error:
-            self._sampler.release()
+            self.sampler.release()
             self._problems.failed("timing modules", error)
         finally:
-            if not is_brief:
-                self._log.mark(self._loop.phase, None)
-            self._seconds += self._log.now() - started
+            self._seconds += (
+                self._log.now() if is_brief else self._log.mark(self._loop.phase, None)
+            ) - started

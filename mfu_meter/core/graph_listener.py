@@ -9,10 +9,9 @@ from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
 from mfu_meter.core.recorder import Recorder
 from mfu_meter.core.rollouts.rollouts import Rollouts
-from mfu_meter.flops.counting.captures import Capture, shapes_of
+from mfu_meter.flops.counting.captures import Capture
 from mfu_meter.flops.counting.cuda_graphs import Watcher
 from mfu_meter.flops.counting.fingerprint import new_tag
-from mfu_meter.flops.models import Models
 from mfu_meter.flops.overrides import Overrides
 from mfu_meter.timing.marks import Note
 from mfu_meter.timing.phases import AFTER_BACKWARD, CALL, COMPILE, FORWARD, IN_STEP, OTHER, WAIT
@@ -23,27 +22,24 @@ _CAPTURING = new_tag()  # such a step's warm-up does not come again
 class GraphListener(Watcher):
     """Nothing runs during a capture, so a step that begins in one is put off: each replay is that step."""
 
-    def __init__(
-        self, attention: str, models: Models, problems: Problems, recorder: Recorder, rollouts: Rollouts
-    ) -> None:
-        super().__init__(attention, models, problems)
-        self._recorder, self._loop = recorder, recorder.loop
-        self._rollouts = rollouts
+    def __init__(self, recorder: Recorder, rollouts: Rollouts, problems: Problems) -> None:
+        super().__init__(recorder.records.attention, recorder.records.models, problems)
+        self._recorder, self._loop, self._rollouts = recorder, recorder.loop, rollouts
         self._steps: WeakKeyDictionary[Capture, list[tuple[Any, Overrides]]] = WeakKeyDictionary()
 
     def capture_begins(self, capture: Capture, until: Cleanup) -> None:
         recorder, loop = self._recorder, self._loop
         if get_ident() != loop.thread:
             return
-        self._rollouts.before_capture()
+        if finder := self._rollouts.finder:
+            self._rollouts.passes.safely(finder.before_capture)()
         if loop.phase in IN_STEP:
             until.add(
-                setattr, recorder, "fingerprint", (before := recorder.fingerprint) and before + _CAPTURING
+                setattr, recorder, "fingerprint", recorder.fingerprint and recorder.fingerprint + _CAPTURING
             )
-        steps = self._steps[capture] = []
+        loop.captured_steps = self._steps[capture] = []
         until.add(self._capture_ended)
         recorder.enter(COMPILE)
-        recorder.put_off_step = lambda batch, overrides: steps.append((shapes_of(batch), overrides))
         loop.in_capture = True
 
     def replay_begins(self, capture: Capture) -> Callable[[], None] | None:
@@ -64,14 +60,14 @@ class GraphListener(Watcher):
             if loop.phase == FORWARD:  # with no mark between them, the step is not split
                 recorder.switch(AFTER_BACKWARD)
         if self.attention not in capture.counts and self._needs_a_count():
-            self._rollouts.calls.records.note_unseen_graph()
+            recorder.records.note_unseen_graph()
 
     def _needs_a_count(self) -> bool:
         """Between the steps that a way in infers, a graph of which nothing is known may well be a step."""
         phase = self._loop.phase
         if phase in IN_STEP:
             return not self._recorder.has_given_flops
-        return phase in (CALL, WAIT) or (phase is OTHER and self._rollouts.before_rollout is not None)
+        return phase in (CALL, WAIT) or (phase is OTHER and self._rollouts.finder is not None)
 
     def _capture_ended(self) -> None:
         recorder, loop = self._recorder, self._loop

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from threading import get_ident
+from typing import Any
 
 from mfu_meter.base.threads import frames_by_thread
 from mfu_meter.timing.phases import CALL, IN_STEP, OTHER
@@ -25,15 +26,17 @@ class LoopState:
     in_step: bool = False
     steps_begun: int = 0
     last_step_at: float | None = None  # when one last ended, on the host's monotonic clock
+    last_checkpoint_at: float | None = None
     has_updated: bool = False  # since the latest step began
     last_update_step: int = 0  # the step that the latest update was in, or followed
     last_backward_step: int = -1  # the latest that had a backward pass on a device
     steps_per_update: int = 1  # going by the last two
     trains: bool = False  # the job is known to, so a rollout's calls are no steps
-    # In a `generate` or a pipeline's schedule that is followed as a whole, where no pass needs its hooks.
-    unhooked_thread: int | None = None
     in_schedule: bool = False  # a pipeline's, which says itself where forward and backward are
     in_capture: bool = False  # of a CUDA graph, so what the training thread launches does not run
+    captured_steps: list[Any] = field(
+        default_factory=list
+    )  # the batch and overrides of each that began in it
     awaits_backward: bool = False  # the training thread is waiting for a backward pass
 
     def is_training_thread(self) -> bool:

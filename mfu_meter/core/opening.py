@@ -8,9 +8,8 @@ from pathlib import Path
 
 from torch import nn
 
-from mfu_meter.core.interface import InferringCore
-from mfu_meter.core.live import LiveCore
-from mfu_meter.core.null import NullCore
+from mfu_meter.core.core import Core
+from mfu_meter.core.exit_status import Ending
 from mfu_meter.core.process import open_cores
 from mfu_meter.export import server
 from mfu_meter.options import Options
@@ -24,20 +23,17 @@ def open_core(
     created_at: float | None = None,
     late_folder: Callable[[str], Path] | None = None,
     is_tentative: bool = False,
-) -> InferringCore | NullCore:
-    """`created_at` backdates the start. `late_folder` gives a `run_dir` once the run's name is known.
-
-    A tentative core shows nothing outside the process until it is sure to have a run: see `InferringCore.confirm`.
-    """
+) -> Core | None:
+    """None if the meter is off. `created_at` backdates the start. `late_folder` names a `run_dir` after the run."""
     if not (options.enabled and version.is_supported()):
-        return NullCore()
+        return None
     open_cores.make_way_for(models, options)
-    core = LiveCore(models, options, created_at, late_folder, is_tentative)
+    core = Core(models, options, created_at, late_folder, is_tentative)
     open_cores.add(core)
     # Registered anew, so that it runs before the exit handlers of whatever was set up earlier.
     atexit.unregister(_close_at_exit)
     atexit.register(_close_at_exit)
-    if core.is_in_forked_worker:  # which leaves by `os._exit`, past `atexit`
+    if core.exit_status.is_forked_worker:  # which leaves by `os._exit`, past `atexit`
         multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
     core.start()
     return core
@@ -45,7 +41,10 @@ def open_core(
 
 def _close_at_exit() -> None:
     for core in open_cores.newest_first():
-        core.close_at_exit()
+        how = Ending(False)
+        with core.problems.guard("telling how the run ended"):
+            how = core.exit_status.at_exit()
+        core.close_as(how)
     server.wait_for_last_scrapes()
 
 

@@ -27,13 +27,7 @@ from mfu_meter.flops.counting import cuda_graphs, graphs
 from mfu_meter.flops.counting.captures import Capture, CapturedPass
 from mfu_meter.flops.models import Models
 from mfu_meter.torch_glue import module_calls, private
-from mfu_meter.torch_glue.private import (
-    backward_number,
-    global_pre_hooks,
-    is_compiling,
-    never_compiled,
-    own_ops,
-)
+from mfu_meter.torch_glue.private import backward_number, global_pre_hooks, is_compiling, never_compiled
 
 
 class Listener(Protocol):
@@ -90,7 +84,8 @@ class Passes:
         self._region: int | None = None  # the frame of the compiled call that the training thread is in
         self._compiles = 0  # under way
         self._graphs: weakref.WeakKeyDictionary[graphs.Graph, list[int]] = weakref.WeakKeyDictionary()
-        self._is_started = False
+        self._is_started = self._is_ignoring = False
+        self._begin_safely, self._end_safely = self.safely(self._begin), self.safely(self._end)
 
     def listen(self, listener: Listener | None) -> None:
         if listener is not None and not self._is_started:
@@ -108,6 +103,12 @@ class Passes:
         self.pause()
         self.resume()
 
+    def ignore(self, is_ignoring: bool) -> None:
+        """For the length of a `generate` or a pipeline's schedule, which is followed as a whole."""
+        self._is_ignoring = is_ignoring
+        self.pause()
+        self.resume()
+
     def pause(self) -> None:
         """Take the hook off, until `resume` or the end of a pass."""
         global_pre_hooks.pop(self._id, None)
@@ -118,8 +119,8 @@ class Passes:
             return
         if (running := self._running) is not None and not _is_under_way(running):
             self._end(has_raised=True)
-        is_free = self._running is None and self._region is None and not self._compiles
-        if is_free and self.listener is not None and self._loop.unhooked_thread is None and self._loop.thread:
+        is_free = self._running is None and self._region is None and not (self._compiles or self._is_ignoring)
+        if is_free and self.listener is not None and self._loop.thread:
             global_pre_hooks[self._id] = self._before_module
 
     def safely(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -138,17 +139,14 @@ class Passes:
                 busy.discard(thread)
             except BaseException as error:
                 busy.discard(thread)
-                return self._failed(error)
+                if isinstance(error, Exception):
+                    return self._problems.failed("finding steps", error)
+                if self.listener is not None:
+                    self.listener.interrupted()
+                raise
             return result
 
         return never_compiled(call)
-
-    def _failed(self, error: BaseException) -> None:
-        if isinstance(error, Exception):
-            return self._problems.failed("finding steps", error)
-        if self.listener is not None:
-            self.listener.interrupted()
-        raise error
 
     def _stop(self) -> None:
         self.listener = None
@@ -157,28 +155,17 @@ class Passes:
 
     @never_compiled
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if is_compiling() or get_ident() in self._busy:
-            return
-        try:
-            self._busy.add(get_ident())
-            self._begin(module, args, _getframe(1))
-            self._busy.discard(get_ident())
-        except BaseException as error:
-            self._busy.discard(get_ident())
-            self._failed(error)
+        if not is_compiling():
+            self._begin_safely(module, args, _getframe(1))
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...], frame: FrameType) -> None:
         listener, loop = self.listener, self._loop
         if backward_number() != -1:  # a checkpoint calls modules again
             self._pause_for_backward()
             return
-        if listener is None or own_ops.are_running or private.tracing_state():
+        if listener is None or private.own_ops.are_running or private.tracing_state():
             return
-        if (
-            loop.thread is None
-            or (callee := self.callees.of(module)) is None
-            or self._only_infers_shapes(args)
-        ):
+        if (callee := self.callees.of(module)) is None or self._only_infers_shapes(args):
             return
         is_here = get_ident() == loop.thread
         if not (is_here or (private.is_outermost_call(frame) and listener.follow_thread(callee))):
@@ -213,21 +200,13 @@ class Passes:
             private.hook_tables(module)[0].pop(self._id, None)
             return
         if running.thread == get_ident() or self._loop.has_lost_its_thread():
-            self.safely(self._end)(True)
-        self.safely(self._begin)(module, args, frame)
+            self._end_safely(True)
+        self._begin_safely(module, args, frame)
 
     @never_compiled
     def _after_module(self, module: nn.Module, args: object, output: object) -> None:
-        running = self._running
-        if is_compiling() or running is None or (caller := id(_getframe(1))) not in running[2:]:
-            return
-        try:
-            self._busy.add(get_ident())
-            self._end(caller == running.error_frame)
-            self._busy.discard(get_ident())
-        except BaseException as error:
-            self._busy.discard(get_ident())
-            self._failed(error)
+        if not is_compiling() and (running := self._running) and (caller := id(_getframe(1))) in running[2:]:
+            self._end_safely(caller == running.error_frame)
 
     def _end(self, has_raised: bool) -> None:
         self._unhook()
@@ -264,7 +243,7 @@ class Passes:
             self.resume()
 
     def _may_announce(self) -> bool:
-        return self._running is None and self._loop.unhooked_thread is None and backward_number() == -1
+        return self._running is None and not self._is_ignoring and backward_number() == -1
 
     def _before_graph(self, graph: graphs.Graph, args: Sequence[Any]) -> Callable[[], None] | None:
         """No hook runs inside a compiled function, so there its graphs stand for the passes."""

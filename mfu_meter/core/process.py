@@ -5,28 +5,17 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from mfu_meter.options import Options
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from mfu_meter.flops.models import Models
+    from mfu_meter.core.core import Core
 
 # A full collection can take a second in a large process, so a few meters that hold nothing scarce may wait.
 _FEWEST_WORTH_COLLECTING = 4
-
-
-class OpenCore(Protocol):
-    options: Options
-    models: Models
-    is_left_over: Callable[[list[nn.Module]], bool]
-
-    def close_as_left_over(self) -> None: ...
-    def note_script_ended(self, error: BaseException | None) -> None: ...
-    def close_at_exit(self) -> None: ...
-    def disown(self) -> None: ...
 
 
 class OpenCores:
@@ -34,9 +23,9 @@ class OpenCores:
 
     def __init__(self) -> None:
         self.has_had_any = False
-        self._cores: dict[OpenCore, None] = {}  # oldest first
+        self._cores: dict[Core, None] = {}  # oldest first
         self._before_next: list[Callable[[], object]] = []
-        self._inherited: list[OpenCore] = []
+        self._inherited: list[Core] = []
         self._collect_at = _FEWEST_WORTH_COLLECTING
 
     def __contains__(self, core: object) -> bool:
@@ -45,13 +34,13 @@ class OpenCores:
     def __len__(self) -> int:
         return len(self._cores)
 
-    def add(self, core: OpenCore) -> None:
+    def add(self, core: Core) -> None:
         self._cores[core] = None
 
-    def discard(self, core: OpenCore) -> None:
+    def discard(self, core: Core) -> None:
         self._cores.pop(core, None)
 
-    def newest_first(self) -> list[OpenCore]:
+    def newest_first(self) -> list[Core]:
         return list(self._cores)[::-1]
 
     def before_next_opens(self, action: Callable[[], object]) -> None:
@@ -89,7 +78,7 @@ class OpenCores:
             core.disown()
 
 
-def _is_left_over(core: OpenCore, models: list[nn.Module], options: Options) -> bool:
+def _is_left_over(core: Core, models: list[nn.Module], options: Options) -> bool:
     is_same_cell = hasattr(sys, "ps1") and core.options == options
     if is_same_cell and (core.models.include_any_of(models) or not core.models.are_alive):
         return True  # a notebook's cell that is run again must get its port and its folder back

@@ -21,7 +21,7 @@ from mfu_meter.base.problems import Problems, describe
 from mfu_meter.explain.async_collectives import hide_async_collectives
 from mfu_meter.explain.other_profilers import TORCH_PROFILER, profiler_in_use
 from mfu_meter.torch_glue import events, mode_stack, private, private_profiler
-from mfu_meter.torch_glue.patches import Call, Tap
+from mfu_meter.torch_glue.patches import Arguments, Tap
 from mfu_meter.torch_glue.private import never_compiled
 
 # Bounds the trace's memory. An eager transformer with AdamW, on a CPU, gave 20 events and 5.5 kB for each node.
@@ -191,7 +191,7 @@ class Capture:
             torch.get_device_module(self._device).synchronize(self._device)
 
     @never_compiled
-    def _before_other_starts(self, call: Call) -> None:
+    def _before_other_starts(self, call: Arguments) -> None:
         with self._problems.guard("making way for another profiler"):
             self._make_way(TORCH_PROFILER)
             if not (self.is_on_this_thread or private.in_backward() or self._is_cancelled):
@@ -201,7 +201,7 @@ class Capture:
                     time.sleep(0.005)
 
     @never_compiled
-    def _before_other_prepares(self, call: Call) -> None:
+    def _before_other_prepares(self, call: Arguments) -> None:
         def note_cancelled() -> None:
             is_elsewhere = not (self.is_on_this_thread or private_profiler.is_profiling_here())
             if self.is_recording and is_elsewhere and not self._is_cancelled:
@@ -214,11 +214,11 @@ class Capture:
         locked(self._lock, note_cancelled)
 
     @never_compiled
-    def _after_other_stops(self, call: Call, has_raised: bool) -> None:
+    def _after_other_stops(self, call: Arguments, has_raised: bool) -> None:
         self._is_other_running = False
 
     @never_compiled
-    def _note_range(self, call: Call) -> None:
+    def _note_range(self, call: Arguments) -> None:
         if self.is_on_this_thread:
             self._ranges.add(call.args[0])
 

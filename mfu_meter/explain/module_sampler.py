@@ -72,7 +72,7 @@ class ModuleSampler:
     def skip(self, number: int) -> None:
         self._plan(number, 0)
 
-    def end(self, number: int, step: Step, *, is_good: bool, step_seconds: float) -> None:
+    def end(self, number: int, step: Step, is_good: bool, step_seconds: float) -> None:
         """`is_good` is what the timer's `finish` returned."""
         timer = self.timer
         assert timer is not None

@@ -13,7 +13,7 @@ from mfu_meter.flops.counting import graphs
 from mfu_meter.flops.models import Models
 from mfu_meter.timing.laps import Laps
 from mfu_meter.torch_glue import events, module_calls, private
-from mfu_meter.torch_glue.patches import Call
+from mfu_meter.torch_glue.patches import Arguments
 
 # Under a hook each call of a module takes one more frame, which a model that recurses may not have to spare.
 _DEEPEST_CALLS = 32
@@ -201,7 +201,7 @@ class ModuleTimer:
         if is_unclaimed and (model := self._models.owner_of_any(args)) is not None:
             self._switch(Lap(self._names.keys.get(id(model), OUTSIDE), self._lap.is_backward))
 
-    def _before_backward(self, call: Call) -> None:
+    def _before_backward(self, call: Arguments) -> None:
         if private.autograd_is_compiled():  # it would trace the nodes' hooks, and compile again
             self.is_void = True
             return
@@ -214,7 +214,7 @@ class ModuleTimer:
         self._nodes.has_foreign_nodes |= private.creates_graph(call.args)
         self._switch(Lap(row, True))
 
-    def _hook_nodes(self, call: Call, *, is_outermost: bool) -> None:
+    def _hook_nodes(self, call: Arguments, *, is_outermost: bool) -> None:
         borders = self._nodes.borders(call.args[0])
         if borders is None:
             self.is_void = True
@@ -239,7 +239,7 @@ class ModuleTimer:
         if self._lap.is_backward:
             self._switch(Lap(GRADIENT_SYNC, True))
 
-    def _after_backward(self, call: Call, has_raised: bool) -> None:
+    def _after_backward(self, call: Arguments, has_raised: bool) -> None:
         self.is_void |= has_raised
         self._leave(id(call))
 

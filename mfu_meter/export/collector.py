@@ -17,8 +17,9 @@ from mfu_meter.export.rising import Rising
 from mfu_meter.hardware.telemetry import NOT_THROTTLED, Telemetry
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import phases
-from mfu_meter.timing.reading import BUCKET_SECONDS, Reading
+from mfu_meter.timing.reading import Reading
 from mfu_meter.timing.step import TRAIN
+from mfu_meter.timing.step_totals import BUCKET_SECONDS
 from mfu_meter.timing.sums import Sums
 
 _PREFIX = "mfu_meter_"

@@ -36,7 +36,7 @@ class CallShape(NamedTuple):
     cached_keys: int | None  # the most that a layer attends to, if there is a transformers cache
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """All that can be read off a call without counting it."""
 
     kind: str

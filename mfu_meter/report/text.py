@@ -1,7 +1,5 @@
 """The report as text of at most 80 columns."""
 
-from collections.abc import Sequence
-
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
@@ -13,8 +11,6 @@ from mfu_meter.report.findings import findings_of
 from mfu_meter.report.job import Job, Part
 from mfu_meter.report.rest_of_step import parts_of_rest
 from mfu_meter.report.verdict import verdict
-from mfu_meter.run_dir.rank_files import LeftOut
-from mfu_meter.snapshot import Details
 
 WIDTH = 80
 # With its sign, its three figures and the gaps, a row of the waterfall then fits in WIDTH.
@@ -23,11 +19,6 @@ _MOST_MODULES = 4  # so that the report stays about one screen; the HTML report 
 _MODULE_COLUMNS = 46
 _SMALLEST_SHARE = 0.00005  # a smaller loss would print as 0.00%
 _FACT_NAMES = "Speed|Stages|Tokens|Count|Masks|Unseen|Peak|Ceiling|GPU|Energy|Cost|Left|Meter|Errors|Unused"
-
-
-def report_text(ranks: Sequence[Details], left_out: Sequence[LeftOut] = ()) -> str:
-    """For a meter, whose own figures are the first of `ranks`."""
-    return job_text(Job(ranks, left_out, is_from_rank=True))
 
 
 def job_text(job: Job) -> str:

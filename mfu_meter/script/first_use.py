@@ -8,7 +8,7 @@ from torch import nn
 
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.torch_glue import events
-from mfu_meter.torch_glue.patches import Call, patch
+from mfu_meter.torch_glue.patches import Arguments, patch
 from mfu_meter.torch_glue.private import is_compiling, never_compiled, tracing_state
 
 
@@ -32,7 +32,7 @@ def await_first_use(until: Cleanup, used: Callable[[nn.Module | None], None], *,
 
         return never_compiled(call, nor_callees=False)
 
-    def after_backward(call: Call, has_raised: bool) -> None:
+    def after_backward(call: Arguments, has_raised: bool) -> None:
         if not has_raised:
             fire(None)
 

@@ -73,7 +73,7 @@ class Instrumenter:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """The meter closes at exit, once the script's other threads have ended too."""
         for core in open_cores.newest_first():
-            core.note_script_ended(error)
+            core.exit_status.note(core.exit_status.after(error))
         self._has_raised = error is not None and not isinstance(error, SystemExit)
 
     def task_ended(self, *, failed: bool) -> None:

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from mfu_meter.adapters.hooks.attach import Hooks
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
-from mfu_meter.core.null import NullCore
 from mfu_meter.core.opening import open_core
 from mfu_meter.core.process import open_cores
 from mfu_meter.options import Options
@@ -146,7 +145,7 @@ class PlainLoop:
         hooks, self._hooks, self._check = self._hooks, None, None
         if hooks is not None and hooks.core.is_open:
             hooks.finder.explains_no_steps = False
-            hooks.core.skip_summary()
+            hooks.core.prints_summary = False
             hooks.core.give_up_port()
             hooks.core.close(failed=not hooks.finder.steps)
 
@@ -193,7 +192,7 @@ class PlainLoop:
         finder.finish()
         if finder.steps or hooks.core.loop.last_step_at:
             return
-        hooks.core.skip_summary()
+        hooks.core.prints_summary = False
         if is_wanted:
             fix = "Put Meter into the script."
             reason = finder.why_no_steps(fix) if finder.passes else f"no model was called. {fix}"
@@ -206,7 +205,7 @@ class PlainLoop:
             core = open_core([], self._options, created_at=self._started_at, is_tentative=True)
         finally:
             self._is_opening = False
-        if isinstance(core, NullCore):
+        if core is None:
             return None
         open_cores.before_next_opens(self._another_opens)
         hooks = self._hooks = Hooks(core)

@@ -4,7 +4,7 @@ from torch.optim import Optimizer
 
 from mfu_meter.adapters.hooks.attach import Hooks
 from mfu_meter.torch_glue import events
-from mfu_meter.torch_glue.patches import Call
+from mfu_meter.torch_glue.patches import Arguments
 from mfu_meter.torch_glue.private import in_backward
 
 _BACKWARDS_OF_A_LOOP = 2  # one may be a check or a warm-up, before an optimizer or a Trainer is made
@@ -23,7 +23,7 @@ class TrainingCheck:
     def trains(self) -> bool:
         return not self._backwards_to_go
 
-    def _after_backward(self, call: Call, has_raised: bool) -> None:
+    def _after_backward(self, call: Arguments, has_raised: bool) -> None:
         finder = self._hooks.finder
         if finder.is_for_weights(call) and not (self.trains or has_raised or in_backward()):
             self._backwards_to_go -= 1

@@ -1,13 +1,29 @@
-"""Books finished steps, calls and waits: how much of each was progress, and whether its time can be trusted."""
+"""Books what has ended: how much of its time was progress, and whether that time says anything of the speed."""
 
 from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
 
-from mfu_meter.timing.phases import STALL, STARTUP, STEP
-from mfu_meter.timing.stalls import SHORTEST_STALL_SECONDS, Baselines
-from mfu_meter.timing.step import Step
+from mfu_meter.base.work import Traffic
+from mfu_meter.timing.phases import OF_A_PROCESS, STALL, STARTUP, STEP
+from mfu_meter.timing.stalls import Baselines, WaitBaseline
+from mfu_meter.timing.step import ROLLOUT_WAIT, Step
 from mfu_meter.timing.step_totals import StepTotals
 
 _MOST_OWED = 64  # of one kind; more than the counts that can come in a row
+WAITING = Step(kind=ROLLOUT_WAIT, is_step=False)  # the record of any wait in a rollout
+
+
+class Span(NamedTuple):
+    """A step, a call, a wait or a gap that has ended."""
+
+    record: Step
+    seconds: float
+    before: float = 0  # the train time that led up to it
+    # None if its time can be trusted. Otherwise the phase that gets what it took beyond all reason, or for
+    # `startup` all of it.
+    untimed: str | None = None
+    times: int = 1  # 0 for a wait that does not end its rollout
 
 
 class Booking:
@@ -17,42 +33,57 @@ class Booking:
     would tilt MFU towards the kind that is counted least. So such a step is then timed as its kind's next ones are.
     """
 
-    def __init__(self, seconds: dict[str, float]) -> None:
-        self.seconds = seconds
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float, dict.fromkeys(OF_A_PROCESS, 0.0))
         self.totals = StepTotals()
-        self.is_mixed = False
-        self._baselines = Baselines()
-        # Steps that wait for a time, each with the most that it can have been, and the seconds before it.
-        self._owed: dict[tuple[str, bool], list[tuple[Step, float, float]]] = defaultdict(list)
+        self._baselines, self._waits = Baselines(), WaitBaseline()
+        self._wait = WAITING  # with a peak, once that is known
+        self._is_mixed = False
+        self._owed: dict[tuple[str, bool], list[Span]] = defaultdict(list)  # that wait for a time
 
-    def add(self, step: Step, seconds: float, before: float, untimed: str | None) -> None:
-        """`untimed` is None for a step whose time can be trusted. For the first step it is `startup`, which gets all
-        of its time. For one that was counted or compiled, it gets what that took beyond all reason.
-        """
-        if untimed is not None:
-            is_first = untimed == STARTUP
-            excess = seconds if is_first else self._baselines.excess(step, seconds - step.added_seconds)
-            self.seconds[STEP] += seconds - excess
-            self.seconds[untimed] += excess
-            self.totals.add(step, seconds - excess, None, 0)
-            self._owe(step, seconds, 0 if is_first else before)
-            return
-        stalled = self._baselines.excess(step, seconds) if seconds > SHORTEST_STALL_SECONDS else 0.0
-        if stalled:
-            self.seconds[STALL] += stalled
-        self.seconds[STEP] += seconds - stalled
-        self.totals.add(step, seconds - stalled, seconds, before)
-        self._baselines.add(step, seconds)
-        if self._owed and not stalled:
-            for owed, most, earlier in self._owed.pop((step.kind, step.updated), ()):
-                self.totals.time_later(owed, min(self._baselines.expected(owed) or 0, most), earlier)
+    def add(self, span: Span) -> float:
+        """Returns its seconds that were progress."""
+        record, seconds, before, untimed, times = span
+        if record is WAITING:
+            record, excess = self._wait, self._waits.add(seconds, ends_rollout=times > 0)
+        elif untimed == STARTUP:
+            excess = seconds
+        else:
+            excess = record.calls and self._baselines.excess(record, seconds - record.added_seconds)
+        self.seconds[STEP] += seconds - excess
+        self.seconds[untimed or STALL] += excess
+        self.totals.add(record, seconds - excess, None if untimed else seconds, before, times)
+        self._is_mixed = self._is_mixed or (record.calls > 0 and not record.is_step)
+        if not record.calls or record is self._wait:
+            return seconds - excess
+        if untimed is None:
+            self._baselines.add(record, seconds)
+            for owed in (
+                self._owed.pop((record.kind, record.updated), ()) if self._owed and not excess else ()
+            ):
+                expected = self._baselines.expected(owed.record) or 0
+                self.totals.time_later(owed.record, min(expected, owed.seconds), owed.before)
+        elif self._is_mixed and len(waiting := self._owed[record.kind, record.updated]) < _MOST_OWED:
+            waiting.append(span)
+        return seconds - excess
 
-    def owe_as(self, step: Step, instead: Step) -> None:
-        """The latest step that was not timed has turned out to be of another kind."""
-        owed = self._owed[step.kind, step.updated]
-        if owed and owed[-1][0] is step:
-            self._owe(instead, *owed.pop()[1:])
+    def relabel(self, span: Span, progress: float, instead: Step) -> None:
+        """The latest call has turned out to be of another kind. `progress` is what `add` returned."""
+        for record, sign in ((span.record, -1), (instead, 1)):
+            timed = None if span.untimed else sign * span.seconds
+            self.totals.add(record, sign * progress, timed, sign * span.before, sign)
+        if (owed := self._owed[span.record.kind, False]) and owed[-1] is span:
+            self._owed[instead.kind, False].append(owed.pop()._replace(record=instead))
 
-    def _owe(self, step: Step, most: float, before: float) -> None:
-        if self.is_mixed and len(owed := self._owed[step.kind, step.updated]) < _MOST_OWED:
-            owed.append((step, most, before))
+    def rate_waits_like(self, work: Step) -> None:
+        """Waits are held against the peak of the work around them, and are as unknown as that is."""
+        if work.flops is not None and (
+            self._wait.flops is None or (work.peak_flops and not self._wait.peak_flops)
+        ):
+            self._wait = replace(
+                WAITING,
+                flops=0,
+                peak_flops=work.peak_flops,
+                bf16_peak_flops=work.bf16_peak_flops,
+                traffic=Traffic() if work.traffic and work.traffic.floor_seconds else None,
+            )

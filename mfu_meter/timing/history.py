@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from mfu_meter.timing.step_totals import StepTotals
 from mfu_meter.timing.sums import Sums
 
 _SHORTEST_BLOCK_SECONDS = 0.05  # a cut copies the sums, so quick steps share one
@@ -16,7 +17,7 @@ _MOST_BLOCKS = 120  # as many as the report's chart can show, in about 15 kB of 
 
 @dataclass(frozen=True)
 class Block:
-    """The timed steps of one stretch of the run."""
+    """The timed steps of one part of the run."""
 
     start: float  # in wall seconds of the run
     end: float
@@ -25,9 +26,7 @@ class Block:
     ideal_seconds: float
 
     def shifted(self, seconds: float) -> Block:
-        return Block(
-            self.start + seconds, self.end + seconds, self.train_seconds, self.flops, self.ideal_seconds
-        )
+        return replace(self, start=self.start + seconds, end=self.end + seconds)
 
     def joined(self, later: Block) -> Block:
         return Block(
@@ -66,8 +65,8 @@ class History:
         self._has_new_rollout = False
         self._round_began = self._round_due = started
 
-    def step_ended(self, at: float, updated: bool) -> bool:
-        """Whether `cut` is due."""
+    def step_ended(self, at: float, totals: StepTotals, *, updated: bool) -> None:
+        """Or the outermost call of a rollout or of inference."""
         if updated and not self._has_updates:
             self._has_updates, self._next_cut = True, at
             self._cuts.clear()
@@ -78,23 +77,12 @@ class History:
             updated = False
         # A loop with no optimizer in sight is cut after any step.
         self._is_at_update = updated or not self._has_updates
-        return self._is_at_update and at >= self._next_cut
-
-    def call_ended(self, at: float) -> bool:
-        """Likewise, for the outermost call in a rollout or in inference."""
-        self._is_at_update = not self._has_updates
-        return self._is_at_update and at >= self._next_cut
+        if self._is_at_update and at >= self._next_cut:
+            totals.flush()
+            self._cut(at, totals.sums.copy())
 
     def rollout_ended(self) -> None:
         self._has_new_rollout, self._is_at_update = True, not self._has_updates
-
-    def cut(self, at: float, sums: Sums) -> None:
-        """`sums` are the running sums at that time, and are kept."""
-        self._next_cut = at + _SHORTEST_BLOCK_SECONDS
-        self._cuts.append(sums)
-        while len(self._cuts) > 2 and sums.timed_seconds - self._cuts[1].timed_seconds >= _WINDOW_SECONDS:
-            self._cuts.popleft()
-        self._end_block(at - self._started, sums)
 
     def recent(self, sums: Sums) -> Sums:
         """About the last ten seconds of whole updates, or all that there is while none is complete."""
@@ -103,7 +91,11 @@ class History:
         window = (sums if self._is_at_update else self._cuts[-1]).plus(self._cuts[0], -1)
         return window if window.timed_calls else sums.copy()
 
-    def _end_block(self, end: float, sums: Sums) -> None:
+    def _cut(self, at: float, sums: Sums) -> None:
+        self._next_cut, end = at + _SHORTEST_BLOCK_SECONDS, at - self._started
+        self._cuts.append(sums)
+        while len(self._cuts) > 2 and sums.timed_seconds - self._cuts[1].timed_seconds >= _WINDOW_SECONDS:
+            self._cuts.popleft()
         start, before = self._block_start = self._block_start or (end, sums)
         if end - start >= self._block_seconds and sums.known_seconds > before.known_seconds:
             seconds, flops = sums.known_seconds - before.known_seconds, sums.known_flops - before.known_flops

@@ -22,9 +22,7 @@ class Note(Enum):
 class CallBegan(NamedTuple):
     """What the timeline cannot tell from a call's own record."""
 
-    is_step: (
-        bool  # it is the outermost call of a job that has not trained, and these are its samples and tokens
-    )
+    is_step: bool  # it is the outermost call of a job that has not trained, with these samples and tokens
     samples: float | None
     tokens: float | None
     follows_prompt: bool = False  # it decodes, so the pass before it has turned out to be a prefill
@@ -60,7 +58,6 @@ class Correction(NamedTuple):
 class Generated(NamedTuple):
     """What an earlier generation produced. A device may take some time to say."""
 
-    held: int | None  # the number of its `Hold`
     kind: str
     tokens: float
     idle_slots: float  # the places in its batch that only padded a sequence that had ended

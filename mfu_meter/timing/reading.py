@@ -9,9 +9,6 @@ from mfu_meter.timing.phases import DATA_WAIT
 from mfu_meter.timing.step import TRAIN
 from mfu_meter.timing.sums import Sums, ratio
 
-# The upper bounds of the histogram of step times. They are the `le` labels of a released series.
-BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 180, 600)
-
 
 @dataclass(frozen=True)
 class Reading:

@@ -1,7 +1,6 @@
 """What one step did, or one call of a model in a rollout, as the timeline is told of it."""
 
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from dataclasses import dataclass, field
 
 from mfu_meter.base.work import Traffic, Work
 
@@ -34,9 +33,3 @@ class Step:
     calls: int = 1  # 0 for work that only adds to other steps or calls, as that in the gap between two does
     model: str = ""  # the class of a call's module
     assumed_tokens: float = 0  # that it generated, if no sequence had ended yet
-
-
-@lru_cache(256)
-def as_prefill(call: Step) -> Step:
-    """A hand-written loop's pass over a prompt, once the next pass has shown what it was."""
-    return replace(call, kind=PREFILL, assumed_tokens=call.samples or 0)

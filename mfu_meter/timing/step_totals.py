@@ -2,14 +2,14 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 
-from mfu_meter.timing.marks import Generated
-from mfu_meter.timing.reading import BUCKET_SECONDS
 from mfu_meter.timing.step import TRAIN, Step
 from mfu_meter.timing.sums import Sums
+
+# The upper bounds of the histogram of step times. They are the `le` labels of a released series.
+BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 180, 600)
 
 
 @dataclass(slots=True)
@@ -62,21 +62,10 @@ class StepTotals:
         self.steps_by_bucket[bisect_left(BUCKET_SECONDS, seconds)] += 1
         self.bucketed_seconds += seconds
 
-    def add_split(self, step: Step, step_seconds: float, part_seconds: Mapping[str, float]) -> None:
-        self.by_kind[step.kind].add_split(step_seconds, part_seconds)
-
-    def add_update(self) -> None:
-        """One that ran between steps."""
-        self.by_kind[TRAIN].optimizer_steps += 1
-
-    def drop_update(self) -> None:
+    def add_updates(self, times: int) -> None:
+        """Those that ran between steps, or with -1 one that changed nothing."""
         self.flush()
-        self.by_kind[TRAIN].optimizer_steps = max(self.by_kind[TRAIN].optimizer_steps - 1, 0)
-
-    def add_generated(self, generated: Generated) -> None:
-        sums = self.by_kind[generated.kind]
-        sums.generated_tokens = (sums.generated_tokens or 0) + generated.tokens
-        sums.idle_slots += generated.idle_slots
+        self.by_kind[TRAIN].optimizer_steps = max(self.by_kind[TRAIN].optimizer_steps + times, 0)
 
     def flush(self) -> None:
         while self._tallies:

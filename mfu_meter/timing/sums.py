@@ -86,7 +86,7 @@ class Sums:
             self.call_tokens = (self.call_tokens or 0) + times * step.tokens
             self.timed_call_tokens += timed * step.tokens
         if step.assumed_tokens:
-            self.generated_tokens = (self.generated_tokens or 0) + times * step.assumed_tokens
+            self.add_generated(times * step.assumed_tokens, 0)
             self.assumed_tokens += times * step.assumed_tokens
         if step.flops is None:
             self.unknown_steps += 0 if step.kind == ROLLOUT_WAIT else times
@@ -129,6 +129,10 @@ class Sums:
         if tokens is not None:
             self.tokens = (self.tokens or 0) + times * tokens
             self.timed_tokens += timed * tokens
+
+    def add_generated(self, tokens: float, idle_slots: float) -> None:
+        self.generated_tokens = (self.generated_tokens or 0) + tokens
+        self.idle_slots += idle_slots
 
     def add_split(self, seconds: float, part_seconds: Mapping[str, float]) -> None:
         """Add the parts of one step that took `seconds` in all."""

@@ -105,7 +105,7 @@ class Shared:
         locked(_lock, lambda: None if self.users else action())
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     """The arguments of a tapped function."""
 
     args: tuple[Any, ...]
@@ -129,8 +129,8 @@ class Tap(Shared):
     def listen(
         self,
         until: Cleanup,
-        entered: Callable[[Call], object] = _ignore,
-        left: Callable[[Call, bool], object] = _ignore,
+        entered: Callable[[Arguments], object] = _ignore,
+        left: Callable[[Arguments, bool], object] = _ignore,
     ) -> None:
         self.use(until, (entered, left))
 
@@ -138,7 +138,10 @@ class Tap(Shared):
         def tapped(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return original(*args, **kwargs)
-            listeners, call = self.users, tuple.__new__(Call, (args, kwargs))  # twice as fast as `Call(...)`
+            listeners, call = (
+                self.users,
+                tuple.__new__(Arguments, (args, kwargs)),
+            )  # twice as fast as `Arguments(...)`
             try:
                 try:
                     for entered, _ in listeners:

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from mfu_meter import Meter, attach
-from mfu_meter.core.dropped_updates import DroppedUpdates
 from tests.support.counting import differences, state_of, step_of
 from tests.support.device import read_through_the_card
 
@@ -52,11 +51,13 @@ def test_one_optimizer_that_updates_is_enough(overflowing):
 
 def test_a_flag_on_a_device_is_read_once_the_device_has_got_to_it(card_clock, monkeypatch):
     read_through_the_card(monkeypatch)
-    taken_back = []
-    updates = DroppedUpdates(lambda: taken_back.append(1))
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], fused=True)
+    meter = Meter(peak_flops=1e9, flops_per_step=1)
     card_clock.launch(5)
-    for step, found_inf in enumerate((1.0, 0.0, 2.0), 1):
-        updates.note_update(step, type("Fused", (), {"found_inf": torch.tensor(found_inf)}))
-    assert (updates.collect(None), taken_back) == (False, [])
+    for found_inf in (1.0, 0.0, 2.0):
+        with meter.step():
+            optimizer.found_inf = torch.tensor(found_inf)
+            optimizer.step()
+    assert meter.snapshot().optimizer_steps == 3
     torch.cuda.synchronize()
-    assert (updates.collect(None), taken_back) == (True, [1, 1])
+    assert meter.snapshot().optimizer_steps == 1

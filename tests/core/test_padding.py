@@ -9,7 +9,6 @@ from pytest import approx
 
 from mfu_meter import Meter, attach
 from mfu_meter.cli import main
-from mfu_meter.core.padding import Padding
 from tests.support.device import read_through_the_card
 from tests.support.programs import scrape, value
 
@@ -107,14 +106,14 @@ def test_under_attach_and_in_prometheus():
 
 def test_a_mask_on_a_device_is_read_once_the_device_has_got_to_it(card_clock, monkeypatch):
     read_through_the_card(monkeypatch)
-    padding = Padding(lambda: None)
+    meter = Meter(**OPTIONS)
     card_clock.launch(5)
     for length in (1, 3):
-        padding.sample(padded(length, 5), 10, False, 1)
-    assert padding.unpadded_share is None
+        with meter.step(padded(length, 5)):
+            pass
+    assert meter.snapshot().unpadded_tokens is None
     torch.cuda.synchronize(), card_clock.sleep(1)
-    padding.collect()
-    assert padding.unpadded_share == (6 + 8) / 20
+    assert meter.snapshot().unpadded_tokens == 6 + 8
 
 
 def test_padding_that_varies_marks_masked_attention(clock, warnings):

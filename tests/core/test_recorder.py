@@ -1,16 +1,11 @@
 """The recorder alone, with nothing patched: which marks each call leaves, and where that puts the loop."""
 
 from concurrent.futures import ThreadPoolExecutor
-from threading import get_ident
 
 import pytest
 
 from mfu_meter.base.problems import Problems
-from mfu_meter.core.batch_values import BatchValues
-from mfu_meter.core.explainer import Explainer
-from mfu_meter.core.loop_state import LoopState
 from mfu_meter.core.recorder import Recorder
-from mfu_meter.flops.estimating.estimators import Estimators
 from mfu_meter.flops.models import Models
 from mfu_meter.options import Options
 from mfu_meter.timing.mark_log import MarkLog
@@ -22,12 +17,8 @@ from mfu_meter.timing.phases import CHECKPOINT, DATA_WAIT, EVAL, FORWARD, OTHER
 def recorder(clock):
     """Past its first step, which is counted, and with its marks so far folded away."""
     time, problems = clock.as_time(), Problems(strict=True)
-    estimators = Estimators(Models([]), Options(peak_flops=1e9), problems, time.monotonic, is_alone=True)
-    log, loop = MarkLog(time, clock.now, problems), LoopState(thread=get_ident())
-    explainer = Explainer("off", Models([]), estimators, log, loop, problems)
-    recorder = Recorder(
-        loop, log, Models([]), estimators, explainer, BatchValues(lambda: None), 1e6, problems
-    )
+    options = Options(peak_flops=1e9, flops_per_step=1e6, explain="off")
+    recorder = Recorder(MarkLog(time, clock.now, problems), Models([]), options, problems)
     recorder.begin_step(None), recorder.end_step(), recorder.log.read()
     return recorder
 

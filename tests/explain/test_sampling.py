@@ -32,7 +32,7 @@ def sampled_in(steps, clock, hook_seconds=0.0, **options):
             with meter.step():
                 if _global_forward_hooks:
                     sampled.append(number)
-                    meter._core._measurement.explainer._sampler.timer.hook_seconds += hook_seconds
+                    meter._core.recorder.explainer.sampler.timer.hook_seconds += hook_seconds
                     clock.sleep(hook_seconds)
                 clock.sleep(0.01)
             assert not _global_forward_hooks and not _global_forward_pre_hooks

@@ -110,7 +110,7 @@ class Scripted:
             self.sleep(seconds)
             self._ended(CALL if left else AFTER_CALL if is_step else WAIT, step)
         if generated:
-            self.mark(AFTER_CALL if is_step else WAIT, Generated(None, DECODE, generated, 0))
+            self.mark(AFTER_CALL if is_step else WAIT, Generated(DECODE, generated, 0))
 
     @contextmanager
     def rollout(self, *, held=False):

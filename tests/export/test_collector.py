@@ -12,8 +12,9 @@ from mfu_meter.export.collector import MeterCollector
 from mfu_meter.goodput.forecast import Forecast
 from mfu_meter.hardware.telemetry import Telemetry
 from mfu_meter.snapshot import Details
-from mfu_meter.timing.reading import BUCKET_SECONDS, Reading
+from mfu_meter.timing.reading import Reading
 from mfu_meter.timing.step import KINDS, Step
+from mfu_meter.timing.step_totals import BUCKET_SECONDS
 from mfu_meter.timing.sums import Sums
 from tests.export.generating import Policy
 from tests.support.lin import Loop

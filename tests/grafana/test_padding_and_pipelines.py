@@ -21,9 +21,8 @@ def board(tmp_path_factory):
     recording = Recording()
     for rank, busy in enumerate((2, 4)):
         with recording.process(run="piped", rank=rank, ranks=2, start=END - 450) as process:
-            measurement = process.meter._core._measurement
-            recorder, share = measurement.recorder, measurement.estimators.records.share
-            recorder.log.pipeline = share.pipeline = Pipeline((rank,), 2, 2, 4)
+            recorder = process.meter._core.recorder
+            recorder.records.share.pipeline = Pipeline((rank,), 2, 2, 4)
             while process.clock.now < END:
                 with process.meter.step(BATCH):
                     process.model(lin.rows()).sum().backward()

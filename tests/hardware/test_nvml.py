@@ -324,7 +324,7 @@ def test_a_cpu_run_has_no_sampler(clock):
 def test_a_process_that_turns_out_to_use_several_devices_has_no_figures(clock, monkeypatch, tmp_path):
     set_devices = peak.Peaks.set_devices
     run = Run(clock, nvml.installed_driver(monkeypatch, tmp_path)).steps(2)
-    first, peaks = sampler_of(run.meter), run.meter._core._measurement.estimators.records.peaks
+    first, peaks = sampler_of(run.meter), run.meter._core.recorder.records.peaks
     set_devices(peaks, {torch.device("cuda", 0), torch.device("cuda", 1)})
     first._thread.join()
     assert (run.meter.snapshot().joules, run.series(), run.driver["users"]) == (None, [], 0)

@@ -100,16 +100,16 @@ def test_a_released_checkpoint_leaves_it_unknown_until_a_trainer_says_how_far_it
     clock.now = ledger_in(tmp_path / "run")["saved_at"] - clock.epoch + 30
     run = Attempt(clock, json.loads((RELEASED / "state.json").read_text()), total_steps=100).steps(9)
     assert left(run.meter) == (None, None) and "Left unknown, since the run was resumed" in said(run.meter)
-    run.meter._core.expect_steps(500, done=30)
+    run.meter._core.measurement.expect_steps(500, done=30)
     assert left(run.meter) == (30, approx(70))  # the user's own total stands
 
 
 @pytest.mark.parametrize(
-    ("total", "expected"), [(50, (10, 40)), (-1, (None, None)), (math.inf, (None, None))]
+    ("total", "expected"), [(50, (3 + 9, 38)), (-1, (None, None)), (math.inf, (None, None))]
 )
 def test_a_trainers_total(clock, total, expected):
     run = Attempt(clock)
-    run.meter._core.expect_steps(total)
+    run.meter._core.measurement.expect_steps(total, done=3)
     assert left(run.steps(9).meter) == approx(expected)
 
 

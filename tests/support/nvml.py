@@ -69,7 +69,7 @@ def train_on(monkeypatch, uuid):
 
 
 def sampler_of(meter):
-    return meter._core._measurement._sampler
+    return meter._core.measurement._sampler
 
 
 def sample(meter):

@@ -70,7 +70,7 @@ class Rank:
             ended = record(DECODE, decode, batch)
         if ends:
             self.mark(phases.OTHER, ended)
-            self.mark(phases.OTHER, Generated(None, DECODE, batch * (calls + 1) - idle, idle))
+            self.mark(phases.OTHER, Generated(DECODE, batch * (calls + 1) - idle, idle))
 
     def wait(self, seconds):
         """It ends the rollout."""

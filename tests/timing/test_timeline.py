@@ -229,7 +229,7 @@ def test_any_marks_add_up_to_wall_time_whenever_they_are_folded(seed):
 def test_a_signal_handler_that_reads_in_the_middle_of_a_fold_counts_no_second_twice(monkeypatch):
     script, walls = Script().step(1, times=5), []
 
-    def handler(history, at, updated):
+    def handler(history, at, totals, updated):
         walls.append(sum(script.timeline.read(script.now).seconds.values()))
 
     monkeypatch.setattr(History, "step_ended", handler)

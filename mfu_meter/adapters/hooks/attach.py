@@ -12,8 +12,7 @@ from torch.optim import Optimizer
 
 from mfu_meter.adapters.hooks.saves import SaveFinder
 from mfu_meter.adapters.hooks.step_finder import StepFinder
-from mfu_meter.core.interface import InferringCore
-from mfu_meter.core.null import NullCore
+from mfu_meter.core.core import Core
 from mfu_meter.core.opening import open_core
 from mfu_meter.flops.models import Models, as_models
 from mfu_meter.meter import Meter
@@ -38,9 +37,8 @@ def attach(
     models, optimizers, checked = as_models(model), _as_optimizers(optimizer), read_options(options)
     if not models:
         raise TypeError("attach needs a model to put its hooks on; pass a torch.nn.Module")
-    core = open_core(models, checked)
-    if isinstance(core, NullCore):
-        return Meter._of(core)
+    if (core := open_core(models, checked)) is None:
+        return Meter._of(None)
     with core.problems.guard("attaching hooks"):
         hooks = Hooks(core)
         for each in optimizers:
@@ -68,17 +66,14 @@ def _as_optimizers(value: Any) -> list[Optimizer]:
 class Hooks:
     """Reports to a `StepFinder` what the loop does, until the core closes."""
 
-    def __init__(self, core: InferringCore) -> None:
+    def __init__(self, core: Core) -> None:
         self.finder = finder = StepFinder(core)
         self.core = core
         saves = SaveFinder(core, finder)
         until = core.closing
         safely = self.safely = core.rollouts.passes.safely
         until.add(finder.finish)
-        core.rollouts.before_generation = finder.before_generation
-        core.rollouts.before_rollout = finder.before_rollout
-        core.rollouts.before_capture = safely(finder.before_capture)
-        core.pipelines.listener = finder
+        core.rollouts.finder = finder
         with core.problems.guard("watching backward"):
             events.backward.listen(until, finder.before_backward, safely(finder.after_backward))
         taps = (

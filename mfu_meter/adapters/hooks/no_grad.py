@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from mfu_meter.adapters.hooks.judge import Block, Judge, Seen
 from mfu_meter.core.callees import Callee, Pass
-from mfu_meter.core.interface import InferringCore
+from mfu_meter.core.core import Core
 from mfu_meter.flops.call_shapes import MainInput, main_input_of
 from mfu_meter.timing.marks import Purpose, Verdict
 from mfu_meter.timing.phases import AFTER_EVAL, EVAL, OTHER, WAIT
@@ -22,11 +22,11 @@ _NOTABLE_SHIFT = 0.1  # of MFU
 class NoGradPasses:
     """The step finder calls it on the training thread, between steps. It opens a rollout or the phase `eval`."""
 
-    def __init__(self, core: InferringCore) -> None:
+    def __init__(self, core: Core) -> None:
         self.is_open = self.in_eval = False  # a rollout of its own, or its own `eval`
         self.main: Callee | None = None  # what the latest step trained
-        self.judge = Judge(core.rollouts.no_grad, core.now, self._decided)
-        self._core, self._loop = core, core.loop
+        self.judge = Judge(core.rollouts.no_grad, core.recorder.log.now, self._decided)
+        self._core, self._recorder, self._loop = core, core.recorder, core.loop
         self._rollouts, self._calls = core.rollouts, core.rollouts.calls
         self._block: Block | None = None  # of the open rollout
         self._inputs: list[weakref.ref[Tensor]] = []  # of the latest pass
@@ -57,7 +57,7 @@ class NoGradPasses:
 
     def after_pass(self) -> None:
         if self.in_eval and self._loop.phase == EVAL:
-            self._core.switch(AFTER_EVAL)
+            self._recorder.switch(AFTER_EVAL)
 
     def see_step(self, first: Pass | None) -> None:
         """Once it is sure to be training. `first` is its first pass, if it has had any."""
@@ -88,7 +88,7 @@ class NoGradPasses:
     def switch_eval(self, is_on: bool) -> None:
         if is_on or self.in_eval:
             self.in_eval = is_on
-            self._core.switch(EVAL if is_on else OTHER)
+            self._recorder.switch(EVAL if is_on else OTHER)
 
     def end_rollout(self, *, drops_last_wait: bool = False) -> None:
         if self.is_open:
@@ -100,7 +100,7 @@ class NoGradPasses:
         """The loop has turned to something else."""
         self.end_rollout()
         if self.in_eval:
-            self._core.add_missed(self._core.gap_flops)  # which may have run after its last pass
+            self._miss_gap()  # which may have run after its last pass
         self.switch_eval(False)
         self.judge.end_block()
 
@@ -140,7 +140,7 @@ class NoGradPasses:
         self.switch_eval(is_eval)
         if not (is_eval or self.is_open):
             self._block, self.is_open = block, True
-            self._core.expect_training()
+            self._loop.trains = True
             self._calls.begin_rollout(block.number if block.purpose is None else None)
         return not is_eval
 
@@ -148,13 +148,17 @@ class NoGradPasses:
         if block is self._block and block.purpose is not Purpose.ROLLOUT:
             self.end_rollout()
         if block.purpose is Purpose.EVAL and block.source is None and block.steps:
-            self._core.add_missed(self._core.gap_flops)  # which may have run in its last wait
+            self._miss_gap()  # which may have run in its last wait
         return self._calls.settle(Verdict(block.number, block.purpose or Purpose.EVAL, goes_on))
+
+    def _miss_gap(self) -> None:
+        """Evaluation may have taken in the work that usually comes between two steps."""
+        self._recorder.estimator.add_missed(self._recorder.estimator.gaps.usual_flops)
 
     def _pass_on_doubts(self) -> None:
         judge = self.judge
         if judge.missed_flops:
-            self._core.add_missed(judge.missed_flops)
+            self._recorder.estimator.add_missed(judge.missed_flops)
             judge.missed_flops = 0
         unsure = [each for each in judge.patterns.values() if not each.is_sure and each.blocks > 1]
         if (

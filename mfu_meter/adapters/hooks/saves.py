@@ -9,38 +9,38 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from mfu_meter.adapters.hooks.step_finder import StepFinder
-from mfu_meter.core.interface import InferringCore
+from mfu_meter.core.core import Core
 from mfu_meter.flops.batches import arrays_and_modules_in
 from mfu_meter.timing.phases import CHECKPOINT, DATA_WAIT
-from mfu_meter.torch_glue.patches import Call
+from mfu_meter.torch_glue.patches import Arguments
 
 
 class SaveFinder:
     """Hooks call it from any thread, and it acts on the training thread's."""
 
-    def __init__(self, core: InferringCore, steps: StepFinder) -> None:
+    def __init__(self, core: Core, steps: StepFinder) -> None:
         self._core = core
         self._steps = steps
-        self._saving: Call | None = None  # the one that opened the checkpoint phase
+        self._saving: Arguments | None = None  # the one that opened the checkpoint phase
 
-    def before_save(self, call: Call) -> None:
+    def before_save(self, call: Arguments) -> None:
         loop = self._core.loop
         if loop.has_lost_its_thread():
             self._steps.take_over()
         if get_ident() != loop.thread or self._saving is not None or loop.phase == CHECKPOINT:
             return
         saved = call.args[0] if call.args else call.kwargs.get("obj")
-        if not self._core.awaits_save and not _holds_weights(saved, self._steps.trained.by_model()):
+        if not self._core.storage.awaits_save and not _holds_weights(saved, self._steps.trained.by_model()):
             return
         self._steps.end_what_is_over()
         if not loop.in_step and loop.phase != DATA_WAIT:
             self._saving = call
-            self._core.enter(CHECKPOINT)
+            self._core.recorder.enter(CHECKPOINT)
 
-    def after_save(self, call: Call, has_raised: bool) -> None:
+    def after_save(self, call: Arguments, has_raised: bool) -> None:
         if self._saving is call:
             if self._core.loop.phase == CHECKPOINT:
-                self._core.leave(CHECKPOINT, has_raised)
+                self._core.recorder.leave(CHECKPOINT, has_raised)
             self._saving = None
 
 

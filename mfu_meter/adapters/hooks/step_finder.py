@@ -21,21 +21,12 @@ from mfu_meter.adapters.hooks.no_grad import NoGradPasses, tensors_given
 from mfu_meter.adapters.hooks.trained_weights import TrainedWeights
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.core.callees import Callee, Pass
-from mfu_meter.core.interface import InferringCore
+from mfu_meter.core.core import Core
 from mfu_meter.flops.batches import signature_of
-from mfu_meter.timing.phases import (
-    AFTER_BACKWARD,
-    AFTER_EVAL,
-    DATA_WAIT,
-    EVAL,
-    FORWARD,
-    IN_STEP,
-    OTHER,
-    STEP,
-    WAIT,
-)
+from mfu_meter.timing import phases
+from mfu_meter.timing.phases import AFTER_BACKWARD, AFTER_EVAL, DATA_WAIT, EVAL, FORWARD, IN_STEP, OTHER, WAIT
 from mfu_meter.timing.step import FORWARD_ONLY, TRAIN
-from mfu_meter.torch_glue.patches import Call
+from mfu_meter.torch_glue.patches import Arguments
 from mfu_meter.torch_glue.private import creates_graph, in_backward, is_graphing_callables, never_compiled
 
 # The shapes of this many passes go into a step's signature. Those of later ones only tag its fingerprint.
@@ -80,11 +71,12 @@ class _OpenStep:
 class StepFinder:
     """Hooks call it from any thread. It acts on the training thread's, and leaves the user's own steps alone."""
 
-    def __init__(self, core: InferringCore) -> None:
+    def __init__(self, core: Core) -> None:
         self.trained = TrainedWeights(core.models)
         self.steps = self.passes = self.updates = 0  # found or seen so far
         self.explains_no_steps = True
-        self._core, self._loop = core, core.loop
+        self._recorder, self._loop, self._now = core.recorder, core.loop, core.recorder.log.now
+        self._problems = core.problems
         self._rollouts, self._passes = core.rollouts, core.rollouts.passes
         self._passes.callees.are_trained = self.trained.include_any_of
         self._between = NoGradPasses(core)
@@ -100,7 +92,7 @@ class StepFinder:
 
     def expect(self, optimizer: Any) -> None:
         if new := self.trained.add_optimizer(optimizer):
-            self._core.expect_training()
+            self._loop.trains = True
             self._passes.callees.forget()
             self._awaited.add(id(new))
             weakref.finalize(new, self._awaited.discard, id(new))
@@ -136,9 +128,9 @@ class StepFinder:
             if self._is_ours():
                 self._abandon()
         else:
-            step.idle_since = self._core.now()
+            step.idle_since = self._now()
             if step.may_have_ended and self._loop.phase == FORWARD and self._is_ours():
-                self._core.switch(AFTER_BACKWARD)
+                self._recorder.switch(AFTER_BACKWARD)
 
     def follow_thread(self, callee: Callee) -> bool:
         """Evaluation and RL actors run beside a loop, so only training moves the meter."""
@@ -152,7 +144,7 @@ class StepFinder:
                 self._teacher_thread = None if callee.is_trained else get_ident()
                 return False
             if loop.in_step and not (step and step.may_have_ended):
-                self._core.doubt(_TWO_THREADS)
+                self._recorder.records.doubt(_TWO_THREADS)
                 return False
             if not (
                 loop.in_step
@@ -184,11 +176,9 @@ class StepFinder:
             self._abandon(was_eval=True)
         if self._step or self._between.begin_generation(callee, rows):
             return True
-        until.add(self._passes.resume)
         until.add(self._between.after_pass)
-        until.add(setattr, self._loop, "unhooked_thread", None)
-        self._loop.unhooked_thread = get_ident()
-        self._passes.pause()
+        until.add(self._passes.ignore, False)
+        self._passes.ignore(True)
         return False
 
     def before_schedule(self, batches: Sequence[Any], *, trains: bool) -> None:
@@ -204,7 +194,7 @@ class StepFinder:
         elif step := self._begin(None, batches[0], TRAIN if trains else FORWARD_ONLY):
             step.is_own = True
             for batch in batches[1:]:
-                self._core.add_call(batch, is_new_batch=True)
+                self._recorder.add_call(batch, is_new_batch=True)
 
     def after_schedule(self, *, trains: bool, has_raised: bool) -> None:
         if self._step is None or not self._is_ours():
@@ -236,7 +226,7 @@ class StepFinder:
 
     def take_over(self) -> None:
         """Make this the training thread."""
-        self._core.move_here()
+        self._recorder.move_here()
         self._teacher_thread = None
         if self._step and self._step.may_have_ended:
             self._end_earlier()
@@ -244,18 +234,18 @@ class StepFinder:
             self._abandon()
 
     @never_compiled
-    def before_backward(self, call: Call) -> None:
+    def before_backward(self, call: Arguments) -> None:
         """With no step open, the model's forward pass was no module's call. That is counted as what led up to it."""
         if self._step is None and not in_backward() and not self._loop.in_capture:
             self._begin_at_backward(call)
 
-    def after_backward(self, call: Call, has_raised: bool) -> None:
+    def after_backward(self, call: Arguments, has_raised: bool) -> None:
         if not in_backward() and self._is_ours() and (step := self._step) and not self._loop.in_capture:
             step.attacks = step.may_attack
             if self.is_for_weights(call):
                 self._backward_ended(step, has_raised)
             else:
-                step.idle_since = self._core.now()
+                step.idle_since = self._now()
 
     @never_compiled
     def before_update(self, optimizer: Optimizer) -> None:
@@ -285,7 +275,7 @@ class StepFinder:
         if step.is_complete and not in_backward():
             self._end()
 
-    def before_fetch(self, call: Call) -> None:
+    def before_fetch(self, call: Arguments) -> None:
         if get_ident() != self._loop.thread:
             return
         self._passes.resume()
@@ -296,15 +286,15 @@ class StepFinder:
             self._between.before_fetch(
                 call.args[0], in_step=bool(self._step), trains_in_eval_mode=self._last.in_eval_mode
             )
-        self._core.enter(DATA_WAIT)
+        self._recorder.enter(DATA_WAIT)
 
-    def after_fetch(self, call: Call, has_raised: bool) -> None:
+    def after_fetch(self, call: Arguments, has_raised: bool) -> None:
         if get_ident() != self._loop.thread:
             return
         if self._loop.phase is DATA_WAIT:
-            self._core.leave(DATA_WAIT)
+            self._recorder.leave(DATA_WAIT)
         if self._step:
-            self._step.idle_since = self._core.now()
+            self._step.idle_since = self._now()
         elif self._between.in_eval:
             self._between.after_pass()
         if has_raised and self._is_ours():
@@ -338,7 +328,7 @@ class StepFinder:
 
     def _explain_no_steps(self) -> None:
         if self.explains_no_steps:
-            self._core.problems.warn(f"no step was found: {self.why_no_steps(_USE_METER)}", key="no steps")
+            self._problems.warn(f"no step was found: {self.why_no_steps(_USE_METER)}", key="no steps")
 
     def _is_ours(self) -> bool:
         """False in another thread, and inside a step or phase that the user has opened."""
@@ -355,7 +345,7 @@ class StepFinder:
             return self._between.is_open
         return self._between.in_eval and loop.phase in (EVAL, AFTER_EVAL)
 
-    def is_for_weights(self, call: Call) -> bool:
+    def is_for_weights(self, call: Arguments) -> bool:
         """With `autograd.grad`, a penalty or an attack asks for the input's, and an inner loop keeps the graph."""
         if call.kwargs.get("accumulate_grad", True):
             return True
@@ -372,7 +362,7 @@ class StepFinder:
         is_possible = is_possible or any(each.requires_grad for each in tensors_given(seen))
         return is_possible and not self._between.only_infers
 
-    def _begin_unannounced(self, call: Call) -> None:
+    def _begin_unannounced(self, call: Arguments) -> None:
         if self._is_ours() and self._loop.has_thread_to_itself() and self.is_for_weights(call):
             was_eval, was_awaited = self._between.is_evaluating, self._awaits_backward
             self._has_missed_pass |= was_eval or was_awaited
@@ -411,14 +401,16 @@ class StepFinder:
     def _has_been_idle(self, step: _OpenStep) -> bool:
         """As after Ctrl-C, or a pass by hand in a notebook. A call or a rollout in the step is no idleness."""
         since = max(step.idle_since, self._loop.last_step_at or step.idle_since)
-        return self._core.now() - since > max(_IDLE_STEPS * self._core.step_seconds, _IDLE_SECONDS)
+        return self._now() - since > max(
+            _IDLE_STEPS * self._recorder.estimator.planner.step_seconds, _IDLE_SECONDS
+        )
 
     def _begin(self, opener: int | None, batch: Any, kind: str = TRAIN) -> _OpenStep | None:
         between = self._between
         if between.judge.block or between.in_eval or between.is_open:
             between.end()
         self._owns_step, self._awaits_backward = True, False
-        self._owns_step = self._core.begin_step(batch, kind=kind)
+        self._owns_step = self._recorder.begin_step(batch, kind=kind)
         if self._owns_step:
             self._step = _OpenStep(self._loop.steps_begun, opener, vars(_this_thread))
         return self._step
@@ -427,7 +419,7 @@ class StepFinder:
         callee = seen.callee
         step.models.add(callee.tag)
         # Node numbers show neither a pass without a gradient, nor which of two like models ran.
-        self._core.add_to_fingerprint(callee.tag << trains)
+        self._recorder.offset.value += callee.tag << trains
         if trains and callee.is_trained and not step.is_sure:
             step.is_own, step.in_eval_mode = True, callee.is_training is False
             if self._last.in_eval_mode or not step.in_eval_mode:
@@ -442,14 +434,14 @@ class StepFinder:
             step.opener = seen.callee.tag
         if step.may_have_ended:
             step.may_have_ended = not seen.has_grad  # a teacher may come last
-            self._core.split_every_step()
-            if self._loop.phase is not STEP:
-                self._core.switch(FORWARD)
+            self._recorder.split_every_step()
+            if self._loop.phase is not phases.STEP:
+                self._recorder.switch(FORWARD)
         if step.has_new_batch or step.passes <= _MOST_SHAPED_PASSES:
-            self._core.add_call(seen.batch, is_new_batch=step.has_new_batch, is_own=is_first)
+            self._recorder.add_call(seen.batch, is_new_batch=step.has_new_batch, is_own=is_first)
             step.has_new_batch = False
         elif seen.graph is None:
-            self._core.add_to_fingerprint(hash(signature_of(seen.batch)))
+            self._recorder.offset.value += hash(signature_of(seen.batch))
         self._add_pass(step, seen, trains)
         most = _MOST_RUNS_OF_GRAPHS if seen.graph is not None and not self.steps else _MOST_PASSES
         if step.passes > most and not step.backwards:
@@ -463,7 +455,7 @@ class StepFinder:
             self._end()
         else:
             step.is_own |= not self._has_seen_grad
-            step.may_have_ended, step.fingerprint_at_backward = step.is_own, self._core.fingerprint()
+            step.may_have_ended, step.fingerprint_at_backward = step.is_own, self._recorder.fingerprint
 
     def _end_before_fetch(self, step: _OpenStep) -> None:
         step.fetches, step.has_new_batch = step.fetches + 1, True
@@ -483,15 +475,15 @@ class StepFinder:
 
     def _end_earlier(self, *, is_followed_at_once: bool = False) -> None:
         step = self._pop_finished_step()
-        self._core.split_every_step()
+        self._recorder.split_every_step()
         # Autograd numbers each thread's nodes apart, so on another thread the fingerprint cannot be read now.
         fingerprint = None if step.thread_state is vars(_this_thread) else step.fingerprint_at_backward
-        self._core.end_step_earlier(fingerprint, is_followed_at_once=is_followed_at_once)
+        self._recorder.end_step_earlier(fingerprint, is_followed_at_once=is_followed_at_once)
         self._after_step()
 
     def _end(self) -> None:
         self._pop_finished_step()
-        self._core.end_step()
+        self._recorder.end_step()
         self._after_step()
 
     def _pop_finished_step(self) -> _OpenStep:
@@ -506,11 +498,11 @@ class StepFinder:
         self._owns_step = False
         if self._has_missed_pass:
             self._has_missed_pass = False
-            self._core.add_missed(None)
+            self._recorder.estimator.add_missed()
 
     def _abandon(self, *, was_eval: bool = False) -> None:
         self._step = None
-        self._core.abandon_step(was_eval=was_eval)
+        self._recorder.abandon_step(was_eval=was_eval)
         self._owns_step = False
 
 

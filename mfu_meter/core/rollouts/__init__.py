@@ -1,1 +1,1 @@
-"""Rollouts and inference: each call of a model is priced by itself, and is no step of training."""
+"""Rollouts and inference: each call of a model is counted by itself, and is no step of training."""

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from mfu_meter.core.callees import Pass
 from mfu_meter.flops.batch_amounts import samples_and_tokens
-from mfu_meter.flops.call_shapes import Call, CallShape, MainInput, ShapeReader, main_input_of
+from mfu_meter.flops.call_shapes import CallShape, MainInput, ModelCall, ShapeReader, main_input_of
 from mfu_meter.timing.step import DECODE, FORWARD_ONLY, PREFILL
 
 _MOST_CALLERS = 64
@@ -22,10 +22,10 @@ class CallReader:
         # The latest call decodes, and the one just before was not known as a prefill.
         self.follows_prompt = False
         self._last_model: Hashable = None
-        self._last: dict[Hashable, tuple[MainInput | None, Call]] = {}  # of each model
-        self._calls: dict[tuple[str, CallShape], Call] = {}
+        self._last: dict[Hashable, tuple[MainInput | None, ModelCall]] = {}  # of each model
+        self._calls: dict[tuple[str, CallShape], ModelCall] = {}
 
-    def read(self, model: Hashable, seen: Pass) -> Call:
+    def read(self, model: Hashable, seen: Pass) -> ModelCall:
         main = main_input_of(seen.args, seen.kwargs)
         shape = self._shapes.read((model, seen.graph), main, seen.args, seen.kwargs)
         before, call_before = self._last.get(model, (None, None))
@@ -46,10 +46,10 @@ class CallReader:
         return call
 
 
-def _new_call(kind: str, shape: CallShape, main: MainInput | None, seen: Pass) -> Call:
+def _new_call(kind: str, shape: CallShape, main: MainInput | None, seen: Pass) -> ModelCall:
     if main is None or main.length is None or kind == FORWARD_ONLY:
-        return Call(kind, shape, *samples_and_tokens(seen.batch))
-    return Call(kind, shape, main.rows, main.rows * main.length, main.rows)
+        return ModelCall(kind, shape, *samples_and_tokens(seen.batch))
+    return ModelCall(kind, shape, main.rows, main.rows * main.length, main.rows)
 
 
 def _is_prompt(before: MainInput, main: MainInput) -> bool:

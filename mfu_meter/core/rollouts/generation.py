@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from operator import getitem
 from threading import get_ident
-from typing import Any, Protocol
+from typing import Any
 
-from torch import Size, nn
+from torch import Size, Tensor, nn
 
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
@@ -17,27 +17,23 @@ from mfu_meter.core.passes import Passes
 from mfu_meter.core.recorder import Recorder
 from mfu_meter.core.rollouts import huggingface_private as private
 from mfu_meter.core.rollouts.calls import Calls
-from mfu_meter.core.rollouts.generated import GeneratedTokens
-from mfu_meter.flops.call_shapes import Call, MainInput, ShapeReader, main_input_of
+from mfu_meter.flops.call_shapes import MainInput, ModelCall, ShapeReader, main_input_of
 from mfu_meter.flops.models import tag_of
 from mfu_meter.flops.peft_adapters import Adapters
-from mfu_meter.timing.marks import CallBegan
+from mfu_meter.timing.marks import CallBegan, Generated
 from mfu_meter.timing.step import DECODE, FORWARD_ONLY, PREFILL
 from mfu_meter.torch_glue import mode_stack
 from mfu_meter.torch_glue.patches import Shared, Wrap, patch
 from mfu_meter.torch_glue.private import is_compiling, never_compiled
 
 Finish = Callable[[Any], None]  # is given what the wrapped method has returned
+# Whether a model's generation of so many sequences is work. The cleanup is run once that has ended.
+Admits = Callable[[nn.Module, int, Cleanup], bool]
 _DOING = "following generate()"
 _GUIDED = "with guidance_scale, generate() makes a second pass for each token, whose length is not seen."
 _HIDDEN_WINDOW = (
     "generate() went past flash attention's sliding window, which caches show only from transformers 4.56 on."
 )
-
-
-class Admits(Protocol):
-    def __call__(self, model: nn.Module, rows: int, until: Cleanup) -> bool:
-        """Whether a generation of this many sequences is work. `until` is run once it has ended."""
 
 
 class Generations:
@@ -46,10 +42,8 @@ class Generations:
     def __init__(
         self, recorder: Recorder, calls: Calls, passes: Passes, admits: Admits, problems: Problems
     ) -> None:
-        self.generated = GeneratedTokens(calls.add_generated)
-        self.problems = problems
-        self.watching = Cleanup()
-        self._recorder, self._loop = recorder, recorder.loop
+        self.problems, self.watching = problems, Cleanup()
+        self._recorder, self._loop, self._records = recorder, recorder.loop, recorder.records
         self._calls, self._passes, self._admits = calls, passes, admits
         self._shapes = ShapeReader()
         self._open: _Decoding | None = None  # the outermost that is followed
@@ -72,7 +66,7 @@ class Generations:
         samples, tokens = (main.rows, main.length and main.rows * main.length) if main else (None, None)
         self._encoded = (main.rows, tokens) if main else None
         self._take_over(until)
-        call = Call(PREFILL, self._shapes.read(name, main, inputs, {}), samples, tokens)
+        call = ModelCall(PREFILL, self._shapes.read(name, main, inputs, {}), samples, tokens)
         self._calls.begin_call(call, type(model).__name__, name)
         return lambda result: self._calls.end_call()
 
@@ -88,12 +82,11 @@ class Generations:
         if not self._admits(model, samples * (kwargs["generation_config"].num_return_sequences or 1), until):
             return None
         if private.is_guided(kwargs):
-            self._calls.doubt_if_work(_GUIDED)
+            self._calls.held.if_work(partial(self._records.doubt, _GUIDED))
         began = None
         if not (self._loop.trains or self._loop.in_step):
             samples, tokens = encoded or (samples, samples * private.prompt_length(prompts, kwargs) or None)
-            share = self._calls.records.share
-            began = CallBegan(True, share.samples(samples), share.tokens(tokens))
+            began = CallBegan(True, self._records.share.samples(samples), self._records.share.tokens(tokens))
         self._take_over(until)
         until.add(setattr, self, "_open", None)
         decoding = self._open = _Decoding(began, takes_drafts=loop == private.WITH_DRAFTS)
@@ -102,11 +95,9 @@ class Generations:
 
     def _take_over(self, until: Cleanup) -> None:
         """Its passes need no hooks, and a call that is still open at the end has raised."""
-        until.add(self._passes.resume)
-        until.add(setattr, self._loop, "unhooked_thread", None)
+        until.add(self._passes.ignore, False)
         until.add(self._calls.drop_call)
-        self._loop.unhooked_thread = get_ident()
-        self._passes.pause()
+        self._passes.ignore(True)
 
     def _follow(self, until: Cleanup, decoding: _Decoding, model: nn.Module) -> None:
         name, kind, thread = _name_of(model), type(model).__name__, get_ident()
@@ -115,10 +106,7 @@ class Generations:
         def announce(keywords: dict[str, Any]) -> None:
             # The wrapper stays afterwards if another library has wrapped it since.
             if name in decoding.models and get_ident() == thread == self._loop.thread:
-                try:
-                    self._before_pass(decoding, name, kind, keywords)
-                except Exception as error:
-                    self.problems.failed(_DOING, error)
+                self.problems.attempt(_DOING, self._before_pass, decoding, name, kind, keywords)
 
         if name not in decoding.models:
             until.add(decoding.models.discard, name)
@@ -136,7 +124,7 @@ class Generations:
         else:
             kind = DECODE
         began, decoding.kind = decoding.began if decoding.kind is None else None, kind
-        self._calls.begin_call(Call(kind, shape, main.rows, main.rows * length), model, name, began)
+        self._calls.begin_call(ModelCall(kind, shape, main.rows, main.rows * length), model, name, began)
 
     def _finish(self, decoding: _Decoding, model: nn.Module, prompts: Size, kwargs: Any, result: Any) -> None:
         if decoding.kind is None or self._loop.thread is None:
@@ -145,10 +133,29 @@ class Generations:
         calls.pause_count()
         length = sequences.shape[1] - prompts[1] + private.prompt_length(prompts, kwargs)
         if private.has_passed_hidden_window(model, length):
-            calls.doubt_if_work(_HIDDEN_WINDOW)
-        self.generated.add(sequences[:, prompts[1] :], private.endings(kwargs), calls.held, decoding.kind)
+            calls.held.if_work(partial(self._records.doubt, _HIDDEN_WINDOW))
+        self._count_tokens(sequences[:, prompts[1] :], decoding.kind, kwargs)
         calls.end_call()
         self._recorder.add_gathered(sequences)
+
+    def _count_tokens(self, new: Tensor, kind: str, kwargs: Any) -> None:
+        """It never waits for the device."""
+        recorder, held, slots, share = (
+            self._recorder,
+            self._calls.held,
+            new.numel(),
+            self._records.share.tokens,
+        )
+
+        def add(real: int) -> None:
+            held.if_work(
+                partial(recorder.log.note, Generated(kind, share(real) or 0, share(slots - real) or 0))
+            )
+
+        if not private.end_tokens(kwargs):
+            add(slots)
+        elif recorder.reads.can_read(new):
+            recorder.reads.ask(private.real_tokens(new, kwargs), add)
 
 
 @dataclass
@@ -199,8 +206,7 @@ def _following(begin: Callable[..., Finish | None]) -> Wrap:
     @never_compiled
     def end(started: list[tuple[Generations, Finish]], result: Any) -> None:
         for each, finish in reversed(started):
-            with each.problems.guard(_DOING):
-                finish(result)
+            each.problems.attempt(_DOING, finish, result)
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def method(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -241,14 +247,10 @@ def _patch_generate(until: Cleanup) -> None:
     owner = private.generating_class()
     for name in (*private.DECODING_LOOPS, *filter(partial(hasattr, owner), private.OLD_DECODING_LOOPS)):
         patch(until, owner, name, _following(partial(Generations.decode, loop=name)))
-    for name in (*private.TEXT_ENCODERS, private.IMAGE_ENCODER):
-        if hasattr(owner, name):
-            patch(
-                until,
-                owner,
-                name,
-                _following(partial(Generations.encode, is_text=name in private.TEXT_ENCODERS)),
-            )
+    for name in filter(partial(hasattr, owner), (*private.TEXT_ENCODERS, private.IMAGE_ENCODER)):
+        patch(
+            until, owner, name, _following(partial(Generations.encode, is_text=name != private.IMAGE_ENCODER))
+        )
 
 
 _patches = Shared(_patch_generate)

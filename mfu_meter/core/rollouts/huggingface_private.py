@@ -8,9 +8,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Size, Tensor
-
-from mfu_meter.core.rollouts.generated import Endings
 
 MODULE = "transformers.generation.utils"
 # Each is given the model and the prompts' ids, and decodes until all sequences have ended.
@@ -59,12 +58,23 @@ def is_guided(keywords: Mapping[str, Any]) -> bool:
     return keywords["generation_config"].guidance_scale not in (None, 1)
 
 
-def endings(keywords: Mapping[str, Any]) -> Endings:
-    config = keywords["generation_config"]
-    ends, padding = config.eos_token_id, config.pad_token_id
+def end_tokens(keywords: Mapping[str, Any]) -> list[int]:
+    """Without any, transformers pads no sequence."""
+    ends = keywords["generation_config"].eos_token_id
+    is_list = isinstance(ends, list | tuple | Tensor) and getattr(ends, "ndim", 1) > 0
+    return [each for each in (ends if is_list else [ends]) if each is not None]
+
+
+def real_tokens(new: Tensor, keywords: Mapping[str, Any]) -> Tensor:
+    """How many of these ids, which follow the prompts, are not the padding after a sequence's end."""
+    is_end, padding = torch.zeros_like(new, dtype=torch.bool), keywords["generation_config"].pad_token_id
+    for token in end_tokens(keywords):
+        is_end |= new == token
+    is_real = is_end.cumsum(1) == is_end  # no end has come before it
     may_stop = any(type(each).__name__ not in _USUAL_CRITERIA for each in keywords["stopping_criteria"])
-    end_tokens = list(ends) if isinstance(ends, list | tuple | Tensor) and _has_items(ends) else [ends]
-    return Endings([each for each in end_tokens if each is not None], padding if may_stop else None)
+    if may_stop and padding is not None:  # then only the padding shows its end
+        is_real &= (is_end | (new != padding)).flip(1).cumsum(1).flip(1) > 0
+    return is_real.sum()
 
 
 def has_passed_hidden_window(model: Any, length: int) -> bool:
@@ -79,7 +89,3 @@ def has_passed_hidden_window(model: Any, length: int) -> bool:
 
 def sequences_in(result: Any) -> Any:
     return getattr(result, "sequences", result)
-
-
-def _has_items(value: Any) -> bool:
-    return getattr(value, "ndim", 1) > 0

@@ -1,9 +1,8 @@
 """One meter's rollouts and inference: which passes and generations are work, and the rollouts that a user opens."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Sequence
 from threading import get_ident
+from typing import Any, Protocol
 
 from torch import is_grad_enabled, nn
 
@@ -14,7 +13,7 @@ from mfu_meter.core.passes import Listener, Passes
 from mfu_meter.core.recorder import Recorder
 from mfu_meter.core.rollouts.call_reader import CallReader
 from mfu_meter.core.rollouts.calls import Calls
-from mfu_meter.core.rollouts.generation import Admits, Generations
+from mfu_meter.core.rollouts.generation import Generations
 from mfu_meter.core.rollouts.thread_claim import ThreadClaim
 from mfu_meter.timing.marks import CallBegan
 from mfu_meter.timing.phases import AFTER_EVAL, EVAL, IN_STEP, OTHER, WAIT
@@ -23,46 +22,46 @@ from mfu_meter.torch_glue.private import never_compiled
 _TWO_THREADS = "two threads call the model at once, and only one of them is counted at a time."
 
 
+class LoopFinder(Protocol):
+    """A way in that infers the loop. It is told of these, besides the passes."""
+
+    def before_generation(self, model: nn.Module, rows: int, until: Cleanup) -> bool: ...
+    def before_rollout(self) -> None: ...
+    def before_capture(self) -> None: ...
+    def before_schedule(self, batches: Sequence[Any], *, trains: bool) -> None: ...
+    def after_schedule(self, *, trains: bool, has_raised: bool) -> None: ...
+
+
 class Rollouts:
     """It listens to passes inside a user's rollout, and outside steps if the option `no_grad` says what those are."""
 
-    def __init__(
-        self, recorder: Recorder, calls: Calls, passes: Passes, no_grad: str, problems: Problems
-    ) -> None:
-        self.calls, self.passes, self.no_grad = calls, passes, no_grad
-        self.generations = Generations(recorder, calls, passes, self._admits, problems)
-        # A way in that infers the loop is told before a generation that is in no rollout of the user's, and before
-        # such a rollout.
-        self.before_generation: Admits | None = None
-        self.before_rollout: Callable[[], None] | None = None
-        self.before_capture: Callable[[], None] = lambda: None  # likewise, of a CUDA graph
-        self.is_users = False  # a rollout that the user opened is open
-        self._recorder, self._loop = recorder, recorder.loop
-        self._problems = problems
+    def __init__(self, recorder: Recorder, passes: Passes, no_grad: str, problems: Problems) -> None:
+        self.calls, self.passes, self.no_grad = Calls(recorder), passes, no_grad
+        self.generations = Generations(recorder, self.calls, passes, self._admits, problems)
+        self.finder: LoopFinder | None = None
+        self._is_users = False  # a rollout that the user opened is open
+        self._recorder, self._loop, self._problems = recorder, recorder.loop, problems
         self._reader, self._claim = CallReader(), ThreadClaim()
         self._outer_listener: Listener | None = None  # around the user's rollout
         self._is_in_pass = self._is_evaluating = False  # its own call, or its own phase `eval`, is open
 
-    def watch_passes(self) -> None:
-        if self.no_grad != "auto":
-            self.passes.listen(self)
-
     @never_compiled
     def begin_rollout(self) -> bool:
+        """Whether a rollout was opened, inside a step or outside any. If so, `end_rollout` must follow."""
         loop = self._loop
-        if (get_ident() != loop.thread and not self._move_here()) or (
-            self.is_users and self._is_inside(WAIT)
-        ):
+        if get_ident() != loop.thread and not self._move_here():
+            return False
+        if self._is_users and WAIT in (*loop.outer_phases, loop.phase):
             return False
         try:
             self._end_users_rollout()
             self.passes.resume()
-            if self.before_rollout is not None:
-                self.before_rollout()
+            if self.finder is not None:
+                self.finder.before_rollout()
             if loop.phase is not OTHER and loop.phase not in IN_STEP:
                 return False
             self.generations.watch()
-            self.is_users, self._outer_listener = True, self.passes.listener
+            self._is_users, self._outer_listener = True, self.passes.listener
             self.calls.begin_rollout()
             self.passes.listen(self)
         except Exception as error:
@@ -70,17 +69,17 @@ class Rollouts:
         except BaseException:  # Ctrl-C, after which no `with` block would end the rollout
             self._end_users_rollout()
             raise
-        return self.is_users
+        return self._is_users
 
     @never_compiled
     def end_rollout(self) -> None:
-        if not self.is_users or self._loop.thread is None:
+        if not self._is_users or self._loop.thread is None:
             return
         try:
             self.calls.end_rollout()
             if self._loop.in_step and (calls := self.calls.calls_in_rollout):
                 self._recorder.add_gathered([[0] * calls])  # a list, whose length is read as a shape
-            self.generations.generated.collect()
+            self._recorder.reads.collect()
         except Exception as error:
             self._problems.failed("ending a rollout", error)
         finally:
@@ -88,10 +87,10 @@ class Rollouts:
 
     def begin_pass(self, seen: Pass) -> None:
         """Record it as a call."""
-        loop, reader, share = self._loop, self._reader, self.calls.records.share
+        loop, reader, share = self._loop, self._reader, self._recorder.records.share
         if not (loop.trains or self.calls.in_rollout or (self._claim.take() and get_ident() == loop.thread)):
             self._claim.give_back()  # another thread has taken the meter over since this one looked
-            self.calls.records.doubt(_TWO_THREADS)
+            self._recorder.records.doubt(_TWO_THREADS)
             return
         self._is_in_pass, state = True, seen.callee.state()
         call, began, is_step = reader.read(state, seen), None, not (loop.trains or loop.in_step)
@@ -113,18 +112,12 @@ class Rollouts:
         self._claim.give_back()
         return True
 
-    def collect_tokens(self) -> bool:
-        """For the training thread. Whether the device had counted any."""
-        with self._problems.guard("counting generated tokens"):
-            return self.generations.generated.collect()
-        return False
-
     # As the listener to passes.
 
     def before_pass(self, seen: Pass) -> None:
         phase = self._loop.phase
         is_outside = phase is OTHER and not seen.has_grad
-        if (phase is WAIT and self.is_users) or (is_outside and self.no_grad == "work"):
+        if (phase is WAIT and self._is_users) or (is_outside and self.no_grad == "work"):
             self.begin_pass(seen)
         elif is_outside and self.no_grad == "eval":
             self._is_evaluating = True
@@ -138,11 +131,11 @@ class Rollouts:
     def follow_thread(self, callee: Callee | None = None) -> bool:
         """Only a job that never trains may move to another thread so."""
         loop, had_claim = self._loop, self._claim.is_mine
-        if self.no_grad != "work" or (callee and is_grad_enabled() and self.before_rollout is None):
+        if self.no_grad != "work" or (callee and is_grad_enabled() and self.finder is None):
             return False
         if not self._claim.take():
             if not loop.trains:
-                self.calls.records.doubt(_TWO_THREADS)
+                self._recorder.records.doubt(_TWO_THREADS)
             return False
         try:
             is_idle = not (loop.trains or loop.in_step or loop.phase is not OTHER)
@@ -155,7 +148,7 @@ class Rollouts:
         pass
 
     def takes_any_pass(self) -> bool:
-        return self.is_users or self.no_grad == "work"
+        return self._is_users or self.no_grad == "work"
 
     def interrupted(self) -> None:
         if get_ident() == self._loop.thread:
@@ -168,7 +161,7 @@ class Rollouts:
             return self._is_work(model, rows, until)
         until.add(self._claim.give_back)
         if not self._claim.take():
-            self.calls.records.doubt(_TWO_THREADS)
+            self._recorder.records.doubt(_TWO_THREADS)
         elif self._is_work(model, rows, until):
             return True
         self._claim.give_back()
@@ -181,20 +174,13 @@ class Rollouts:
         self.passes.resume()
         if self.calls.in_call:  # the generation is part of that
             return False
-        if (
-            self.before_generation is not None
-            and not self.is_users
-            and not self.before_generation(model, rows, until)
-        ):
+        if self.finder and not self._is_users and not self.finder.before_generation(model, rows, until):
             return False
         if loop.phase in IN_STEP:  # the user's own figure for a step covers all that is in it
             return not self._recorder.has_given_flops
         if loop.phase is OTHER and self.no_grad == "eval" and self._recorder.enter(EVAL):
             until.add(self._recorder.leave, EVAL)
         return loop.phase is WAIT or (loop.phase is OTHER and self.no_grad == "work")
-
-    def _is_inside(self, phase: str) -> bool:
-        return phase in (*self._loop.outer_phases, self._loop.phase)
 
     def _move_here(self) -> bool:
         loop = self._loop
@@ -204,7 +190,7 @@ class Rollouts:
         return True
 
     def _end_users_rollout(self) -> None:
-        if self.is_users:
+        if self._is_users:
             self.calls.end_rollout()
             self.passes.listen(self._outer_listener)
-            self.is_users = self._is_in_pass = False
+            self._is_users = self._is_in_pass = False

@@ -14,7 +14,7 @@ Thread = tuple[str, str]
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class HostCall:
     """A host event in its place in the call stack."""
 
     event: Event
@@ -35,7 +35,7 @@ class Span(NamedTuple):
 
 def device_spans(trace: Trace) -> list[Span]:
     """One for each event on the device, whether or not its launch is in the trace."""
-    launches: dict[int | None, Call] = {
+    launches: dict[int | None, HostCall] = {
         call.event.correlation: call
         for call in _calls([*trace.ops, *trace.launches])
         if call.event.role is Role.LAUNCH and call.event.correlation is not None
@@ -73,18 +73,18 @@ def host_spans(trace: Trace) -> list[Span]:
     return spans
 
 
-def _calls(events: Iterable[Event]) -> Iterator[Call]:
+def _calls(events: Iterable[Event]) -> Iterator[HostCall]:
     """Nests each thread's events in one pass. A call is given once all its children are known."""
     threads: dict[Thread, list[Event]] = defaultdict(list)
     for event in events:
         threads[_thread(event)].append(event)
     for thread in threads.values():
-        stack: list[Call] = []
+        stack: list[HostCall] = []
         for event in sorted(thread, key=lambda each: (each.start, -each.end)):
             # By its middle, because rounding can put either end on the wrong side of a neighbour's.
             while stack and stack[-1].event.end < (event.start + event.end) / 2:
                 yield stack.pop()
-            call = Call(event, names.kind_of_op(event.name), event if event.shape else None)
+            call = HostCall(event, names.kind_of_op(event.name), event if event.shape else None)
             if stack:
                 parent = stack[-1]
                 parent.children.append(event)

@@ -19,7 +19,7 @@ from mfu_meter.flops.counting.graphs import Graph
 from mfu_meter.flops.counting.step_counter import StepCounter
 from mfu_meter.flops.models import Models
 from mfu_meter.torch_glue import events, private
-from mfu_meter.torch_glue.patches import Call
+from mfu_meter.torch_glue.patches import Arguments
 
 _MOST_PASSES = 256  # that are kept of one capture, since each is announced again at every replay
 _BACKWARD_APART = (
@@ -105,7 +105,7 @@ class CaptureCounter(StepCounter):
         )
 
     @private.never_compiled
-    def _after_backward(self, call: Call, has_raised: bool) -> None:
+    def _after_backward(self, call: Arguments, has_raised: bool) -> None:
         if private.is_active(self) and call.kwargs.get("accumulate_grad", True) and not private.in_backward():
             self._accumulates = self._has_just_accumulated = True
 

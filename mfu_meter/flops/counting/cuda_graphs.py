@@ -18,9 +18,9 @@ from mfu_meter.flops.counting.captures import Capture, CaptureCounter
 from mfu_meter.flops.formulas import custom
 from mfu_meter.flops.models import Models
 from mfu_meter.torch_glue import events, mode_stack, private
-from mfu_meter.torch_glue.patches import Call, Shared, patch
+from mfu_meter.torch_glue.patches import Arguments, Shared, patch
 
-_WHOLE_BACKWARD = Call((), {"accumulate_grad": True})
+_WHOLE_BACKWARD = Arguments((), {"accumulate_grad": True})
 
 
 @dataclass

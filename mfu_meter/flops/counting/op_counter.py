@@ -32,7 +32,7 @@ from mfu_meter.flops.roofline import OpCost
 from mfu_meter.torch_glue import private
 
 WATCHED_COMPILED = (
-    "a compiled graph could not be priced, so the count is an estimate from the calls that it made. "
+    "a compiled graph could not be replayed, so the count is an estimate from the calls that it made. "
     "Create the meter before the compiled model first runs, or pass flops_per_step."
 )
 
@@ -232,7 +232,7 @@ class OpCounter(private.UnwrappedMode):
             self.functions.skip_check()
             return None
 
-    def price(
+    def count_op(
         self, op: Any, name: str, formula: Formula, args: Any, kwargs: dict[str, Any], result: Any
     ) -> tuple[Call, OpFlops | None]:
         """An op that has a formula, with its bytes."""
@@ -323,7 +323,7 @@ class OpCounter(private.UnwrappedMode):
         elif formula := FORMULAS.get(known_as(name)):
             self.matmuls += 1
             self.count.needs_mode |= not (self._replaying or self.is_redirected or op in kernels.ops)
-            call, op_flops = self.price(op, name, formula, args, kwargs, result)
+            call, op_flops = self.count_op(op, name, formula, args, kwargs, result)
             if op_flops is not None and op_flops.values_key is not None and self.fake_inputs:
                 self._defer(op_flops, module, formula, call)
                 return

@@ -36,7 +36,7 @@ from mfu_meter.flops.models import Models
 from mfu_meter.flops.module_names import ModuleNames
 from mfu_meter.flops.roofline import OpCost
 from mfu_meter.torch_glue import events, mode_stack, private
-from mfu_meter.torch_glue.patches import Call
+from mfu_meter.torch_glue.patches import Arguments
 from mfu_meter.torch_glue.private import own_ops
 
 _COMPILED_AUTOGRAD = "under compiled autograd, every output of a graph is taken to get a gradient."
@@ -162,18 +162,18 @@ class StepCounter(OpCounter):
         if any(isinstance(each, private.FakeTensor) for each in args):  # they only work out shapes
             return
         name, reads_before = private.op_name(op), reads.total
-        if op_flops := self.price(op, name, FORMULAS[known_as(name)], args, kwargs, result)[1]:
+        if op_flops := self.count_op(op, name, FORMULAS[known_as(name)], args, kwargs, result)[1]:
             self._add_flops(op_flops, self.owners.of_op() if self.counts_bytes else None)
             if reads.total != reads_before or op_flops.ragged:
                 self._slow_ops += 1
             elif not self.counts_bytes:
                 self._known_ops.add(key, op_flops)
 
-    def price(
+    def count_op(
         self, op: Any, name: str, formula: Formula, args: Any, kwargs: dict[str, Any], result: Any
     ) -> tuple[registry.Call, OpFlops | None]:
         reads_before = reads.total
-        call, op_flops = super().price(op, name, formula, args, kwargs, result)
+        call, op_flops = super().count_op(op, name, formula, args, kwargs, result)
         self.has_waited |= reads.total != reads_before and bool(op_flops and not op_flops.operand.is_cpu)
         return call, op_flops
 
@@ -306,7 +306,7 @@ class StepCounter(OpCounter):
             self._failed("a Triton kernel", error)
 
     @private.never_compiled
-    def _before_backward(self, call: Call) -> None:
+    def _before_backward(self, call: Arguments) -> None:
         self.saw_backward |= not self.paused
         if private.autograd_is_compiled():
             self._drop_output_hooks()

@@ -1,8 +1,6 @@
 """Says what each step or call of one series cost: from its count if it has one, and otherwise from earlier counts."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from operator import sub
 from typing import Any
@@ -36,11 +34,13 @@ class Estimator:
     """
 
     def __init__(
-        self, records: Records, terms: Terms, now: Callable[[], float], *, counts_deeply: bool
+        self, records: Records, terms: Terms, *, is_of_steps: bool, is_of_gaps: bool = False
     ) -> None:
-        self.number = 0
+        self.records, self.number = records, 0
         self.cache: dict[Hashable, Any] = {}  # the owner's; it is emptied whenever an entry may be stale
-        self.planner = Planner(now, is_alone=lambda: records.is_alone, counts_deeply=counts_deeply)
+        self.planner = Planner(
+            records.now, lambda: records.is_alone, is_of_steps, counts_deeply=not is_of_gaps
+        )
         self.accuracy = Accuracy()
         self.traffic = TrafficSamples()
         self.model = CostModel(terms)
@@ -48,9 +48,8 @@ class Estimator:
         self.counts = self.slowed = 0
         self.counting_seconds = 0.0
         self.last_key: Key | None = None
-        self._records = records
         self._booked_kind: str | None = None
-        self._counts_deeply = counts_deeply
+        self._counts_deeply = not is_of_gaps
         self._findings = Count()  # that wait for `confirm`
         self._familiar: set[type] = set()  # the Functions that a deep count has looked into
         self._unfamiliar: set[type] = set()
@@ -64,7 +63,7 @@ class Estimator:
         self._booked_kind = booked_kind
         if not self.is_confirmed:
             self.is_confirmed = True
-            self._records.add_findings(self._findings, self)
+            self.records.add_findings(self._findings, self)
 
     def remember(self, name: Hashable, value: object) -> None:
         if len(self.cache) >= _MOST_CACHED:
@@ -76,7 +75,7 @@ class Estimator:
         planner = self.planner
         if self.number >= planner.next_checkup:
             planner.check_up(self.number)
-        if not self._records.can_count or (self._records.are_blind and self.counts):
+        if not self.records.can_count or (self.records.are_blind and self.counts):
             return Depth.NONE
         is_quiet = self.number == QUIET_STEP and planner.is_of_steps and not planner.is_free
         if is_quiet and all(map(self.model.has_counted, keys)):
@@ -90,21 +89,19 @@ class Estimator:
     def record(self, blank: Step, key: Key, counter: StepCounter | None) -> tuple[Step, bool]:
         """`blank` with its work filled in, and whether later steps with this key may have the same record."""
         self.last_key, prediction = key, self.model.predict(key)
-        cost = None if counter is None else self._add_count(blank, key, counter, prediction)
-        if cost is None and prediction is None:
-            self._unchecked += 1
-            return blank, False
-        if cost is None and prediction is not None:
+        if counter is None or (cost := self._add_count(blank, key, counter, prediction)) is None:
+            if prediction is None:
+                self._unchecked += 1
+                return blank, False
             cost = prediction.cost
             if prediction.doubt:
                 self._add_estimate(key, prediction)
-        assert cost is not None
         # Like steps share a record, which makes them quick to add up and small to hold.
         name = key, cost.work.flops, blank.kind, blank.updated, blank.samples, blank.tokens
         record = self.cache.get(name) if counter else None
         if record is None or record.work != cost.work:
             rest = self.traffic.estimate(cost.work.flops) or Traffic()
-            record = self._records.filled(blank, cost.work, cost.traffic.plus(rest))
+            record = self.records.filled(blank, cost.work, cost.traffic.plus(rest))
             if counter is not None:
                 self.remember(name, record)
         if counter is None:
@@ -119,16 +116,6 @@ class Estimator:
         """From a count that was taken before this was known to be a series."""
         self.number, self._unchecked, self.last_key = self.number + 1, self._unchecked + 1, key
         self.model.learn(key, cost)
-
-    def add_given(self) -> None:
-        """The user has given the latest step's FLOPs."""
-        self._unchecked += 1
-
-    def doubt_uncounted(self, flops: float) -> None:
-        """All steps so far that were taken as exact have turned out to be estimates, of about so many FLOPs each."""
-        if (times := self.number - self._unchecked) > 0:
-            self.accuracy.add_doubted(times * flops, times)
-            self._unchecked = self.number
 
     def _is_new(self, key: Key) -> bool:
         prediction = self.model.predict(key, any_fingerprint=True)
@@ -161,15 +148,14 @@ class Estimator:
         self, blank: Step, key: Key, counter: StepCounter, prediction: Prediction | None
     ) -> Cost | None:
         """None if it was a light count of work that needs a deep one."""
-        count, planner, is_light = counter.total(), self.planner, counter.depth is Depth.LIGHT
+        count, planner = counter.total(), self.planner
         self.counts += 1
         self.counting_seconds += counter.measured_seconds
         self.model.depends_on_data |= count.depends_on_data
-        is_sound = self._choose_depth(count, counter)
-        cost = self._cost_of(count, counter, updated=blank.updated) if is_sound else None
-        if cost is not None:
-            self._learn(blank, key, cost, prediction)
-        elif is_light:
+        cost = None
+        if self._choose_depth(count, counter):
+            self._learn(blank, key, cost := self._cost_of(count, counter, updated=blank.updated), prediction)
+        else:
             planner.watch(self.number)
         self._may_vary |= count.depends_on_data or not key.sizes or not blank.is_step
         spread = self.accuracy.spread if self.model.varies or self.model.is_irregular else 0
@@ -193,7 +179,7 @@ class Estimator:
         return not (is_light and needs_mode)
 
     def _cost_of(self, count: Count, counter: StepCounter, *, updated: bool) -> Cost:
-        records = self._records
+        records = self.records
         records.add_devices(count, self)
         self._note_findings(count)
         if counter.counts_bytes:
@@ -203,7 +189,7 @@ class Estimator:
 
     def _note_findings(self, count: Count) -> None:
         if self.is_confirmed:
-            self._records.add_findings(count, self)
+            self.records.add_findings(count, self)
         else:
             self._findings.add(Count(uncounted=count.uncounted, doubts=count.doubts, caveats=count.caveats))
 
@@ -216,7 +202,9 @@ class Estimator:
         has_agreed = cost.work.has_flops_of(prediction.cost.work)
         if not (prediction.doubt or has_agreed):
             self.cache.clear()
-            self.doubt_uncounted(max(cost.work.flops, prediction.cost.work.flops))
+            if (times := self.number - self._unchecked) > 0:  # all that were taken as exact are estimates now
+                self.accuracy.add_doubted(times * max(cost.work.flops, prediction.cost.work.flops), times)
+                self._unchecked = self.number
             self.planner.watch(self.number, _STEPS_AFTER_A_MISS)
         elif prediction.doubt and not self.model.varies:
             self.planner.cancel_requests(self.number)
@@ -225,4 +213,4 @@ class Estimator:
         if not self.model.varies and (prediction.doubt or self.model.is_irregular):
             change, times = self.accuracy.settle(self.model.predict)
             self._unchecked -= times
-            self._records.credit(self._booked_kind or blank.kind, change, self)
+            self.records.credit(self._booked_kind or blank.kind, change, self)

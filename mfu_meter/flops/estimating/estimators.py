@@ -1,13 +1,13 @@
 """A meter's series of steps and calls, and what can be said of the count as a whole."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from mfu_meter.base.problems import Problems
-from mfu_meter.flops.call_shapes import Call
+from mfu_meter.flops.call_shapes import ModelCall
 from mfu_meter.flops.counting.count import Depth
+from mfu_meter.flops.counting.step_counter import StepCounter
 from mfu_meter.flops.estimating.estimator import Estimator
 from mfu_meter.flops.estimating.gaps import Gaps
 from mfu_meter.flops.estimating.keys import key_of_call
@@ -15,10 +15,8 @@ from mfu_meter.flops.estimating.polynomial import Terms, terms_of_call
 from mfu_meter.flops.estimating.records import Records
 from mfu_meter.flops.estimating.steps import StepEstimator
 from mfu_meter.flops.formulas.pairs import MASKED
-from mfu_meter.flops.models import Models
-from mfu_meter.options import Options
 from mfu_meter.timing.reading import Reading
-from mfu_meter.timing.step import DECODE, FORWARD_ONLY, PREFILL, TRAIN
+from mfu_meter.timing.step import DECODE, FORWARD_ONLY, PREFILL, TRAIN, Step
 
 _MOST_SERIES = 256  # of calls. Further models share one, in which their keys still tell them apart.
 # By the kind of call: its work's highest power of the rows, and of the lengths.
@@ -29,55 +27,58 @@ _MASKS_UNREAD = 'with attention="masked", the masks of rollouts and inference ar
 class CallEstimator(Estimator):
     """For one model's calls of one kind. Its cache has each call's fingerprint and record."""
 
-    def __init__(self, records: Records, terms: Terms, now: Callable[[], float]) -> None:
-        super().__init__(records, terms, now, counts_deeply=True)
-        self.gaps = Gaps(records, terms, now, are_of_steps=False)
+    def __init__(self, records: Records, terms: Terms) -> None:
+        super().__init__(records, terms, is_of_steps=False)
+        self.gaps = Gaps(self, terms)
         if records.attention == MASKED:
             self._findings.doubts.add(_MASKS_UNREAD)
-        self.gaps_begun = 0  # there are none between the passes of `generate()`
-
-    def plan_call(self, call: Call) -> Depth:
-        is_known, last = call in self.cache, self.last_key
-        if is_known and self.number < min(
-            self.planner.next_checkup, self.planner.next_count(self.number - 1)
-        ):
-            return Depth.NONE
-        return self.plan(
-            [] if is_known else [key_of_call(call, last.fingerprint if last else 0)], is_whole=True
-        )
 
     def confirm(self, booked_kind: str | None = None) -> None:
         super().confirm(booked_kind)
         self.gaps.estimator.confirm(booked_kind)
 
+    def plan_call(self, call: ModelCall) -> Depth:
+        self.number, planner = self.number + 1, self.planner
+        if call not in self.cache:
+            return self.plan(
+                [key_of_call(call, self.last_key.fingerprint if self.last_key else 0)], is_whole=True
+            )
+        is_due = self.number >= min(planner.next_checkup, planner.next_count(self.number - 1))
+        return self.plan([], is_whole=True) if is_due else Depth.NONE
+
+    def record_call(self, call: ModelCall, model: str, fingerprint: int, counter: StepCounter | None) -> Step:
+        if counter is None and (known := self.cache.get(call)) is not None and known[0] == fingerprint:
+            return known[1]  # type: ignore[no-any-return]
+        blank = self.records.blank(call.kind, call.samples, call.tokens)
+        assumed_tokens = self.records.share.tokens(call.assumed_tokens) or 0
+        blank = replace(blank, is_step=False, model=model, assumed_tokens=assumed_tokens)
+        record, holds = self.record(blank, key_of_call(call, fingerprint), counter)
+        if holds:
+            self.remember(call, (fingerprint, record))
+        return record
+
 
 class Estimators:
     """The tables are replaced and never changed, since other threads go through them."""
 
-    def __init__(
-        self,
-        models: Models,
-        options: Options,
-        problems: Problems,
-        now: Callable[[], float],
-        *,
-        is_alone: bool,
-    ) -> None:
-        self.records = Records(models, options, problems, is_alone=is_alone)
-        self._models, self._now = models, now
+    def __init__(self, records: Records) -> None:
+        self._records = records
         self._steps: dict[str, StepEstimator] = {}
         self._calls: dict[Hashable, CallEstimator] = {}
 
     def of_steps(self, kind: str) -> StepEstimator:
         if kind not in self._steps:
-            self._steps = {**self._steps, kind: StepEstimator(kind, self._models, self.records, self._now)}
+            self._steps = {**self._steps, kind: StepEstimator(kind, self._records)}
         return self._steps[kind]
 
-    def of_calls(self, kind: str, model: Hashable) -> CallEstimator:
-        if (found := self._calls.get(name := (kind, model))) is None and len(self._calls) >= _MOST_SERIES:
-            found = self._calls.get(name := (kind, None))
+    def of_call(self, call: ModelCall, model: Hashable) -> CallEstimator:
+        # A pass over a draft's tokens grows with their square, as a prefill does.
+        kind = PREFILL if call.kind == DECODE and call.tokens != call.samples else call.kind
+        name: Hashable = kind, call.kind, model
+        if (found := self._calls.get(name)) is None and len(self._calls) >= _MOST_SERIES:
+            found = self._calls.get(name := kind)
         if found is None:
-            found = CallEstimator(self.records, partial(terms_of_call, *_POWERS[kind]), self._now)
+            found = CallEstimator(self._records, partial(terms_of_call, *_POWERS[kind]))
             self._calls = {**self._calls, name: found}
         return found
 

@@ -2,7 +2,6 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
 
 from mfu_meter.base.work import Traffic, Work, blend
@@ -12,13 +11,13 @@ from mfu_meter.flops.estimating.cost_model import Cost
 from mfu_meter.flops.estimating.estimator import Estimator
 from mfu_meter.flops.estimating.keys import Key
 from mfu_meter.flops.estimating.polynomial import Terms
-from mfu_meter.flops.estimating.records import Records
 from mfu_meter.timing.step import TRAIN, Step
 
 _FIRST_PROBES = 3
 _RECENT_PROBES = 6  # two of which must hold work, for it to be no evaluation that comes now and then
 _MOST_TIMES_USUAL = 4  # a gap with more work than this holds something else too, such as a validation
 _FEWEST_MATMULS = 20_000  # that a count of a gap may see before it gives up
+_NOTHING = Cost(Work(), Traffic())
 
 
 class _Probe(NamedTuple):
@@ -28,51 +27,56 @@ class _Probe(NamedTuple):
 
 
 class Gaps:
-    """Of one series, on the training thread: `plan` as a gap begins, and `close` as it ends. They go by number.
+    """Of one series, on the training thread: `plan` as a gap begins, and `close` as it ends.
 
     Gaps are only probed now and then, until they turn out to hold work. From then on they are a series of their own.
     A step's gap is the one before it, and a call's is the one after it.
     """
 
-    def __init__(
-        self, records: Records, terms: Terms, now: Callable[[], float], *, are_of_steps: bool
-    ) -> None:
+    def __init__(self, owner: Estimator, terms: Terms) -> None:
         self.hold_work = False
-        self.absent = 0  # how many steps were followed by none, and so are left out of the gaps' numbers
-        self.estimator = Estimator(records, terms, now, counts_deeply=False)
-        self.estimator.planner.is_of_steps = are_of_steps
         self.most_matmuls = _FEWEST_MATMULS
         self.next_probe: float = 0  # at the latest
-        self._are_of_steps = are_of_steps
-        self._records = records
+        self._owner, self._are_of_steps = owner, owner.planner.is_of_steps
+        self.estimator = Estimator(owner.records, terms, is_of_steps=self._are_of_steps, is_of_gaps=True)
+        self._number = 0  # of the latest gap
+        self._absent, self._absent_after = (
+            0,
+            -1,
+        )  # how many steps were followed by none, and the latest of them
         self._probes: deque[_Probe] = deque(maxlen=_RECENT_PROBES)
         self._probed, self._probe_until = 0, _FIRST_PROBES
         self._largest_flops, self._last_unusual = 0.0, -1
         self._first: _Probe | None = None  # what was credited of the gap before the first step
 
-    def plan(self, number: int, owner: Estimator, *, is_wanted: bool = False) -> Depth:
-        """A gap is also probed where the owner's next count needs the kernels anyway."""
-        planner = self.estimator.planner
-        if not self._records.can_count:
-            return Depth.NONE
+    def skip(self) -> None:
+        """The open step lasts until the next begins."""
+        self._absent, self._absent_after = self._absent + 1, self._owner.number
+
+    def plan(self, *, is_wanted: bool) -> Depth | None:
+        """None if it need not be closed. A gap is also probed where the owner's next count needs the kernels."""
+        owner, planner = self._owner, self.estimator.planner
+        if self._absent_after == owner.number or not owner.records.can_count:
+            return None
+        self._number = owner.number + 1 - self._absent if self._are_of_steps else self._number + 1
         if not self.hold_work:
-            is_due = number >= self.next_probe or owner.planner.next_count(owner.number) <= owner.number + 1
-            return Depth(is_due or is_wanted)
+            is_due = (
+                self._number >= self.next_probe or owner.planner.next_count(owner.number) <= owner.number + 1
+            )
+            return Depth.LIGHT if is_due or is_wanted else None
         self.estimator.number += 1
         # The kernels stay on in between, and passing the owner's matmuls on is most of what a gap's count costs.
         planner.count_seconds = max(planner.count_seconds, owner.planner.count_seconds / 5)
         return max(self.estimator.plan([], is_whole=False), Depth(is_wanted))
 
-    def close(self, number: int, kind: str, key: Key, counter: StepCounter | None) -> Step | None:
+    def close(self, kind: str, key: Key, counter: StepCounter | None) -> Step | None:
         """The gap's record, if it holds work."""
         if self.hold_work:
             return self._record(kind, key, counter)
         self._probed += 1
-        cost = (
-            self._records.cost_of(counter.total()) if counter and counter.matmuls else Cost(Work(), Traffic())
-        )
+        cost = self._owner.records.cost_of(counter.total()) if counter and counter.matmuls else _NOTHING
         if counter is not None:
-            self._probes.append(_Probe(number, key, cost))
+            self._probes.append(_Probe(self._number, key, cost))
         if cost.work.flops:
             self._probe_until = self._probed + _FIRST_PROBES
             # Between steps, work that comes only now and then is evaluation. So may what precedes the first be.
@@ -80,11 +84,10 @@ class Gaps:
                 each for each in self._probes if each.cost.work.flops and each.number > self._are_of_steps
             ]
             if len(with_work) > self._are_of_steps:
-                self._begin_series(number, with_work)
+                self._begin_series(with_work)
                 return self._record(kind, key, counter)
-        self.next_probe = (
-            0 if self._probed < self._probe_until else math.inf if self._are_of_steps else 2 * number
-        )
+        later = math.inf if self._are_of_steps else 2 * self._number
+        self.next_probe = 0 if self._probed < self._probe_until else later
         return None
 
     @property
@@ -94,18 +97,16 @@ class Gaps:
     def close_last(self, key: Key, counter: StepCounter | None) -> None:
         """As the run ends. The gap after the last step makes one whole with the gap before the first."""
         estimator, first = self.estimator, self._first
-        if (
-            first is None
-            or (usual := estimator.model.predict(first.key if first.cost.work.flops else key)) is None
-        ):
+        usual = first and estimator.model.predict(first.key if first.cost.work.flops else key)
+        if first is None or usual is None:
             return
-        last = self._records.cost_of(counter.total()).work if counter else None
+        last = estimator.records.cost_of(counter.total()).work if counter else None
         if last is None or last.flops > self._largest_flops:
             last = blend([(1, usual.cost.work), (-1, first.cost.work)])
             if usual.doubt or (first.cost.work.flops and key != first.key):
                 estimator.accuracy.add_doubted(abs(last.flops))
         if last.flops > 0:
-            self._records.credit(TRAIN, last, estimator, is_timed=False)
+            estimator.records.credit(TRAIN, last, estimator, is_timed=False)
 
     def _record(self, kind: str, key: Key, counter: StepCounter | None) -> Step | None:
         estimator = self.estimator
@@ -123,27 +124,23 @@ class Gaps:
                 estimator.remember(key, record)
         return record if record.flops else None
 
-    def _begin_series(self, number: int, with_work: list[_Probe]) -> None:
+    def _begin_series(self, with_work: list[_Probe]) -> None:
         self.hold_work, self.next_probe, estimator = True, 0, self.estimator
         self._largest_flops = max(each.cost.work.flops for each in with_work)
         if self._are_of_steps:
             estimator.confirm()
-            self._first = with_work[-1]._replace(cost=Cost(Work(), Traffic()))
+            self._first = with_work[-1]._replace(cost=_NOTHING)
         for probe in list(self._probes)[:-1]:
             work, is_first = probe.cost.work, self._are_of_steps and probe.number == 1
             if is_first:  # setting up may have multiplied too
                 alike = [each.cost.work for each in with_work if each.key == probe.key]
                 is_usual = work.flops <= _MOST_TIMES_USUAL * self._largest_flops
-                work = min([work, *alike], key=_flops_of) if is_usual else Work()
+                work = min([work, *alike], key=lambda each: each.flops) if is_usual else Work()
                 self._first = probe._replace(cost=Cost(work, Traffic()))
             else:
                 estimator.learn(probe.key, probe.cost)
-            self._records.credit(TRAIN, work, estimator, is_timed=not is_first)
+            estimator.records.credit(TRAIN, work, estimator, is_timed=not is_first)
         estimator.number += 1
-        if (skipped := number - self._probed) > 0:  # they were taken to be empty
+        if (skipped := self._number - self._probed) > 0:  # they were taken to be empty
             share = len(with_work) / len(self._probes)
             estimator.accuracy.add_doubted(skipped * share * self._largest_flops, skipped)
-
-
-def _flops_of(work: Work) -> float:
-    return work.flops

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from mfu_meter.flops.batches import Signature, sizes_in
-from mfu_meter.flops.call_shapes import Call
+from mfu_meter.flops.call_shapes import ModelCall
 from mfu_meter.flops.estimating.polynomial import Point
 
 
@@ -39,7 +39,7 @@ def key_of_gap(before: Signature, after: Signature, was_broken: bool) -> Key:
     )
 
 
-def key_of_call(call: Call, fingerprint: int) -> Key:
+def key_of_call(call: ModelCall, fingerprint: int) -> Key:
     form, sizes, cached_keys = call.shape
     rows = max(sizes[0], 1)
     row_size, row_input = max(sum(sizes[1:]), 1), (call.tokens or rows) / rows

@@ -36,7 +36,12 @@ class Planner:
     """For one series, whose steps it knows by their numbers. Calls are steps to it."""
 
     def __init__(
-        self, now: Callable[[], float], *, is_alone: Callable[[], bool], counts_deeply: bool = True
+        self,
+        now: Callable[[], float],
+        is_alone: Callable[[], bool],
+        is_of_steps: bool,
+        *,
+        counts_deeply: bool = True,
     ) -> None:
         self.next_checkup = 0
         self.step_seconds = math.inf  # from one step's start to the next's, on the host's clock
@@ -44,7 +49,7 @@ class Planner:
         self.count_seconds = 0.0  # what that costs
         self.waits_for_device = False
         self.was_isolated = False  # the latest count came long after the one before
-        self.is_of_steps = False  # more can hide behind a batch than behind a call's arguments
+        self.is_of_steps = is_of_steps  # more can hide behind a batch than behind a call's arguments
         self._now, self._is_alone = now, is_alone
         self._last: tuple[int, float] | None = None
         self._is_warm = False  # the pace no longer holds the first step
@@ -120,12 +125,8 @@ class Planner:
         pace = self.step_seconds if self._is_warm else 1e-9
         cost = max(self.count_seconds, pace / 10 if self.waits_for_device else 0)
         early = 2 if may_vary and number < _EARLY_STEPS else max(number, _FIRST_AUDIT)
-        if (
-            self.is_of_steps
-            and self.depth is Depth.LIGHT
-            and cost <= _SWITCH_SECONDS
-            and number < _CHEAP_STEPS
-        ):
+        is_cheap = self.depth is Depth.LIGHT and cost <= _SWITCH_SECONDS
+        if self.is_of_steps and is_cheap and number < _CHEAP_STEPS:
             early = max(number // _CHEAP_AUDITS, 2)
         gap = min(gap_below(early), gap_above((cost + _SWITCH_SECONDS) / _STEADY_SHARE / pace))
         if spread:

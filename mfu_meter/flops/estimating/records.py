@@ -1,8 +1,6 @@
 """Turns work into records for the timeline: on which device it ran, against what peak, and what may be missing."""
 
-from __future__ import annotations
-
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import torch
@@ -35,11 +33,13 @@ _UNSEEN_GRAPH = (
 class Records:
     """One for a meter, shared by all its series. The training thread writes it, and any thread may read it."""
 
-    def __init__(self, models: Models, options: Options, problems: Problems, *, is_alone: bool) -> None:
+    def __init__(
+        self, models: Models, options: Options, problems: Problems, now: Callable[[], float]
+    ) -> None:
         self.peaks = Peaks(options.peak_flops, options.precision, problems)
         self.share = BatchShare(options.batch_replicas, options.sequence_shards)
-        self.attention, self.is_alone = options.attention, is_alone
-        self.can_count = True
+        self.models, self.attention, self.now = models, options.attention, now
+        self.can_count = self.is_alone = True  # no other rank waits for this one
         self.bandwidth: Bandwidth | None = None
         self.assumes_fusion = self.repeats_forward = self.has_functional_collectives = False
         self.uncounted: tuple[str, ...] = ()
@@ -49,9 +49,7 @@ class Records:
         self.has_unseen_graph = False  # a CUDA graph whose capture was not counted
         self.corrections: list[Correction] = []  # that have yet to be marked
         self.batch_device: torch.device | None = None  # for a step in which no op is seen
-        self._models = models
-        self._problems = problems
-        self._given_bandwidth = options.memory_bandwidth
+        self._problems, self._given_bandwidth = problems, options.memory_bandwidth
         self._devices: dict[Hashable, set[torch.device]] = {}  # by series
         self._work_series: set[Hashable] = set()
         self._checked_flops = self._masked_out_flops = 0.0  # of the counts that read masks
@@ -113,9 +111,8 @@ class Records:
                 self._set_devices(count.work)
         self.assumes_fusion |= count.assumes_fusion
         self.repeats_forward |= count.repeats_forward
-        if new := sorted(count.uncounted.difference(self.uncounted))[
-            : _MOST_UNCOUNTED_OPS - len(self.uncounted)
-        ]:
+        room = _MOST_UNCOUNTED_OPS - len(self.uncounted)
+        if new := sorted(count.uncounted.difference(self.uncounted))[:room]:
             self.uncounted = tuple(sorted((*self.uncounted, *new)))
             self._problems.warn(
                 f"the FLOPs inside {', '.join(new)} cannot be seen, so the count may be low. Give a formula "
@@ -149,10 +146,10 @@ class Records:
         matmuls = ((op, times) for op, times in ops if op.precision and op.module != UPDATE)
         return Cost(count.work, traffic_of(matmuls, peaks, bandwidth))
 
-    def blank(self, kind: str, samples: float | None, tokens: float | None, *, is_step: bool = True) -> Step:
+    def blank(self, kind: str, samples: float | None, tokens: float | None, *, updated: bool = False) -> Step:
         """A record with this rank's share of a batch, and no work yet."""
         return Step(
-            kind=kind, samples=self.share.samples(samples), tokens=self.share.tokens(tokens), is_step=is_step
+            kind=kind, samples=self.share.samples(samples), tokens=self.share.tokens(tokens), updated=updated
         )
 
     def filled(self, blank: Step, work: Work, traffic: Traffic | None) -> Step:
@@ -173,30 +170,31 @@ class Records:
                 "no matmul, convolution or attention was seen in a step, so there is no MFU. Run forward and "
                 "backward inside the step and on its thread, or pass flops_per_step."
             )
-        return Step(kind=blank.kind, samples=blank.samples, tokens=blank.tokens, updated=blank.updated)
+        return blank
 
     def credit(self, kind: str, work: Work, series: Hashable, *, is_timed: bool = True) -> None:
         """Add work that earlier steps or calls of this series have turned out to have done. It may be negative."""
         if abs(work.flops) >= 1 and series in self._work_series and not self.are_blind:
-            peaks = {"peak_flops": self._peak_flops, "bf16_peak_flops": self._bf16_peak_flops}
-            record = Step(work.flops, work, kind, is_step=False, calls=0, **peaks)  # type: ignore[arg-type]
+            record = Step(
+                work.flops, work, kind, self._peak_flops, self._bf16_peak_flops, is_step=False, calls=0
+            )
             self.corrections.append(Correction(record, is_timed))
 
     def _keep_own(self, count: Count) -> None:
         """A pass on the meta device only works out shapes, and the host's work is not its accelerator's."""
-        if _META in count.works and self._models.are_alive and not self._models.are_on_meta:
+        if _META in count.works and self.models.are_alive and not self.models.are_on_meta:
             del count.works[_META]
         has_accelerator = any(device != _CPU for each in self._devices.values() for device in each)
         if _CPU in count.works and has_accelerator and not self._is_on_host():
             del count.works[_CPU]
 
     def _is_on_host(self) -> bool:
-        return (weight := self._models.largest_parameter()) is not None and weight.is_cpu
+        return (weight := self.models.largest_parameter()) is not None and weight.is_cpu
 
     def _set_devices(self, work: Work) -> None:
-        replicas = self._models.data_parallel_devices()
+        replicas = self.models.data_parallel_devices()
         self.is_data_parallel = bool(replicas)
-        weight = self._models.largest_parameter()
+        weight = self.models.largest_parameter()
         device = weight.device if weight is not None else self.batch_device or _CPU
         of_work = [each for series, each in self._devices.items() if each and series in self._work_series]
         devices = set().union(*(of_work or self._devices.values()))

@@ -1,14 +1,12 @@
 """What a series of steps needs beyond any estimator: their batches, their updates, and FLOPs that the user gives."""
 
-from __future__ import annotations
-
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mfu_meter.base.work import Traffic
-from mfu_meter.flops.batches import Signature, device_of, resized
+from mfu_meter.flops.batch_amounts import Amounts
+from mfu_meter.flops.batches import Signature, device_of, resized, signature_of
 from mfu_meter.flops.counting.count import Count, Depth
 from mfu_meter.flops.counting.step_counter import StepCounter
 from mfu_meter.flops.estimating.estimator import Estimator
@@ -17,7 +15,6 @@ from mfu_meter.flops.estimating.keys import Key, key_of_step
 from mfu_meter.flops.estimating.polynomial import terms_of_step
 from mfu_meter.flops.estimating.records import Records
 from mfu_meter.flops.formulas import custom
-from mfu_meter.flops.models import Models
 from mfu_meter.flops.overrides import Overrides
 from mfu_meter.timing.step import FORWARD_ONLY, ROLLOUT_WAIT, TRAIN, Step
 
@@ -25,38 +22,36 @@ from mfu_meter.timing.step import FORWARD_ONLY, ROLLOUT_WAIT, TRAIN, Step
 _MOST_EMPTY_COUNTS = 3
 _MOST_FORWARD_ONLY = 64  # fingerprints that are remembered as such
 _MOST_STATES = 16
+_MOST_RECORDS = 64  # for one signature
 _FEW_PATHS = 3  # through a model, each of which is planned for
 _MOST_UNCOUNTED_UPDATES = 4  # at each of which the next is planned for; they may come with no period
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Shape:
     """What is known of the steps whose batches have one signature."""
 
-    samples: int | None = None
-    tokens: int | None = None
-    # By fingerprint, with the overrides if there are any: a step's record without an update, and with one.
-    records: dict[object, list[Step | None]] = field(default_factory=dict)
+    first: Signature = ()  # without their further calls
+    signature: Signature = ()
+    amounts: Amounts = field(default_factory=Amounts)
+    records: dict[tuple[int, bool, Overrides], Step] = field(
+        default_factory=dict
+    )  # by fingerprint and update too
 
 
 class StepEstimator(Estimator):
     """Its cache has a `Shape` for each signature."""
 
-    def __init__(self, kind: str, models: Models, records: Records, now: Callable[[], float]) -> None:
-        super().__init__(records, terms_of_step, now, counts_deeply=True)
-        self.kind, self.planner.is_of_steps = kind, True
-        self.gaps = Gaps(records, terms_of_step, now, are_of_steps=True)
-        self.has_further_calls = False  # the last step had, so a step's signature is not known as it begins
+    def __init__(self, kind: str, records: Records) -> None:
+        super().__init__(records, terms_of_step, is_of_steps=True)
+        self.kind, self.gaps = kind, Gaps(self, terms_of_step)
         self.holds_rollouts = False
-        self.models = models
+        self._has_further_calls = False  # the last step had, so a step's signature is not known as it begins
         self._state: tuple[int, int] | None = None
         self._states: deque[tuple[int, int]] = deque(maxlen=_MOST_STATES)  # that have been seen
-        self._last_signature: Signature = ()
         self._checked_at = 0  # the step in which `_state` was last read
         self._paths: dict[int, int] = {}  # by fingerprint: its first step, or 0 once it needs no deep count
-        self._recent: dict[
-            int, tuple[Signature, Signature]
-        ] = {}  # both signatures by fingerprint, the latest first
+        self._recent: list[tuple[int, Shape]] = []  # one for each fingerprint, the latest first
         self._has_flops = False
         self._empty_counts = self._uncounted_updates = self._last_update = 0
         self._without_backward: set[int] = set()  # the fingerprints of counted steps that trained nothing
@@ -68,41 +63,52 @@ class StepEstimator(Estimator):
 
     def next_look(self, *, is_given: bool) -> float:
         """The next step that must be planned, or whose gap must be. A count's gap begins one step before it."""
-        if is_given or not self._records.can_count or self._records.are_blind:
+        if is_given or not self.records.can_count or self.records.are_blind:
             return self.planner.next_checkup
         return min(
-            self.planner.next_checkup, min(self.planner.next_count(self.number), self.gaps.next_probe) - 1
+            self.planner.next_checkup, self.planner.next_count(self.number) - 1, self.gaps.next_probe - 1
         )
 
-    def plan_step(self, signature: Signature, batch: Any, *, is_known: bool, is_given: bool) -> Depth:
+    def add_missed(self, flops: float | None = None) -> None:
+        """So much work may have been left out, or else a step's. Enough of that makes the count inexact."""
+        if flops is None and self.last_key and (last := self.model.predict(self.last_key)):
+            flops = last.cost.work.flops
+        self.accuracy.add_missed(flops or 0)
+
+    def plan_step(self, signature: Signature, batch: Any, *, is_given: bool) -> tuple[Depth, Shape]:
         """The first step is counted even if its FLOPs are given, for its device and its precision."""
-        records = self._records
+        records = self.records
         if not self._checked_at:
-            self.models.refresh()
+            records.models.refresh()
         if records.peaks.device_info is None:
             records.batch_device = device_of(batch)
         if self.number >= self.planner.next_checkup:
-            is_known &= not self._notice_change(is_late=True)
+            self._notice_change(is_late=True)
+        is_known = is_given or (signature in self.cache and self.cache[signature].records)
         depth = self.plan(
-            [] if is_known or is_given else self._likely_keys(signature), is_whole=not self.has_further_calls
+            [] if is_known else self._likely_keys(signature), is_whole=not self._has_further_calls
         )
         if depth and self._checked_at != self.number:
             self._notice_change(is_late=True)
-        return Depth.NONE if is_given and self.counts else depth
+        if (shape := self.cache.get(signature)) is None:
+            self.remember(signature, shape := Shape(signature, signature, records.models.amounts_in(batch)))
+        self._has_further_calls = False
+        return Depth.NONE if is_given and self.counts else depth, shape
+
+    def with_call(self, before: Shape, batch: Any, *, is_own: bool) -> Shape:
+        """The open step's shape, after a further call. With `is_own`, its samples and tokens are that call's."""
+        self._has_further_calls = True
+        if (shape := self.cache.get(name := (before, more := signature_of(batch)))) is None:
+            amounts = self.records.models.amounts_in(batch) if is_own else before.amounts
+            self.remember(name, shape := Shape(before.first, before.signature + more, amounts))
+        return shape
 
     def record_step(
-        self,
-        first_signature: Signature,
-        signature: Signature,
-        fingerprint: int,
-        shape: Shape,
-        given: Overrides,
-        counter: StepCounter | None,
-        *,
-        updated: bool,
-    ) -> tuple[Step, bool]:
-        """As `record`. The first signature is without the step's further calls."""
-        records = self._records
+        self, shape: Shape, fingerprint: int, given: Overrides, counter: StepCounter | None, *, updated: bool
+    ) -> Step:
+        if counter is None and (known := shape.records.get((fingerprint, updated, given))):
+            return known
+        records, amounts = self.records, shape.amounts
         if records.peaks.device_info is None and not records.can_count:
             records.add_devices(Count(), self)  # given FLOPs need its peak, and steps are timed by its clock
         if counter is not None:
@@ -110,51 +116,56 @@ class StepEstimator(Estimator):
         elif given.flops is None:
             self._notice_change(is_late=bool(self.last_key and self.last_key.fingerprint == fingerprint))
         trains = updated or given.flops is not None or fingerprint not in self._without_backward
-        kind = self.kind if trains else FORWARD_ONLY
-        samples = shape.samples if given.samples is None else given.samples
-        blank = records.blank(kind, samples, shape.tokens if given.tokens is None else given.tokens)
-        blank = replace(blank, updated=True) if updated else blank
-        if given.flops is not None:
-            return self._given(blank, given.flops, counter)
+        samples = amounts.samples if given.samples is None else given.samples
+        tokens = amounts.tokens if given.tokens is None else given.tokens
+        blank = records.blank(self.kind if trains else FORWARD_ONLY, samples, tokens, updated=updated)
+        if given.flops is None:
+            record, holds = self._inferred(blank, shape, fingerprint, counter)
+        else:
+            record, holds = self._given(blank, given.flops, counter), counter is None
+        if len(shape.records) >= _MOST_RECORDS:
+            shape.records.clear()
+        if holds:
+            shape.records[fingerprint, updated, given] = record
+        return record
+
+    def _inferred(
+        self, blank: Step, shape: Shape, fingerprint: int, counter: StepCounter | None
+    ) -> tuple[Step, bool]:
+        """As `record`."""
         self.confirm()
-        self._last_signature = signature
-        self._recent.pop(fingerprint, None)
-        self._recent = dict(
-            [(fingerprint, (first_signature, signature)), *self._recent.items()][: _FEW_PATHS + 1]
-        )
-        record, holds = self.record(blank, key_of_step(signature, fingerprint, self._state), counter)
+        self._recent = [(fingerprint, shape), *(each for each in self._recent if each[0] != fingerprint)]
+        del self._recent[_FEW_PATHS + 1 :]
+        record, holds = self.record(blank, key_of_step(shape.signature, fingerprint, self._state), counter)
         if counter is not None and counter.reads_masks:
-            records.add_masked_out(counter.total())
+            self.records.add_masked_out(counter.total())
         self._aim_deep_count(fingerprint, counter)
         self._has_flops |= bool(record.flops)
         if self.only_holds_rollouts and record.flops == 0:
             return replace(record, kind=ROLLOUT_WAIT), holds
-        if not record.flops and (
-            not self._has_flops or self._empty_counts >= _MOST_EMPTY_COUNTS or record.flops is None
-        ):
-            return replace(records.unknown(blank), added_seconds=record.added_seconds), holds
-        return self._with_update(record, holds) if updated else (record, holds)
+        sees_nothing = not self._has_flops or self._empty_counts >= _MOST_EMPTY_COUNTS
+        if record.flops is None or (sees_nothing and not record.flops):
+            return replace(self.records.unknown(blank), added_seconds=record.added_seconds), holds
+        return self._with_update(record, holds) if blank.updated else (record, holds)
 
-    def _likely_keys(self, first_signature: Signature) -> list[Key]:
+    def _likely_keys(self, first: Signature) -> list[Key]:
         """It may take the last step's path, or any of a few. Its further calls are taken to follow its batch."""
-        recent = list(self._recent.items())[: 1 if len(self._recent) > _FEW_PATHS else _FEW_PATHS]
+        recent = self._recent[: 1 if len(self._recent) > _FEW_PATHS else _FEW_PATHS] or [(0, Shape())]
         return [
             key_of_step(
-                first_signature + resized(whole[len(first) :], first, first_signature),
-                fingerprint,
-                self._state,
+                first + resized(last.signature[len(last.first) :], last.first, first), path, self._state
             )
-            for fingerprint, (first, whole) in recent or [(0, ((), ()))]
+            for path, last in recent
         ]
 
     def _see_count(self, counter: StepCounter, fingerprint: int, *, updated: bool) -> None:
         if updated:
             counter.note_final_update()
-        self._records.share.add_replicas(counter.total().batch_replicas)
+        self.records.share.add_replicas(counter.total().batch_replicas)
         self._empty_counts = 0 if counter.total().work.flops else self._empty_counts + 1
         self.gaps.most_matmuls = max(self.gaps.most_matmuls, 16 * counter.matmuls)
         if counter.depth > Depth.LIGHT:
-            self.models.refresh()
+            self.records.models.refresh()
         if updated or counter.saw_backward:
             self._without_backward.discard(fingerprint)
         elif self.kind == TRAIN and len(self._without_backward) < _MOST_FORWARD_ONLY:
@@ -171,16 +182,14 @@ class StepEstimator(Estimator):
         elif last is None and len(self._paths) < _FEW_PATHS:
             self._paths[fingerprint] = self.number
 
-    def _given(self, blank: Step, flops: float, counter: StepCounter | None) -> tuple[Step, bool]:
-        self.add_given()
-        if counter is None:
-            return self._records.given(blank, flops), True
-        self.counts, self.slowed = self.counts + 1, self.slowed + 1
-        self.counting_seconds += counter.measured_seconds
-        self._records.add_devices(counter.total(), self)
-        return replace(
-            self._records.given(blank, flops), added_seconds=max(counter.cost_seconds, 1e-9)
-        ), False
+    def _given(self, blank: Step, flops: float, counter: StepCounter | None) -> Step:
+        self._unchecked += 1
+        if counter is not None:
+            self.counts, self.slowed = self.counts + 1, self.slowed + 1
+            self.counting_seconds += counter.measured_seconds
+            self.records.add_devices(counter.total(), self)
+            blank = replace(blank, added_seconds=max(counter.cost_seconds, 1e-9))
+        return self.records.given(blank, flops)
 
     def _with_update(self, record: Step, holds: bool) -> tuple[Step, bool]:
         """An update moves the same whatever the batch. Under accumulation, a deep count has to be aimed at one."""
@@ -194,29 +203,27 @@ class StepEstimator(Estimator):
             self._last_update = self.number
             return record, False
         owed, self._uncounted_updates = self._uncounted_updates, 0
-        return replace(
-            record, traffic=(record.traffic or Traffic()).plus(update, 1 + owed)
-        ), holds and not owed
+        traffic = (record.traffic or Traffic()).plus(update, 1 + owed)
+        return replace(record, traffic=traffic), holds and not owed
 
-    def _notice_change(self, *, is_late: bool) -> bool:
-        """Whether layers were frozen or unfrozen, or a formula registered. `is_late`: no fingerprint showed it."""
-        state = self.models.trainable(), custom.formulas_version()
+    def _notice_change(self, *, is_late: bool) -> None:
+        """Layers may have been frozen or unfrozen, or a formula registered. `is_late`: no fingerprint showed it."""
+        state = self.records.models.trainable(), custom.formulas_version()
         before, unchecked = self._state, self.number - self._checked_at - 1
         self._state, self._checked_at = state, self.number
         if before is None:
             self._states.append(state)
-        if before in (state, None):
-            return False
+        if before is None or before == state:
+            return
         self.cache.clear()
-        if before and before[1] != state[1]:
+        if before[1] != state[1]:
             self.planner.count_deeply(self.number)
-        key = self.last_key and key_of_step(self._last_signature, self.last_key.fingerprint, state)
+        key = self.last_key and key_of_step(self._recent[0][1].signature, self.last_key.fingerprint, state)
         old, new = (each and self.model.predict(each) for each in (self.last_key, key))
         if state not in self._states:
             self._states.append(state)
             self.planner.watch(self.number - 1)
         elif not (old and new and not new.doubt and not new.cost.work.has_flops_of(old.cost.work)):
-            return True  # as where a GAN's halves take turns, whose fingerprints differ
+            return  # as where a GAN's halves take turns, whose fingerprints differ
         if is_late and unchecked > 0 and old:
             self.accuracy.add_doubted(unchecked * old.cost.work.flops, unchecked)
-        return True

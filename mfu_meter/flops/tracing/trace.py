@@ -108,7 +108,7 @@ def trace_flops(model: nn.Module, /, *args: Any, **kwargs: Any) -> Trace:
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module
     inputs = tensors_in((args, kwargs))
-    handles, call = Handles(), _Call(model, args, kwargs)
+    handles, call = Handles(), _TracedCall(model, args, kwargs)
     with restoring_state(model, inputs), ExitStack() as tracing:
         tracing.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
@@ -144,7 +144,7 @@ def trace_flops(model: nn.Module, /, *args: Any, **kwargs: Any) -> Trace:
 
 
 class _ProgramRecorder:
-    """fvcore shows its graph only to the handles of ops. This is one for `clone`, with which `_Call` ends."""
+    """fvcore shows its graph only to the handles of ops. This is one for `clone`, with which `_TracedCall` ends."""
 
     def __init__(self, inputs: tuple[Tensor, ...]) -> None:
         self.inputs = inputs
@@ -168,7 +168,7 @@ class _FormulaFlops(NamedTuple):
     backward: float | None  # None leaves it to the traced ops
 
 
-class _Call(nn.Module):
+class _TracedCall(nn.Module):
     """The tracer takes and gives only tensors. This calls the model with anything, and takes back anything."""
 
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

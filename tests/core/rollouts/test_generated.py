@@ -1,17 +1,21 @@
 """A device's count of generated tokens is read only once the device has got to it."""
 
+from types import SimpleNamespace
+
 import torch
 
-from mfu_meter.core.rollouts.generated import Endings, GeneratedTokens
-from mfu_meter.timing.marks import Generated
+from mfu_meter.core.rollouts.huggingface_private import real_tokens
+from mfu_meter.timing.late_reads import LateReads
 from tests.support.device import read_through_the_card
+
+KEYWORDS = {"generation_config": SimpleNamespace(eos_token_id=1, pad_token_id=0), "stopping_criteria": []}
 
 
 def test_it_never_waits(card_clock, monkeypatch):
     read_through_the_card(monkeypatch)
-    tokens = GeneratedTokens((reports := []).append)
+    reads, counts = LateReads(), []
     card_clock.launch(5)
-    tokens.add(torch.tensor([[7, 1, 0, 0], [7, 7, 7, 1]]), Endings([1], None), None, "decode")
-    assert (tokens.collect(), reports) == (False, [])
+    reads.ask(real_tokens(torch.tensor([[7, 1, 0, 0], [7, 7, 7, 1]]), KEYWORDS), counts.append)
+    assert (reads.collect(), counts) == (False, [])
     torch.cuda.synchronize()
-    assert (tokens.collect(), reports) == (True, [Generated(None, "decode", 6, 2)])
+    assert (reads.collect(), counts) == (True, [2 + 4])

@@ -381,7 +381,7 @@ def test_another_graph_at_the_same_shape_is_noticed():
 
 
 def inexact_with_one_warning(figures, warnings):
-    said = [text for text in warnings() if "could not be priced" in text]
+    said = [text for text in warnings() if "could not be replayed" in text]
     return not figures.flops_exact and len(said) == 1
 
 

@@ -83,7 +83,8 @@ def test_a_thread_that_multiplies_beside_training_is_neither_harmed_nor_counted(
     finally:
         stop.set()
         thread.join()
-    square @ square  # with that thread gone, a matmul takes the kernels off
+    for _ in range(kernels._MOST_IDLE_CALLS + 1):
+        square @ square  # with that thread gone, one of these takes the kernels off
     assert set(products) == {64} and not kernels.ops
 
 

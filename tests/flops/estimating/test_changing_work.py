@@ -229,7 +229,7 @@ def test_memory_is_bounded(monkeypatch, clock):
             with meter.step(x := lin.rows(rows)):
                 layer(x).sum().backward()
                 clock.sleep(1)
-    kept = meter._core._recorder.estimator
+    kept = meter._core.recorder.estimator
     assert kept.counts > 8 and len(kept.cache) <= 32 and len(kept.model._counts) <= 8
 
 
@@ -255,11 +255,11 @@ def test_32_ranks_with_dynamic_padding_are_slowed_on_the_same_steps(monkeypatch)
     def slowed_steps(rank):
         draw, model, slowed = random.Random(rank), Attend(), set()
         with Meter(model) as meter:
-            meter._core._measurement.estimators.records.is_alone = False
+            meter._core.recorder.records.is_alone = False
             for index in range(150):
                 with meter.step(ids := zoo.ids(2, int(draw.lognormvariate(4, 0.4)))):
                     model(ids).backward()
-                if meter._core._measurement.estimators.counted_steps > len(slowed):
+                if meter._core.recorder.estimators.counted_steps > len(slowed):
                     slowed.add(index)
         return slowed
 

@@ -13,7 +13,10 @@ from mfu_meter.flops.estimating.polynomial import terms_of_step
 
 def counted_steps(clock, steps, step_seconds, count_seconds, *, is_new=False, spread=0):
     """By depth. A deep count costs 50 times a light one."""
-    planner, counted = Planner(lambda: clock.now, is_alone=lambda: True), {Depth.LIGHT: [], Depth.BYTES: []}
+    planner, counted = (
+        Planner(lambda: clock.now, lambda: True, is_of_steps=False),
+        {Depth.LIGHT: [], Depth.BYTES: []},
+    )
     for number in range(1, steps + 1):
         if number >= planner.next_checkup:
             planner.check_up(number)
@@ -53,7 +56,7 @@ def test_work_that_varies_is_counted_in_every_step_while_that_is_free(clock):
 
 @pytest.mark.parametrize(("step_seconds", "gap"), [(0.001, 50), (0.125, 8), (30, 1)])
 def test_checkups_come_every_fifty_steps_or_every_second(clock, step_seconds, gap):
-    planner = Planner(lambda: clock.now, is_alone=lambda: True)
+    planner = Planner(lambda: clock.now, lambda: True, is_of_steps=False)
     planner.check_up(100), clock.sleep(100 * step_seconds), planner.check_up(200)
     assert (planner.step_seconds, planner.next_checkup) == (pytest.approx(step_seconds), 200 + gap)
 

@@ -1,0 +1,179 @@
+"""A meter that is on: its parts, and its life from opening to closing."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from mfu_meter.base.background import finish_all
+from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.base.problems import Problems
+from mfu_meter.core.exit_status import Ending, ExitStatus, ending_here
+from mfu_meter.core.measurement import Measurement
+from mfu_meter.core.process import open_cores
+from mfu_meter.core.storage import Storage
+from mfu_meter.export.exporters import Exporters
+from mfu_meter.export.trackers import tracker_figures
+from mfu_meter.flops.models import Models
+from mfu_meter.goodput.run import Run
+from mfu_meter.options import Options
+from mfu_meter.report.job import Job
+from mfu_meter.report.text import job_text, print_report
+from mfu_meter.snapshot import Details
+from mfu_meter.timing import clocks
+
+_CLOSING_SECONDS = 3  # for the last writes and pushes: longer than a push's timeout
+
+
+class Core:
+    """What every way in talks to. Its `recorder` and `rollouts` are for the training thread, and the rest for any.
+
+    No method raises anything of its own, except under the option `strict`. A tentative core shows nothing outside
+    the process until `confirm`.
+    """
+
+    def __init__(
+        self,
+        models: list[nn.Module],
+        options: Options,
+        created_at: float | None,
+        late_folder: Callable[[str], Path] | None,
+        is_tentative: bool,
+    ) -> None:
+        self.options, self.models, self.problems = options, Models(models), Problems(options.strict)
+        self.closing = Cleanup()  # what an adapter has installed, undone first as the core closes
+        # Whether this core can see no more steps, and may be closed. It is given the models of one that is opening.
+        self.is_left_over: Callable[[list[nn.Module]], bool] = lambda new_models: False
+        self.prints_summary = options.summary
+        time = clocks.system_time()
+        now = time.monotonic()
+        epoch = time.wall() - now
+        started = now if created_at is None else min(created_at - epoch, now)
+        self._run = Run(options, self.problems, started + epoch, is_tentative)
+        self.measurement = Measurement(self._run, self.models, options, self.problems, time, started)
+        self.recorder, self.rollouts = self.measurement.recorder, self.measurement.rollouts
+        self.loop = self.recorder.loop
+        self.exit_status = ExitStatus(self.loop)
+        late_folder = None if options.run_dir else late_folder
+        self.storage = Storage(self._run, self.measurement, self.details, self.problems, late_folder)
+        self.storage.when_resolved = lambda: self._exporters.refresh() if self._exporters else None
+        self.recorder.before_first_step = self._before_first_step
+        self._is_tentative = is_tentative
+        self._exporters: Exporters | None = None
+        self._final: Details | None = None  # once it is closed
+
+    @property
+    def is_open(self) -> bool:
+        return self in open_cores
+
+    @property
+    def port(self) -> int | None:
+        return self._exporters.server.port if self._exporters and self._exporters.server else None
+
+    def start(self) -> None:
+        self.measurement.start()
+        with self.problems.guard("watching for sys.exit"):
+            self.exit_status.watch(self.closing)
+        if not self._is_tentative:
+            self._open_ways_out()
+
+    def confirm(self) -> None:
+        """A tentative core has a run. It does this by itself at its first step, if it expects any."""
+        if self._is_tentative:
+            self._is_tentative = False
+            self._run.join_job()
+            self.recorder.records.is_alone = self._run.rank_info.world_size == 1
+            self._open_ways_out()
+            if self.loop.steps_begun:
+                self.storage.resolve_resume()
+
+    def start_exporting(self) -> None:
+        """A tentative core that will most likely have a run may do so early, so that its start-up can be watched."""
+        with self.problems.guard("starting the exporters"):
+            if self._exporters is None:
+                self._exporters = Exporters(self.options, self._run.rank_info, self.details, self.problems)
+
+    def give_up_port(self) -> None:
+        """A tentative core stops exporting until it is confirmed, since a worker may be the one that trains."""
+        if self._is_tentative and (exporters := self._exporters):
+            self._exporters = None
+            exporters.withdraw()
+            finish_all(exporters.workers, _CLOSING_SECONDS)
+
+    def recent(self) -> dict[str, float]:
+        """The figures for a progress bar or an experiment tracker. It is quick, and never waits for the device."""
+        sums, step_seconds, wall_seconds = self.recorder.log.glance()
+        return tracker_figures(sums, self._run.goodput(step_seconds, wall_seconds))
+
+    def details(self) -> Details:
+        final = self._final
+        return self.measurement.details() if final is None else replace(final, errors=self.problems.errors)
+
+    def job(self) -> Job:
+        """What a report describes: this rank, and on rank 0 the others that are in the run's folder."""
+        own, writer = self.details(), self.storage.writer
+        if writer is None or own.world_size == 1 or own.rank != 0:
+            return Job([own], is_from_rank=True)
+        files = writer.peers(own)
+        return Job(files.ranks, files.left_out, is_from_rank=True)
+
+    def close(self, failed: bool | None = None) -> None:
+        """None leaves it to the core to judge how the run ended, from where the caller is."""
+        self.close_as(ending_here("close() was called") if failed is None else Ending(bool(failed)))
+
+    def close_as_left_over(self) -> None:
+        is_stored = self.options.run_dir and self.loop.steps_begun  # otherwise the guess changes nothing
+        self.close_as(
+            Ending(False, "a meter was still open when another took its place" if is_stored else None)
+        )
+
+    def close_as(self, how: Ending) -> None:
+        if not self.is_open:
+            return
+        if how.assumption and self._run.rank_info.rank == 0:
+            self.problems.warn(how.assumption)
+        rest = Cleanup()  # run from the last to the first, and each even if another raises or is interrupted
+        rest.add(self.problems.attempt, "printing the summary", self._print_summary)
+        rest.add(self.problems.attempt, "flushing the last figures", self._flush, how.failed)
+        rest.add(self.problems.attempt, "taking the last figures", self._freeze, how.failed)
+        rest.add(self.problems.attempt, "reading the profile", self.recorder.explainer.wait_for_profile)
+        rest.add(self.problems.attempt, "undoing patches", self.measurement.stop)
+        rest.add(self.problems.attempt, "removing hooks", self.closing.run)
+        rest.add(open_cores.discard, self)
+        rest.run()
+
+    def disown(self) -> None:
+        """In a forked child."""
+        self.measurement.disown()
+        self.storage.writer = None
+
+    def _open_ways_out(self) -> None:
+        if self.options.run_dir:
+            self.storage.open_folder(self.options.run_dir)
+        self.start_exporting()
+
+    def _before_first_step(self) -> None:
+        if self.loop.trains or self.options.no_grad == "work":
+            self.problems.attempt("opening the ways out", self.confirm)
+        if not self._is_tentative:
+            self.storage.resolve_resume()
+        self.measurement.before_first_step()
+
+    def _freeze(self, failed: bool) -> None:
+        if self.storage.writer:
+            self.storage.writer.catch_up_with_leader()
+        self._final = replace(self.details(), closed=True, finished=not failed)
+
+    def _flush(self, failed: bool) -> None:
+        workers = [self.storage.writer.worker] if self.storage.writer else []
+        try:
+            if self._exporters:
+                workers += self._exporters.workers
+                self._exporters.stop_serving(linger=not failed)
+        finally:
+            finish_all(workers, _CLOSING_SECONDS)
+
+    def _print_summary(self) -> None:
+        if self.prints_summary and self._run.rank_info.rank == 0:
+            print_report(job_text(self.job()))
