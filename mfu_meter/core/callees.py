@@ -27,9 +27,7 @@ class Callee:
     ) -> None:
         self.name, self.tag, self.is_trained = name, tag, is_trained
         self.has_gradients = any(each.requires_grad for each in weights)
-        self._module: Callable[[], nn.Module | None] = (
-            (lambda: None) if module is None else weakref.ref(module)
-        )
+        self._module = weakref.ref(nn.Module() if module is None else module)
         self._adapters = Adapters(nn.Module() if module is None else module)
 
     @property
@@ -48,6 +46,9 @@ class Pass(NamedTuple):
     kwargs: dict[str, Any]
     has_grad: bool
     graph: int | None = None  # the tag of a compiled graph or a CUDA graph, if it is the run of one
+    has_new_batch: bool = (
+        False  # though nothing has been fetched, as in a CUDA graph of several micro-batches
+    )
 
     @property
     def batch(self) -> Any:
@@ -96,26 +97,23 @@ class Callees:
         return known[0]
 
     def _describe(self, module: nn.Module) -> Callee | None:
-        owned = {
-            each: [own for own in private.own_parameters(each) if own is not None]
+        owned = [
+            (each, own)
             for each in module.modules()
-        }
-        owners, weights = (
-            [each for each in owned if owned[each]],
-            [each for own in owned.values() for each in own],
-        )
+            for own in private.own_parameters(each)
+            if own is not None
+        ]
+        owners, weights = list(dict.fromkeys(each for each, _ in owned)), [own for _, own in owned]
         # A hook on an encoder layer itself would turn its fused path off, whose results differ.
         if isinstance(module, nn.TransformerEncoderLayer) or not (
-            owners or self.models.include_any_of([module])
+            owned or self.models.include_any_of([module])
         ):
+            return None
+        holders = [each for each in _sharing.users if each.models.owner_of_any(weights) is not None]
+        if holders and self.models.owner_of_any(weights) is None:  # it is another meter's
             return None
         *_, bare = layers_of(module)
         name = type(bare).__name__
-        is_anothers = any(
-            each.models.owner_of_any(weights) is not None for each in _sharing.users if each is not self
-        )
-        if is_anothers and self.models.owner_of_any(weights) is None:
-            return None
         tag = new_tag(f"{name} {tag_of(owners[0] if owners else module)} {len(owners)}")
         self._when_new()
         self.when_found(module)

@@ -4,8 +4,6 @@ Between passes, torch's global forward pre-hook is on. As it fires, it makes way
 put it back when the call ends. So inner modules meet no hook, compiled code meets none, and no model keeps any.
 """
 
-from __future__ import annotations
-
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -37,12 +35,6 @@ class Listener(Protocol):
 
     def follow_thread(self, callee: Callee) -> bool:
         """A pass begins on another thread than the training thread. Whether that is the training thread now."""
-
-    def before_new_batch(self) -> None:
-        """The next pass is on another batch, though nothing has been fetched."""
-
-    def takes_any_pass(self) -> bool:
-        """Whether whatever runs now without a gradient is work."""
 
     def interrupted(self) -> None:
         """Ctrl-C came in the middle of one of its methods."""
@@ -76,6 +68,7 @@ class Passes:
     ) -> None:
         self.callees = Callees(models, when_new)
         self.listener: Listener | None = None
+        self.takes_any: Callable[[], bool] = bool  # whether whatever runs now without a gradient is work
         self._loop, self._models, self._problems, self._until = loop, models, problems, until
         self._id = private.new_hook_id()
         self._hooks = _Hook(self._called_again), _Hook(self._after_module), True
@@ -276,11 +269,11 @@ class Passes:
         for index, (seen, captured) in enumerate(passes):
             if index:
                 listener.after_pass(False)
-            if captured.follows_backward:
-                listener.before_new_batch()
-            listener.before_pass(seen._replace(has_grad=captured.has_grad, graph=capture.tag + index))
+            listener.before_pass(
+                Pass(*seen[:3], captured.has_grad, capture.tag + index, captured.follows_backward)
+            )
         multiplies = not capture.counts or any(count.work.flops for count in capture.counts.values())
-        if not passes and (capture.accumulates or (multiplies and listener.takes_any_pass())):
+        if not passes and (capture.accumulates or (multiplies and self.takes_any())):
             unnamed = Callee(None, "", capture.tag, (), capture.accumulates)
             listener.before_pass(Pass(unnamed, (), {}, capture.accumulates, capture.tag))
         elif not passes:

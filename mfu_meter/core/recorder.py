@@ -146,16 +146,14 @@ class Recorder:
         if len(self.log.marks) > FOLD_AFTER_STEP:
             self.log.fold_if_free()
 
-    def end_step_earlier(self, fingerprint: int | None, *, is_followed_at_once: bool) -> None:
-        """The open step ended with its last backward pass. If that was on another thread, give its fingerprint."""
+    def date_end_back(self, *, is_followed_at_once: bool) -> None:
+        """Just before `end_step`: the open step really ended with its last backward pass."""
+        self.split_every_step()
         if is_followed_at_once:
             self.estimator.gaps.skip()
-        if fingerprint is not None:
-            self.fingerprint = fingerprint
         self.switch(STEP, Note.ENDED_EARLIER)
         if timer := self.explainer.sampler.timer:
             timer.drop_gap()
-        self.end_step()
 
     @never_compiled
     def abandon_step(self, *, was_eval: bool = False) -> None:

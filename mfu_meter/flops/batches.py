@@ -4,6 +4,7 @@ import dataclasses
 from collections import UserDict
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ _MOST_SAVED_ITEMS = 2**18  # in what is saved or traced, which is no steady step
 _LONG = 256
 _FEW = 8
 _PLAIN = (str, bytes, int, float, type(None))
+_PLAIN_TENSORS, _shape = frozenset({Tensor}), attrgetter("shape")
 
 
 def signature_of(batch: Any) -> Signature:
@@ -34,14 +36,11 @@ def signature_of(batch: Any) -> Signature:
         items = batch.values()
     elif items is None and isinstance(batch, UserDict):  # a tokenizer's output
         items = batch.data.values()
-    if items is not None and len(items) <= _MOST_ITEMS:
-        shapes = []
-        for item in items:
-            if type(item) is not Tensor or item.is_nested:
-                break
-            shapes.append(item.shape)
-        else:
-            return tuple(shapes)
+    if items is not None and len(items) <= _MOST_ITEMS and _PLAIN_TENSORS.issuperset(map(type, items)):
+        try:
+            return tuple(map(_shape, items))
+        except RuntimeError:  # a nested tensor has none
+            pass
     return tuple([shape_of(leaf) for _, leaf in leaves_of(batch)])
 
 

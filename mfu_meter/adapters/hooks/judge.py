@@ -4,8 +4,6 @@ What comes before most steps is part of them. A loop trains on what its rollouts
 again, with only a few epochs in between. The rest is evaluation. docs/generation.md has the rules as a table.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -237,9 +235,8 @@ class Judge:
             self._decide(block, Purpose.EVAL)
         elif earlier is not None and block.generated_rows:
             pattern.is_sure = pattern.came_first and earlier.epochs <= _FEW_EPOCHS
-            if earlier.steps > 1 and earlier.epochs > (
-                _MOST_EPOCHS_OF_TEXT if pattern.came_first else _FEW_EPOCHS
-            ):
+            most_epochs = _MOST_EPOCHS_OF_TEXT if pattern.came_first else _FEW_EPOCHS
+            if earlier.steps > 1 and earlier.epochs > most_epochs:
                 self._decide(earlier, Purpose.EVAL)
                 pattern.is_sure = False
             elif earlier.steps == 1 or earlier.loader is None:  # otherwise the next step's loader will tell
@@ -310,9 +307,7 @@ class Judge:
         pattern.is_rollout, pattern.most_calls = is_rollout, max(pattern.most_calls, block.calls)
         _make_room(self._familiar)
         self._familiar |= block.members
-        for model, in_train_mode, _ in (
-            () if is_rollout else block.members
-        ):  # any of them may come first next time
+        for model, in_train_mode, _ in () if is_rollout else block.members:  # any may come first next time
             self.patterns.setdefault((model, in_train_mode, False), pattern)
         if (earlier := self._earlier(block)) and self._is_like_earlier_work(earlier):
             self._accept(earlier)
@@ -351,9 +346,8 @@ def _acts(block: Block, step: Seen) -> bool:
     if block.source is not None or (first.length is not None and not first.in_train_mode):
         return False
     is_small = 2 * first.rows <= step.rows  # a few environments, against a minibatch
-    return (is_small and (first.is_trained or is_long)) or (
-        is_long and first.in_train_mode and first.shape != step.shape
-    )
+    is_unlike = first.in_train_mode and first.shape != step.shape
+    return (is_small and first.is_trained) or (is_long and (is_small or is_unlike))
 
 
 def _comes_with_steps(earlier: Block, block: Block, *, came_first: bool) -> bool:

@@ -1,7 +1,5 @@
 """Records the passes and generations that fall between a loop's steps, and books them as the judge decides."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -73,7 +71,7 @@ class NoGradPasses:
             self._pass_on_doubts()
         judge.fetched_from = None
 
-    def before_fetch(self, source: object, *, in_step: bool, trains_in_eval_mode: bool) -> None:
+    def before_fetch(self, source: object, in_step: bool, trains_in_eval_mode: bool) -> None:
         judge, (latest, number) = self.judge, self._latest_iterator
         if latest() is not source:
             number = self._number_of(source)
@@ -161,12 +159,10 @@ class NoGradPasses:
             self._recorder.estimator.add_missed(judge.missed_flops)
             judge.missed_flops = 0
         unsure = [each for each in judge.patterns.values() if not each.is_sure and each.blocks > 1]
-        if (
-            self._rollouts.no_grad != "auto"
-            or max((each.blocks for each in unsure), default=0) <= self._next_check
-        ):
+        blocks = max((each.blocks for each in unsure), default=0)
+        if self._rollouts.no_grad != "auto" or blocks <= self._next_check:
             return
-        self._next_check = 2 * max(each.blocks for each in unsure)
+        self._next_check = 2 * blocks
         reading = self._core.details().reading
         whole, training = reading.sums, reading.by_kind[TRAIN]
         if not (whole.flops_per_second and training.flops_per_second):

@@ -5,8 +5,6 @@ pass: that is known only once the next pass or fetch begins, and the end is then
 each backward pass, which quick steps go without until the loop has once needed one.
 """
 
-from __future__ import annotations
-
 import threading
 import weakref
 from collections.abc import Sequence
@@ -146,22 +144,12 @@ class StepFinder:
             if loop.in_step and not (step and step.may_have_ended):
                 self._recorder.records.doubt(_TWO_THREADS)
                 return False
-            if not (
-                loop.in_step
-                or loop.phase in (OTHER, AFTER_EVAL)
-                or (loop.phase is WAIT and self._between.is_open)
-            ):
+            is_in_rollout = loop.phase is WAIT and self._between.is_open
+            if not (loop.in_step or is_in_rollout or loop.phase in (OTHER, AFTER_EVAL)):
                 return False
         self._has_missed_pass |= self._teacher_thread == get_ident()
         self.take_over()
         return True
-
-    def before_new_batch(self) -> None:
-        if self._step:
-            self._step.has_new_batch = True
-
-    def takes_any_pass(self) -> bool:
-        return self._rollouts.takes_any_pass()
 
     def before_generation(self, model: nn.Module, rows: int, until: Cleanup) -> bool:
         """Whether it may be work. In a step that is under way it is, and so it is in a phase of the user's."""
@@ -170,10 +158,7 @@ class StepFinder:
         if (callee := self._passes.callees.of(model)) is None:
             return self._step is not None
         self.passes += 1
-        if (step := self._step) and step.may_have_ended:
-            self._end_earlier()
-        elif step and step.in_eval_mode and not step.is_sure:
-            self._abandon(was_eval=True)
+        self._end_if_over()
         if self._step or self._between.begin_generation(callee, rows):
             return True
         until.add(self._between.after_pass)
@@ -208,10 +193,7 @@ class StepFinder:
         """The loop has turned to something else. So a rollout is over, and so is a step that has had its backward."""
         if self._is_ours():
             self._between.end_rollout()
-            if self._step and self._step.may_have_ended:
-                self._end_earlier()
-            elif self._step and self._step.in_eval_mode and not self._step.is_sure:
-                self._abandon(was_eval=True)
+            self._end_if_over()
 
     def before_rollout(self) -> None:
         """The user is opening one."""
@@ -229,7 +211,7 @@ class StepFinder:
         self._recorder.move_here()
         self._teacher_thread = None
         if self._step and self._step.may_have_ended:
-            self._end_earlier()
+            self._end(is_late=True)
         elif self._step:
             self._abandon()
 
@@ -254,12 +236,8 @@ class StepFinder:
     def after_update(self, optimizer: Optimizer | None) -> None:
         """None stands for a part of a compiled update, of which more may follow."""
         self._in_update, known = False, self.trained.optimizers
-        if (
-            optimizer is None
-            or (known and optimizer not in known)
-            or not self._is_ours()
-            or self._loop.in_capture
-        ):
+        is_anothers = optimizer is None or (known and optimizer not in known)
+        if is_anothers or not self._is_ours() or self._loop.in_capture:
             return
         self.updates += 1
         step, key = self._step, id(optimizer)
@@ -283,9 +261,7 @@ class StepFinder:
             self._in_update = False
             if self._step:
                 self._end_before_fetch(self._step)
-            self._between.before_fetch(
-                call.args[0], in_step=bool(self._step), trains_in_eval_mode=self._last.in_eval_mode
-            )
+            self._between.before_fetch(call.args[0], bool(self._step), self._last.in_eval_mode)
         self._recorder.enter(DATA_WAIT)
 
     def after_fetch(self, call: Arguments, has_raised: bool) -> None:
@@ -313,7 +289,7 @@ class StepFinder:
             self.take_over()
         step = self._step
         if step and step.backwards and (step.is_own or step.opener == self._last.opener) and self._is_ours():
-            self._end_earlier()
+            self._end(is_late=True)
         elif step and step.in_eval_mode and self._is_ours():
             self._abandon(was_eval=True)
         if self._loop.is_free():
@@ -350,11 +326,8 @@ class StepFinder:
         if call.kwargs.get("accumulate_grad", True):
             return True
         is_by_hand = not (self.trained.optimizers or self.updates or creates_graph(call.args))
-        return (
-            is_by_hand
-            and not is_graphing_callables()
-            and any(isinstance(each, nn.Parameter) for each in call.args[4])
-        )
+        takes_weights = any(isinstance(each, nn.Parameter) for each in call.args[4])
+        return is_by_hand and takes_weights and not is_graphing_callables()
 
     def _may_train_in_eval_mode(self, seen: Pass) -> bool:
         """Otherwise it is evaluation or inference that does not turn gradients off."""
@@ -372,16 +345,14 @@ class StepFinder:
     def _close_if_over(self, step: _OpenStep, callee: Callee, trains: bool) -> None:
         """A pass is about to begin. It may belong to the next step, or show that this one was none."""
         evaluates = callee.is_trained and callee.is_training is False and not (trains or step.in_eval_mode)
+        is_unlike = callee.is_trained and (
+            callee.is_training or not trains
+        )  # a pass with a gradient in eval mode
         is_attack = step.attacks and step.in_eval_mode and not self._last.in_eval_mode
         if step.may_have_ended and not (self._in_update or is_attack):
             if evaluates or (not step.updated and self._begins_next(step, callee, trains)):
-                self._end_earlier(is_followed_at_once=trains)
-        elif (
-            step.in_eval_mode
-            and not step.is_sure
-            and callee.is_trained
-            and (callee.is_training or not trains)
-        ):
+                self._end(is_late=True, is_followed_at_once=trains)
+        elif step.in_eval_mode and not step.is_sure and is_unlike:
             # An attack before each step is part of it. One that comes now and then is a test of robustness.
             is_usual = not self.steps or (self._last.attacks and step.passes <= 4 * self._last.passes)
             if not (is_attack and is_usual):
@@ -393,10 +364,10 @@ class StepFinder:
         if not trains:  # it may come before the update, unless the loop accumulates
             return not (self._last.updated and self._loop.steps_per_update == 1)
         # With no optimizer, a model that was not in the last step begins one, as the next fold's or client's does.
-        is_new = self.steps and not (
-            self.updates or self.trained.optimizers or callee.tag in self._last.models
+        is_by_hand = self.steps > 0 and not (self.updates or self.trained.optimizers)
+        return step.opener in (callee.tag, None) or (
+            is_by_hand and callee.tag not in self._last.models | step.models
         )
-        return step.opener in (callee.tag, None) or bool(is_new and callee.tag not in step.models)
 
     def _has_been_idle(self, step: _OpenStep) -> bool:
         """As after Ctrl-C, or a pass by hand in a notebook. A call or a rollout in the step is no idleness."""
@@ -427,7 +398,7 @@ class StepFinder:
                 self._between.see_step(seen)
 
     def _continue(self, step: _OpenStep, seen: Pass, trains: bool) -> None:
-        step.passes += 1
+        step.passes, step.has_new_batch = step.passes + 1, step.has_new_batch or seen.has_new_batch
         # What came before the usual first pass was a stray one, such as a GAN's sample.
         is_first = trains and not step.backwards and step.opener != seen.callee.tag == self._last.opener
         if is_first:
@@ -460,7 +431,7 @@ class StepFinder:
     def _end_before_fetch(self, step: _OpenStep) -> None:
         step.fetches, step.has_new_batch = step.fetches + 1, True
         if step.backwards and step.is_own:
-            self._end_earlier()
+            self._end(is_late=True)
         elif not (step.is_sure or step.backwards):
             self._abandon(was_eval=True)
         elif step.fetches > _MOST_FETCHES:
@@ -473,32 +444,29 @@ class StepFinder:
         if not self.steps:
             self._explain_no_steps()
 
-    def _end_earlier(self, *, is_followed_at_once: bool = False) -> None:
-        step = self._pop_finished_step()
-        self._recorder.split_every_step()
-        # Autograd numbers each thread's nodes apart, so on another thread the fingerprint cannot be read now.
-        fingerprint = None if step.thread_state is vars(_this_thread) else step.fingerprint_at_backward
-        self._recorder.end_step_earlier(fingerprint, is_followed_at_once=is_followed_at_once)
-        self._after_step()
+    def _end_if_over(self) -> None:
+        if self._step and self._step.may_have_ended:
+            self._end(is_late=True)
+        elif self._step and self._step.in_eval_mode and not self._step.is_sure:
+            self._abandon(was_eval=True)
 
-    def _end(self) -> None:
-        self._pop_finished_step()
-        self._recorder.end_step()
-        self._after_step()
-
-    def _pop_finished_step(self) -> _OpenStep:
-        step = self._last = self._step or self._last
-        self._step, self.steps = None, self.steps + 1
+    def _end(self, *, is_late: bool = False, is_followed_at_once: bool = False) -> None:
+        """`is_late`: it ended with its last backward pass."""
+        step, recorder = self._step or self._last, self._recorder
+        self._last, self._step, self.steps = step, None, self.steps + 1
         self._has_trained_in_eval_mode |= step.in_eval_mode
         if not step.is_sure:
             self._between.see_step(None)
-        return step
-
-    def _after_step(self) -> None:
+        if is_late:
+            # Autograd numbers each thread's nodes apart, so on another thread the fingerprint cannot be read now.
+            if step.thread_state is not vars(_this_thread):
+                recorder.fingerprint = step.fingerprint_at_backward
+            recorder.date_end_back(is_followed_at_once=is_followed_at_once)
+        recorder.end_step()
         self._owns_step = False
         if self._has_missed_pass:
             self._has_missed_pass = False
-            self._recorder.estimator.add_missed()
+            recorder.estimator.add_missed()
 
     def _abandon(self, *, was_eval: bool = False) -> None:
         self._step = None

@@ -37,16 +37,10 @@ class TrainedWeights:
         updated, weights = self._updated_ids(), [list(model.parameters()) for model in self._models.alive()]
         in_optimizers = [[each for each in own if id(each) in updated] for own in weights]
         for candidates in (in_optimizers, weights):
-            if found := [
-                trained for own in candidates if (trained := [each for each in own if each.requires_grad])
-            ]:
-                return found
+            if any(trained := [[each for each in own if each.requires_grad] for own in candidates]):
+                return list(filter(None, trained))
         return weights
 
     def _updated_ids(self) -> set[int]:
-        return {
-            id(weight)
-            for each in self.optimizers
-            for group in each.param_groups
-            for weight in group["params"]
-        }
+        groups = (group for each in self.optimizers for group in each.param_groups)
+        return {id(weight) for group in groups for weight in group["params"]}

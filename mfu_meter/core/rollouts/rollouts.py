@@ -44,6 +44,7 @@ class Rollouts:
         self._reader, self._claim = CallReader(), ThreadClaim()
         self._outer_listener: Listener | None = None  # around the user's rollout
         self._is_in_pass = self._is_evaluating = False  # its own call, or its own phase `eval`, is open
+        passes.takes_any = lambda: self._is_users or no_grad == "work"
 
     @never_compiled
     def begin_rollout(self) -> bool:
@@ -143,12 +144,6 @@ class Rollouts:
         finally:
             if not had_claim:
                 self._claim.give_back()
-
-    def before_new_batch(self) -> None:
-        pass
-
-    def takes_any_pass(self) -> bool:
-        return self._is_users or self.no_grad == "work"
 
     def interrupted(self) -> None:
         if get_ident() == self._loop.thread:
