@@ -12,7 +12,6 @@ from mfu_meter.adapters.start_time import StartTime
 from mfu_meter.adapters.trainers import run_folder_in
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.core.core import Core
-from mfu_meter.core.exit_status import is_failure
 from mfu_meter.core.opening import open_core
 from mfu_meter.meter import Meter
 from mfu_meter.options import Keywords, read_options
@@ -51,13 +50,13 @@ class MFUTrainerCallback(TrainerCallback):
                 huggingface_loop.begin_next_try(core, huggingface_loop.calling_instance_of(Trainer))
                 core.measurement.expect_steps(state.max_steps, state.global_step)
             return
-        self._close(failed=True)  # an earlier `train` may have raised where that could not be seen
+        self._close(RuntimeError())  # an earlier `train` may have raised where that could not be seen
         core = self._train_core = open_core(
             [], self._options, created_at=self._birth.pop(), late_folder=run_folder_in(args.output_dir)
         )
         if core is None:
             return
-        self.meter, self._search = Meter._of(core), search
+        self.meter, self._search, core.exit_status.may_end_early = Meter._of(core), search, True
         with core.problems.guard("hooking into the Trainer"):
             huggingface_loop.wrap_trainer(core, huggingface_loop.calling_instance_of(Trainer), self._close)
             core.measurement.expect_steps(state.max_steps, state.global_step)
@@ -70,7 +69,7 @@ class MFUTrainerCallback(TrainerCallback):
             with core.problems.guard("reading the number of steps"):
                 if state.global_step >= state.max_steps:
                     core.measurement.expect_steps(state.max_steps, state.global_step)
-        self._close(failed=False)
+        self._close(None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_train_core", "_search")}
@@ -107,15 +106,15 @@ class MFUTrainerCallback(TrainerCallback):
                     huggingface_loop.wrap_prediction(core, trainer)
             result = predict()
         except BaseException as error:
-            self._close(failed=is_failure(error))
+            self._close(error)
             raise
-        self._close(failed=False)
+        self._close(None)
         return result
 
-    def _close(self, *, failed: bool) -> None:
+    def _close(self, error: BaseException | None) -> None:
         core, self._train_core, self._search = self._train_core, None, None
         if core is not None:
-            core.close(failed=failed)
+            core.close_after(error)
 
 
 _predictions = Shared(lambda until: patch(until, Trainer, "predict", MFUTrainerCallback._metering))  # noqa: SLF001

@@ -10,7 +10,6 @@ from mfu_meter.adapters.lightning_loops import total_steps, wrap_loops, wrap_pre
 from mfu_meter.adapters.start_time import StartTime
 from mfu_meter.adapters.trainers import run_folder_in
 from mfu_meter.core.core import Core
-from mfu_meter.core.exit_status import is_failure
 from mfu_meter.core.opening import open_core
 from mfu_meter.meter import Meter
 from mfu_meter.options import Keywords, read_options
@@ -74,7 +73,7 @@ class MFUCallback(Callback):
         is_prediction = stage == "predict" and self._options.no_grad == "work" and not self._open_core
         if stage != "fit" and not is_prediction:
             return
-        self._close(failed=True)
+        self._close(RuntimeError())  # an earlier fit may have raised where that could not be seen
         if lightning_private.is_tuning(trainer):
             return  # its steps are undone, and its time is the first fit's startup
         self._stage = "predict" if is_prediction else "fit"
@@ -88,7 +87,7 @@ class MFUCallback(Callback):
         )
         if core is None:
             return
-        self._meter = Meter._of(core)
+        self._meter, core.exit_status.may_end_early = Meter._of(core), True
         if is_prediction:
             wrap_prediction(core, trainer)
             return
@@ -135,12 +134,12 @@ class MFUCallback(Callback):
             self._fit_core.storage.load_state_dict(None)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close(failed=is_failure(exception))
+        self._close(exception)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._state = {}
         if stage == self._stage:
-            self._close(failed=False)
+            self._close(None)
 
     def state_dict(self) -> dict[str, Any]:
         state = self._state or self.meter.state_dict()
@@ -184,11 +183,11 @@ class MFUCallback(Callback):
         if mfu is not None or self._eager_bar_steps <= 0:
             self._bar_due = now + _BAR_SECONDS
 
-    def _close(self, *, failed: bool) -> None:
+    def _close(self, error: BaseException | None) -> None:
         if (core := self._fit_core) is None:
             return
         self._fit_core, self._log_every = None, 0
-        core.close(failed=failed)
+        core.close_after(error)
         # In a worker that the callback's maker has spawned.
         if os.getpid() != self._birth.pid == os.getppid():
             with core.problems.guard("handing the last figures to the parent process"):

@@ -141,8 +141,8 @@ class Meter:
     def close(self, failed: bool | None = None) -> None:
         """Flush the last figures, free the port and print the summary. At exit this happens by itself.
 
-        `failed` says how the run ended. Without it, a run that is closed in a signal handler or while an
-        exception is being handled is taken to have failed.
+        `failed` says how the run ended. Without it, a run that is closed while an exception is being handled is
+        taken to have failed, and one that a signal has cut short or that is below its `total_steps` has stopped.
         """
         if self._core:
             self._core.close(failed)
@@ -152,7 +152,7 @@ class Meter:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._core:
-            self._core.close_as(self._core.exit_status.after(error))
+            self._core.close_after(error)
 
     def _repr_html_(self) -> str | None:
         """What a notebook shows. None makes it fall back on the plain `repr`."""

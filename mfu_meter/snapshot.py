@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from mfu_meter.base.breakdown import ModuleKey, ModuleRow, OptimizerKind, Profile, added
 from mfu_meter.goodput.forecast import Forecast
+from mfu_meter.goodput.status import FAILED, FINISHED, HUNG, RUNNING
 from mfu_meter.goodput.totals import Spend, Totals
 from mfu_meter.hardware.telemetry import Telemetry
 from mfu_meter.timing.history import Block
@@ -32,7 +33,7 @@ class Details:
     last_step_at: float | None = None
     last_checkpoint_at: float | None = None
     closed: bool = False
-    finished: bool = False  # closed, and not by a failure
+    finished: bool = False  # closed, at its end
     errors: int = 0
     device: str | None = None
     gpu_uuid: str = ""
@@ -60,6 +61,15 @@ class Details:
     telemetry: Telemetry | None = None  # from NVML
     counts: int | None = None  # of steps and calls, whether or not they were slowed
     error_flops: float | None = None  # by which the total is likely off; None with a blind spot
+    ending: str | None = None  # its status, if it is closed and has not finished
+    started_at: float | None = None  # of this attempt; None while the run's name may still change
+
+    @property
+    def status(self) -> str:
+        if self.closed:
+            return FINISHED if self.finished else self.ending or FAILED
+        age = self.taken_at - (self.last_step_at or self.taken_at)
+        return HUNG if self.reading.is_hung(age) else RUNNING
 
     @property
     def left(self) -> Spend | None:

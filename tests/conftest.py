@@ -102,6 +102,9 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr("mfu_meter.goodput.run.taken_numbers", TakenNumbers())
+    monkeypatch.setattr(
+        open_cores, "has_had_a_run", True
+    )  # or a first meter would start with the test worker
     monkeypatch.chdir(tmp_path)
     yield
     for left_open in open_cores.newest_first():

@@ -63,7 +63,7 @@ def test_other_callbacks_are_neither_step_nor_data_wait_in_any_order(clock, call
     snapshot = callback.meter.snapshot()
     assert [snapshot.seconds[phase] for phase in ("data_wait", "other", "eval")] == [
         4 * 0.5,
-        9 * 0.125,
+        8 * 0.125,
         2 * 7,
     ]
     assert (snapshot.mfu, snapshot.compute_mfu, snapshot.model_flops) == approx((0.1 / 1.75, 0.1, 5 * LIN))

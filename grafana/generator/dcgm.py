@@ -12,21 +12,22 @@ _ABSENT = "Neither NVML nor dcgm-exporter has this for the run's GPUs"
 
 def dcgm_row(ranks: Ranks) -> dashboard.Row:
     info = ranks.series("info", 'gpu_uuid!=""')
+    cards = f'label_replace({info}, "UUID", "$1", "gpu_uuid", "(.+)")'
     # Only while the process lives: afterwards the GPU is another job's.
-    gpus = f'label_replace({info} and on ({PROCESS}) {ranks.live()}, "UUID", "$1", "gpu_uuid", "(.+)")'
+    gpus = f"({cards} and on ({PROCESS}) {ranks.live()})"
 
     # Each of these gives one value for each card, however many ranks or exporters report it.
     def from_dcgm(field: str, window: str = _WINDOW) -> str:
-        return f"(max by (UUID) (avg_over_time(DCGM_FI_{field}[{window}]))\nand on (UUID) {gpus})"
+        return f"max by (UUID) (avg_over_time(DCGM_FI_{field}[{window}]))"
 
     def from_nvml(function: str, name: str, window: str = _WINDOW) -> str:
-        return f"max by (UUID) ({gpus}\n* on ({PROCESS}) group_left () {function}({ranks.series(name)}[{window}]))"
+        return f"max by (UUID) ({cards}\n* on ({PROCESS}) group_left () {function}({ranks.series(name)}[{window}]))"
 
-    def from_either(dcgm: str, nvml: str) -> str:
-        return f"({either(dcgm, nvml, on='UUID')})"
+    def of_run(*choices: str) -> str:
+        return f"(({either(*choices, on='UUID')})\nand on (UUID) {gpus})"
 
     def power(window: str) -> str:
-        return from_either(
+        return of_run(
             from_dcgm("DEV_POWER_USAGE", window), from_nvml("rate", "gpu_energy_joules_total", window)
         )
 
@@ -45,16 +46,12 @@ def dcgm_row(ranks: Ranks) -> dashboard.Row:
     def tokens_per_joule(window: str) -> str:
         process, watts = ranks.each(PROCESS), power(window)
         tokens = over(process.rate("tokens_total", window), process.rate("phase_seconds_total", window))
-        by_rank = f"max by (run, rank, UUID) ({gpus}\n* on ({PROCESS}) group_left () ({tokens}))"
+        by_rank = f"max by (run, rank, UUID) ({cards}\n* on ({PROCESS}) group_left () ({tokens}))"
         return f"sum by (run) ({by_rank}\nand on (UUID) {watts})\n/ on () group_left () (sum({watts}) > 0)"
 
     watts = power(_WINDOW)
-    busy = from_either(
-        f"{from_dcgm('DEV_GPU_UTIL')} / 100", from_nvml("avg_over_time", "gpu_utilization_ratio")
-    )
-    memory = from_either(
-        f"{from_dcgm('DEV_FB_USED')} * 2^20", from_nvml("avg_over_time", "gpu_memory_used_bytes")
-    )
+    busy = of_run(f"{from_dcgm('DEV_GPU_UTIL')} / 100", from_nvml("avg_over_time", "gpu_utilization_ratio"))
+    memory = of_run(f"{from_dcgm('DEV_FB_USED')} * 2^20", from_nvml("avg_over_time", "gpu_memory_used_bytes"))
     panels = [
         chart(
             "GPU utilisation beside MFU",
@@ -63,7 +60,7 @@ def dcgm_row(ranks: Ranks) -> dashboard.Row:
             "the model's, such as recomputation. That line needs dcgm-exporter.",
             {
                 "GPU utilisation": f"avg({busy})",
-                "tensor cores active": f"avg({from_dcgm('PROF_PIPE_TENSOR_ACTIVE')})",
+                "tensor cores active": f"avg({of_run(from_dcgm('PROF_PIPE_TENSOR_ACTIVE'))})",
                 "MFU": ranks.smoothed(ranks.mfu),
             },
             unit="percentunit",
@@ -86,9 +83,9 @@ def dcgm_row(ranks: Ranks) -> dashboard.Row:
         ),
         chart(
             "Tokens per joule",
-            "Tokens per second of wall time over the GPUs' power, on the GPUs that report it. Higher is better. "
-            "The rest of the node's power is left out.",
-            {"tokens per joule": ranks.smoothed(tokens_per_joule)},
+            "Tokens per second of wall time over the GPUs' power, on the GPUs that report it. "
+            "Higher is better. The rest of the node's power is left out.",
+            {"tokens per joule": tokens_per_joule(_WINDOW)},
             unit="short",
             absent=_ABSENT,
             overrides={"tokens per joule": coloured(GREEN)},

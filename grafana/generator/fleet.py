@@ -10,10 +10,9 @@ from grafana.generator.panels import (
     COLOUR_TEXT,
     GOODPUT_LEVELS,
     GREEN,
-    GREY,
-    ORANGE,
     PERCENT,
     RED,
+    STATE_COLOURS,
     Column,
     chart,
     coloured,
@@ -22,18 +21,23 @@ from grafana.generator.panels import (
     number,
     worded,
 )
-from grafana.generator.queries import RANGE, Ranks, over
+from grafana.generator.queries import RANGE, Ranks, labelled, over
 
 # Grafana's own escaping breaks on a name with ". Between backticks, PromQL takes a regex as it is.
 _RUNS = Ranks('job=~"$job", run=~`${run:regex}`')
-_ENDED, _FINISHED, _RUNNING, _STALLED, _GONE = range(-1, 4)
+_HOURS, _MONEY = {"unit": "short", "decimals": 1}, {"unit": "currencyUSD", "decimals": 2}
+_OWNERS = {
+    "user": "It is the job's user, unless the option `labels` names another.",
+    "team": "It is from the option `labels`, or else the Slurm account.",
+    "job": "It is Prometheus's job.",
+}
 _NO_RUNS = "No runs"
 
 
 def fleet_dashboard() -> dashboard.Dashboard:
     board = page("MFU meter / Fleet", FLEET_UID, "Which runs waste the most?", "6h").refresh("1m")
     board.with_variable(any_of("run", 'job=~"$job"'))
-    for panel in (*_totals(), _table(), _history()):
+    for panel in (*_totals(), _table(), *map(_by_owner, _OWNERS), _history()):
         board.with_panel(panel)
     return board
 
@@ -45,24 +49,12 @@ def _listed(query: str) -> str:
     return f"({query})\nand on (run) {_RUNS.last('last_step_timestamp_seconds')}\nand on (run) ({moved})"
 
 
-def _state() -> str:
-    run = f"0 * {_RUNS.step_age()}"
-    return _listed(
-        _RUNS.by_state(
-            finished=f"{run} + {_FINISHED}",
-            stalled=f"{run} + {_STALLED}",
-            running=f"{run} + {_RUNNING}",
-            ended=f"{run} + {_ENDED}",
-            gone=f"{run} + {_GONE}",
-        )
-    )
-
-
 def _hours(seconds: str) -> str:
     return _listed(f"{seconds} / 3600")
 
 
 def _totals() -> list[stat.Panel]:
+    troubles = " or ".join(labelled("vector(1)", "status", state) for state in ("stalled", "gone"))
     ideal = _RUNS.rate("timed_bf16_ideal_seconds_total", RANGE)
     taken = f"sum({_RUNS.rate('timed_seconds_total', RANGE)} and {ideal})"
     return [
@@ -96,7 +88,7 @@ def _totals() -> list[stat.Panel]:
         number(
             "Need attention",
             "Runs in the table that are stalled, or that stopped reporting without finishing.",
-            f"count(({_state()}) >= {_STALLED}) or vector(0)",
+            f"count({_listed(_RUNS.state())}\nand on (status) ({troubles})) or vector(0)",
             unit="none",
             colour=GREEN,
             levels=[(1, RED)],
@@ -126,26 +118,22 @@ def _totals() -> list[stat.Panel]:
 
 def _table() -> table.Panel:
     url = f"/d/{RUN_UID}?var-run=${{__value.text:percentencode}}&${{datasource:queryparam}}&${{__url_time_range}}"
-    states = {
-        _ENDED: ("ended", GREY),
-        _FINISHED: ("finished", BLUE),
-        _RUNNING: ("running", GREEN),
-        _STALLED: ("stalled", RED),
-        _GONE: ("gone", ORANGE),
-    }
-    hours, money = {"unit": "short", "decimals": 1}, {"unit": "currencyUSD", "decimals": 2}
+    states = {state: (state, colour) for state, colour in STATE_COLOURS.items()}
     return grid(
         "Runs, lowest 16-bit MFU first",
         "Click a run to open it. **16-bit MFU** holds every run against its card's 16-bit peak, so a slow precision "
         "cannot flatter it; runs with no peak come last. Both MFUs cover the selected time range, and the other "
-        "columns the whole run. **Lost** is the worst rank's time outside kept steps, times the devices. A run "
-        "that is **ended** was scraped too rarely to tell a finish from a crash.",
+        "columns the whole run. **Lost** is the worst rank's time outside kept steps, times the devices. Of a "
+        "run that has **ended**, nothing tells a finish from a crash.",
         [
             Column(
                 "Run", label="run", properties={"links": [{"title": "Open", "url": url}], "custom.width": 260}
             ),
             Column(
-                "State", _state(), worded(states) | COLOUR_TEXT | {"custom.align": "left", "custom.width": 90}
+                "State",
+                _listed(_RUNS.state()),
+                worded(states) | COLOUR_TEXT | {"custom.align": "left", "custom.width": 90},
+                label="status",
             ),
             Column("Devices", _listed(_RUNS.devices()), {"custom.width": 90}),
             Column(
@@ -160,13 +148,47 @@ def _table() -> table.Panel:
                 PERCENT | COLOUR_TEXT | graded(RED, *GOODPUT_LEVELS),
             ),
             Column("Restarts", _listed(_RUNS.extreme("max", "restarts"))),
-            Column("Device-hours", _hours(_RUNS.total("run_device_seconds")), hours),
-            Column("Hours lost", _hours(_RUNS.wasted("run_device_seconds")), hours),
-            Column("Cost", _listed(_RUNS.total("run_cost")), money),
-            Column("Money lost", _listed(_RUNS.wasted("run_cost")), money),
+            Column("Device-hours", _hours(_RUNS.total("run_device_seconds")), _HOURS),
+            Column("Hours lost", _hours(_RUNS.wasted("run_device_seconds")), _HOURS),
+            Column("Cost", _listed(_RUNS.total("run_cost")), _MONEY),
+            Column("Money lost", _listed(_RUNS.wasted("run_cost")), _MONEY),
         ],
         first="16-bit MFU",
     ).height(13)
+
+
+def _by_owner(label: str) -> table.Panel:
+    """A run counts for one owner, also if it reaches Prometheus in two ways."""
+    owners = f"topk by (run) (1, group by (run, {label}) ({_RUNS.last('owner_info')}))"
+    owners = f'label_replace({owners}, "{label}", "(none)", "{label}", "")'
+
+    def summed(by_run: str) -> str:
+        return f"sum by ({label}) (({by_run})\n* on (run) group_left ({label}) {owners})"
+
+    ideal = _RUNS.rate("timed_bf16_ideal_seconds_total", RANGE)
+    taken = f"{_RUNS.rate('timed_seconds_total', RANGE)} and {ideal}"
+    return (
+        grid(
+            f"By {label}",
+            f"The runs above, added up by the label `{label}`, with the most device-hours lost first. {_OWNERS[label]}",
+            [
+                Column(label.capitalize(), label=label),
+                Column(
+                    "Runs",
+                    summed(_listed(f"group by (run) ({_RUNS.last('finished')})")),
+                    {"custom.width": 60},
+                ),
+                Column("16-bit MFU", over(summed(ideal), summed(taken)), PERCENT),
+                Column(
+                    "Hours lost", f"sort_desc({summed(_hours(_RUNS.wasted('run_device_seconds')))})", _HOURS
+                ),
+                Column("Money lost", summed(_listed(_RUNS.wasted("run_cost"))), _MONEY),
+            ],
+            first="Hours lost",
+        )
+        .span(8)
+        .height(7)
+    )
 
 
 def _history() -> timeseries.Panel:

@@ -30,12 +30,12 @@ def _speeds(ranks: Ranks) -> list[stat.Panel]:
     rank = ranks.each("run, rank")
 
     def through(kind: str) -> str:
-        return ranks.lately(
-            lambda window: ranks.of_all_devices(rank.of_kinds("kind_tokens_total", window, f'kind="{kind}"'))
+        return ranks.of_all_devices(
+            ranks.lately(lambda window: rank.of_kinds("kind_tokens_total", window, f'kind="{kind}"'))
         )
 
     def generated(window: str) -> str:
-        return ranks.of_all_devices(rank.ratio("generated_tokens_total", "kind_seconds_total", window))
+        return rank.ratio("generated_tokens_total", "kind_seconds_total", window)
 
     speeds = {
         "Prefill tokens/s": ("Prompt tokens, padding included, per second of prefill.", through("prefill")),
@@ -46,7 +46,7 @@ def _speeds(ranks: Ranks) -> list[stat.Panel]:
         ),
         "Generated tokens/s": (
             "Tokens that generation produced, per second of all kinds of work, training and waiting included.",
-            ranks.lately(generated),
+            ranks.of_all_devices(ranks.lately(generated)),
         ),
     }
     return [

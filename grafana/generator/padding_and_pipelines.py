@@ -19,8 +19,8 @@ def padding_and_pipeline_row(ranks: Ranks) -> dashboard.Row:
             "MFU counts padding as work, so the gap between these lines is what packing could win. The lower one "
             "needs batches that have an attention mask, or that are flattened.",
             {
-                "all tokens": ranks.smoothed(ranks.tokens_per_second),
-                "without padding": ranks.smoothed(unpadded),
+                "all tokens": ranks.of_all_devices(ranks.smoothed(ranks.tokens_per_second)),
+                "without padding": ranks.of_all_devices(ranks.smoothed(unpadded)),
             },
             unit="short",
             absent="No tokens",

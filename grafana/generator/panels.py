@@ -29,9 +29,18 @@ PHASE_COLOURS = {
     "startup": "#6ED0E0",
     "stall": RED,
     "other": GREY,
+    "shutdown": "#447EBC",
     "lost": "#FF85B3",
     "downtime": "#A0724F",
     UNBOOKED: "#8F1D2C",
+}
+STATE_COLOURS = {
+    "finished": BLUE,
+    "running": GREEN,
+    "stopped": ORANGE,
+    "ended": GREY,
+    "stalled": RED,
+    "gone": RED,
 }
 
 Properties = Mapping[str, Any]  # Grafana's field options, by their ids
@@ -46,7 +55,7 @@ def graded(base: str, *steps: tuple[float, str]) -> dict[str, Any]:
     return {"color": {"mode": "thresholds"}, "thresholds": {"mode": "absolute", "steps": levels}}
 
 
-def worded(words: Mapping[int, tuple[str, str]]) -> dict[str, Any]:
+def worded(words: Mapping[Any, tuple[str, str]]) -> dict[str, Any]:
     """Shows each value as a word in a colour."""
     options = {str(value): {"text": text, "color": colour} for value, (text, colour) in words.items()}
     return {"mappings": [{"type": "value", "options": options}]}

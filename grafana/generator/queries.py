@@ -80,12 +80,12 @@ class Ranks:
         return either(timed, every, on=self.by)
 
     def tokens_per_second(self, window: str, tokens: str = "tokens_total") -> str:
-        """Of all devices. Tokens per FLOP times FLOP/s, as no series holds the tokens of timed steps alone."""
+        """Of each rank. Tokens per FLOP times FLOP/s, as no series holds the tokens of timed steps alone."""
         rank = self.each("run, rank")
         tokens_per_flop = rank.ratio(tokens, "model_flops_total", window)
         timed = f"{tokens_per_flop}\n* {rank.ratio('timed_flops_total', 'timed_seconds_total', window)}"
         every = over(rank.rate(tokens, window), rank.train_seconds(window))
-        return self.of_all_devices(either(timed, every, on=rank.by))
+        return either(timed, every, on=rank.by)
 
     def step_seconds(self, window: str) -> str:
         return self.ratio("step_duration_seconds_sum", "step_duration_seconds_count", window)
@@ -107,7 +107,7 @@ class Ranks:
 
     def of_all_devices(self, by_rank: str) -> str:
         """The sum of a speed that is given by run and rank."""
-        return f"sum by ({self.by}) (({by_rank})\nand on (run, rank) ({self.current()}))"
+        return f"sum by ({self.by}, over) (({by_rank})\nand on (run, rank) ({self.current()}))"
 
     def smoothed(self, query: Windowed) -> str:
         """For a chart. Grafana's window is often too short to hold a slow step, so those get ten minutes."""
@@ -182,56 +182,28 @@ class Ranks:
     def step_age(self) -> str:
         return f"(time() - max by ({self.by}) ({self.last('last_step_timestamp_seconds')}))"
 
-    def is_finished(self) -> str:
-        return f"({self.extreme('max', 'finished')} == 1)"
-
     def is_holding(self, window: str) -> str:
         """Passes have ended that are in no phase yet, since they may be a rollout or evaluation."""
         return f"group by (run) (changes({self.series('held_seconds')}[{window}]) > 0)"
 
-    def is_stalled(self) -> str:
-        """A step is five times overdue, and either no phase has advanced for five minutes or an hour is up.
-
-        A rollout's usual wait is no stall. This is the alert `TrainingStalled`.
-        """
-        seconds, steps = (self.last(f"step_duration_seconds_{name}") for name in ("sum", "count"))
-        usual = f"sum by (run) ({seconds})\n/ clamp_min(sum by (run) ({steps}), 1)"
-        still = f"{self.rate('phase_seconds_total', '5m')} == 0 unless {self.is_holding('5m')}"
-        age = self.step_age()
-        overdue = f"{age} > 5 * {usual}\nand ({still} or {age} > 3600)"
-        return f"({overdue}\nand on (run) {self.live()}\nunless {age} <= {self.allowed_wait()})"
-
-    def allowed_wait(self) -> str:
-        """Three times a rollout's mean wait, and at least an hour until three rollouts have ended."""
-        live = f"{self.series('rollouts_total')} and {self.live()}"
-        rollouts = f"max by ({PROCESS}) ({live})"
-        waits = self.series("kind_seconds_total", 'kind="rollout_wait"')
-        mean = over(f"max by ({PROCESS}) ({waits})", rollouts)
-        least = f"3600 * ({rollouts} < bool 3)"
-        return f"max by (run) (3 * {mean} > {least}\nor {least})"
-
-    def may_have_finished_unseen(self) -> str:
-        """It was scraped too rarely to be sure of seeing a finish, and no target that it left behind says crash.
-
-        For a run that has stopped, this is the alert `TrainingEndUnknown`. One that also pushes is never unseen.
-        """
-        seconds = f"{self.series('run_device_seconds')}[{RANGE}]"
-        interval = f"min without (outcome) ((idelta({seconds}) > 0) / irate({seconds}))"
-        wait = self.last("exit_wait_seconds")
-        # After a single scrape there is no interval, and what is pushed has no wait.
-        is_unsure = f"{interval} > bool 0.9 * {wait} or 1 + 0 * {wait} or 0 * {self.last('finished')}"
-        by_process = f"({is_unsure})\nand on ({PROCESS}) ({self.current()})"
-        is_down = "(up == 0 and max_over_time(up[4m]) == 0)"
-        first_rank = self.last("discovery_only", 'rank="0"')
-        left_behind = f"{first_rank} and on (job, instance) {is_down}"
-        return f"(min by (run) ({by_process}) == 1\nunless on (run) ({left_behind}))"
-
-    def by_state(self, *, finished: str, stalled: str, running: str, ended: str, gone: str) -> str:
-        """For each run, the query given for its state."""
-        return either(
-            f"{finished}\nand on (run) {self.is_finished()}",
-            f"{stalled}\nand on (run) {self.is_stalled()}",
-            f"{running}\nand on (run) {self.live()}",
-            f"{ended}\nand on (run) {self.may_have_finished_unseen()}",
-            gone,
+    def state(self) -> str:
+        """1 for each run that has had a step, with the first state that applies as its label `status`."""
+        last_step, hung = self.last("last_step_timestamp_seconds"), self.series("status", 'status="hung"')
+        closed = self.last("end_timestamp_seconds", 'status=~"stopped|ended"')
+        choices = either(
+            labelled(f"({self.latest('finished')}) == 1", "status", "finished"),
+            labelled(f"{self.live()} unless ignoring (status) {hung}", "status", "running"),
+            labelled(self.live(), "status", "stalled"),
+            f"{closed}\n>= on (run) group_left () max by (run) ({last_step})",
+            labelled(self._would_show_its_end(), "status", "gone"),
+            labelled(last_step, "status", "ended"),
         )
+        return f"group by (run, status) (\n{choices}\n)"
+
+    def _would_show_its_end(self) -> str:
+        """It pushes, or is scraped often enough, or has left a target behind. The rules reason in the same way."""
+        seconds, wait = f"{self.series('run_device_seconds')}[{RANGE}]", self.last("exit_wait_seconds")
+        is_often = f"min without (outcome) ((idelta({seconds}) > 0) / irate({seconds})) <= 0.9 * {wait}"
+        is_down = "(up == 0 and max_over_time(up[4m]) == 0)"
+        left_behind = f"{self.last('discovery_only')} and on (job, instance) {is_down}"
+        return f"{self.last('finished')} unless {wait}\nor {is_often}\nor {left_behind}"

@@ -24,6 +24,7 @@ from grafana.generator.panels import (
     PHASES,
     PURPLE,
     RED,
+    STATE_COLOURS,
     UNBOOKED,
     Column,
     bars,
@@ -34,7 +35,7 @@ from grafana.generator.panels import (
     number,
     worded,
 )
-from grafana.generator.queries import PROCESS, RANGE, TRAIN_PHASES, Ranks, either, labelled, over
+from grafana.generator.queries import PROCESS, RANGE, TRAIN_PHASES, Ranks, either, over
 from grafana.generator.remaining import remaining_panels
 
 # Grafana's own escaping breaks on a name with ' or ". Between backticks, PromQL takes text as it is.
@@ -42,7 +43,6 @@ _THIS_RUN = 'job=~"$job", run=`${run:raw}`'
 _ALL = Ranks(_THIS_RUN)
 _CHOSEN = Ranks(f'{_THIS_RUN}, rank=~"$rank"')
 _NO_STEPS = "No steps"
-_ENDED = "ended, reason unknown"
 _HELD = "eval or rollout"
 _NO_FLOOR = "No timed steps with counted bytes, a peak and a bandwidth"
 
@@ -78,7 +78,6 @@ def run_dashboard() -> dashboard.Dashboard:
 
 
 def _glance() -> list[stat.Panel]:
-    age = _CHOSEN.step_age()
     return [
         number(
             "MFU",
@@ -114,36 +113,23 @@ def _glance() -> list[stat.Panel]:
         number(
             "Tokens/s",
             f"Tokens per second of train time, padding included, summed over the chosen ranks. {LATELY}",
-            _CHOSEN.lately(_CHOSEN.tokens_per_second),
+            _CHOSEN.of_all_devices(_CHOSEN.lately(_CHOSEN.tokens_per_second)),
             unit="short",
             caption="{{over}}",
             absent="No tokens",
         ),
         number(
             "Last step",
-            "Time since a step, a rollout or a call in one ended. **stalled**: the process is alive, but a step is "
-            "five times overdue, nothing else has advanced for five minutes, and a rollout's usual wait does not "
-            "explain it. **gone**: it stopped reporting without finishing. **ended, reason unknown**: it was scraped "
-            "too rarely to tell a finish from a crash.",
-            _CHOSEN.by_state(
-                finished=labelled(f"0 * {age}", "state", "run has"),
-                stalled=labelled(age, "state", "stalled"),
-                # Another host's clock may be a little ahead.
-                running=labelled(f"clamp_min({age}, 0)", "state", "running"),
-                ended=labelled(age, "state", _ENDED),
-                gone=labelled(age, "state", "gone"),
-            ),
+            "Time since a step, a rollout or a call in one ended. **stalled**: the process is alive, but makes no "
+            "progress. **stopped**: it closed in good order, short of its end. **gone**: it stopped reporting "
+            "without finishing. **ended**: nothing tells a finish from a crash.",
+            # Another host's clock may be a little ahead.
+            f"clamp_min({_ALL.step_age()}, 0)\n* on (run) group_left (status) {_ALL.state()}",
             unit="s",
             decimals=0,
-            caption="{{state}}",
+            caption="{{status}}",
             absent=_NO_STEPS,
-            overrides={
-                "run has": worded({0: ("Finished", BLUE)}),
-                "stalled": coloured(RED),
-                "running": coloured(GREEN),
-                _ENDED: coloured(GREY),
-                "gone": coloured(RED),
-            },
+            overrides={state: coloured(colour) for state, colour in STATE_COLOURS.items()},
         ),
         number(
             "Cost so far",
@@ -283,28 +269,28 @@ def _goodput() -> timeseries.Panel:
 
 
 def _step_time() -> timeseries.Panel:
-    def percentile(share: float) -> str:
-        buckets = _CHOSEN.each("run, le")
-        return _CHOSEN.smoothed(
-            lambda window: (
-                f"histogram_quantile({share}, {buckets.rate('step_duration_seconds_bucket', window)}) > 0"
-            )
-        )
+    def limit(share: float) -> str:
+        """The top of the first bucket that holds this share of steps. An estimate inside it could be far off."""
+
+        def query(window: str) -> str:
+            buckets = _CHOSEN.each("run, le").rate("step_duration_seconds_bucket", window)
+            shares = f"{buckets}\n/ on (run) group_left () ({_CHOSEN.rate('step_duration_seconds_count', window)} > 0)"
+            return f"histogram_quantile(1, clamp_max({shares}, {share}))"
+
+        return _CHOSEN.smoothed(query)
+
+    limits = {"99% are under": (0.99, "#FFA6B0"), "half are under": (0.5, GREY)}
 
     return chart(
         "Step time",
-        "Time inside a step, without the wait for its batch. The **mean** is exact. Percentiles are interpolated "
-        "in buckets about 2.5 times wide, so read their jumps and not their level: a p99 that leaves p50 means "
-        "that some steps are much slower than the rest.",
-        {f"p{percent}": percentile(percent / 100) for percent in (99, 90, 50)}
+        "Time inside a step, without the wait for its batch. The **mean** is exact. The other two are limits, "
+        "from a scale whose marks are about 2.5 times apart. Where they part, some steps are slower than the rest.",
+        {name: limit(share) for name, (share, _) in limits.items()}
         | {"mean": _CHOSEN.smoothed(_CHOSEN.step_seconds)},
         unit="s",
         absent=_NO_STEPS,
         overrides={"mean": coloured(GREEN) | {"custom.fillOpacity": 15}}
-        | {
-            name: coloured(colour) | {"custom.lineWidth": 1}
-            for name, colour in (("p99", "#FFA6B0"), ("p90", "#FFF899"), ("p50", GREY))
-        },
+        | {name: coloured(colour) | {"custom.lineWidth": 1} for name, (_, colour) in limits.items()},
     )
 
 
@@ -335,16 +321,15 @@ def _ranks() -> table.Panel:
         return f"({query})\nand on (rank) ({_ALL.current()})"
 
     def beyond_median(query: str) -> str:
-        return f"({current(query)})\n- scalar(quantile(0.5, {current(query)}))"
+        return f"({query})\n- scalar(quantile(0.5, {query}))"
 
     # Where forward has collectives (FSDP), the others wait there, and the straggler's own forward is short.
     # A rank whose rollouts end early waits there too, and that much of its forward is excused.
-    excused = either(f"clamp_max({beyond_median(rollouts)}, 0)", f"0 * {between}", on="rank")
-    slow_forward = either(
-        f"clamp_min({beyond_median(forward)}\n+ ({excused}), 0)", f"0 * {between}", on="rank"
-    )
+    nothing = f"0 * {rank.rate('steps_total', RANGE)}"
+    excused = either(f"clamp_max({beyond_median(rollouts)}, 0)", nothing, on="rank")
+    slow_forward = either(f"clamp_min({beyond_median(forward)}\n+ ({excused}), 0)", nothing, on="rank")
     late = f"clamp_min({beyond_median(between)}\n+ ({slow_forward}), 0)"
-    delay = f"sort_desc({over(late, rank.seconds_per_step(TRAIN_PHASES, RANGE))})"
+    delay = f"sort_desc({current(over(late, rank.seconds_per_step(TRAIN_PHASES, RANGE)))})"
     seconds = {"unit": "s"}
     return grid(
         "Ranks, straggler first",

@@ -11,7 +11,7 @@ spec:
     matchLabels:
       mfu-meter: "true"
   podMetricsEndpoints:
-    # At the operator's default of 30 s, a finish could not be told from a crash.
+    # A job that has finished waits for one more scrape, so a short interval frees its devices sooner.
     - interval: 15s
       relabelings:
         # An endpoint with no `port` takes all of a pod's ports, so this one rule serves any number of ranks.

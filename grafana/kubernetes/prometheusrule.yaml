@@ -7,55 +7,75 @@ metadata:
     app.kubernetes.io/name: mfu-meter
 spec:
   # Recording rules and alerts for mfu_meter. docs/dashboards.md explains them.
-  # They are one group, so that each rule sees what the rules above it have just recorded.
+  # They are one group, so that each rule sees what the rules above it have just recorded. A run is known by its job,
+  # its name and, in Kubernetes, its namespace.
   groups:
     - name: mfu_meter
       interval: 1m
       rules:
         # 1 for each process that is running now. A live process's device time always grows, while the series
-        # that a dead one left on a Pushgateway or in a textfile stand still.
+        # that a dead one left on a Pushgateway or in a textfile stand still. One that has been scraped
+        # only once has had no time to grow.
         - record: process:mfu_meter_live:bool
           expr: |
             1 - mfu_meter_finished > 0
-            and ignoring (outcome) changes(mfu_meter_run_device_seconds[3m]) > 0
+            and ignoring (outcome) (
+              changes(mfu_meter_run_device_seconds[3m]) > 0 or count_over_time(mfu_meter_exit_wait_seconds[3m]) == 1
+            )
 
         # Runs that are live and past a first step or call. Before that, a run's name and totals may be provisional.
         - record: run:mfu_meter_training_ranks:count
           expr: |
-            count by (job, run) (
+            count by (job, namespace, run) (
               process:mfu_meter_live:bool and (mfu_meter_steps_total > 0 or mfu_meter_last_step_timestamp_seconds)
             )
 
-        # The time between a process's last two scrapes: a counter's rise, over its rise per second.
+        # 1, with the labels that all of a run's processes share, such as its team. Each alert takes them from here.
+        - record: run:mfu_meter_labels:info
+          expr: |
+            group without (instance, rank, pod, container, endpoint) (
+              topk by (job, namespace, run) (1,
+                mfu_meter_owner_info{rank="0"}
+                or on (job, namespace, run) last_over_time(mfu_meter_owner_info{rank="0"}[70m])
+                or on (job, namespace, run) last_over_time(mfu_meter_finished[70m])
+              )
+            )
+
+        # The time between a process's last two scrapes: a counter's rise, over its rise per second. If it died
+        # after one scrape, the scrapes that have failed since show it.
         - record: process:mfu_meter_scrape_interval_seconds:min
           expr: |
             min without (outcome) (
               (idelta(mfu_meter_run_device_seconds[3m]) > 0) / irate(mfu_meter_run_device_seconds[3m])
             )
-            and mfu_meter_exit_wait_seconds
+            and last_over_time(mfu_meter_exit_wait_seconds[3m])
+            or 0 * (count_over_time(mfu_meter_exit_wait_seconds[7m]) == 1 unless mfu_meter_exit_wait_seconds)
+              + on (job, instance) group_left () 300 / count_over_time(up[5m])
 
         # 1 if this Prometheus scrapes the run too rarely to be sure of seeing it finish, and 0 if not. Taking the
         # least of ten minutes keeps a failed scrape from making the interval look longer.
         - record: run:mfu_meter_may_miss_finish:bool
           expr: |
-            min by (job, run) (
+            min by (job, namespace, run) (
               min_over_time(process:mfu_meter_scrape_interval_seconds:min[10m])
-              > bool 0.9 * mfu_meter_exit_wait_seconds
+              > bool 0.9 * last_over_time(mfu_meter_exit_wait_seconds[7m])
             )
 
         # Runs that have other kinds of work than training: 1 if they train too, and 0 if they only do inference.
         - record: run:mfu_meter_trains:bool
           expr: |
-            group by (job, run) (
+            group by (job, namespace, run) (
               mfu_meter_kind_seconds_total{kind="train"} and ignoring (kind) process:mfu_meter_live:bool
             )
-            or 0 * group by (job, run) (mfu_meter_kind_seconds_total and ignoring (kind) process:mfu_meter_live:bool)
+            or 0 * group by (job, namespace, run) (
+              mfu_meter_kind_seconds_total and ignoring (kind) process:mfu_meter_live:bool
+            )
 
         # How long a run with rollouts may show no progress, as when it waits for a server: three times a rollout's
         # mean wait, and at least an hour until three rollouts have ended.
         - record: run:mfu_meter_allowed_wait_seconds:max
           expr: |
-            max by (job, run) (
+            max by (job, namespace, run) (
               (
                 3 * mfu_meter_kind_seconds_total{kind="rollout_wait"} / ignoring (kind) (mfu_meter_rollouts_total > 0)
                   > ignoring (kind) 3600 * (mfu_meter_rollouts_total < bool 3)
@@ -65,16 +85,16 @@ spec:
             )
 
         - record: run:mfu_meter_timed_flops:rate10m
-          expr: sum by (job, run) (rate(mfu_meter_timed_flops_total[10m]))
+          expr: sum by (job, namespace, run) (rate(mfu_meter_timed_flops_total[10m]))
 
         - record: run:mfu_meter_timed_capacity_flops:rate10m
-          expr: sum by (job, run) (rate(mfu_meter_timed_capacity_flops_total[10m]))
+          expr: sum by (job, namespace, run) (rate(mfu_meter_timed_capacity_flops_total[10m]))
 
         - record: run:mfu_meter_timed_ideal_seconds:rate10m
-          expr: sum by (job, run) (rate(mfu_meter_timed_ideal_seconds_total[10m]))
+          expr: sum by (job, namespace, run) (rate(mfu_meter_timed_ideal_seconds_total[10m]))
 
         - record: run:mfu_meter_timed_seconds:rate10m
-          expr: sum by (job, run) (rate(mfu_meter_timed_seconds_total[10m]))
+          expr: sum by (job, namespace, run) (rate(mfu_meter_timed_seconds_total[10m]))
 
         - record: run:mfu_meter_mfu:ratio_rate10m
           expr: |
@@ -82,22 +102,24 @@ spec:
 
         - record: run:mfu_meter_bf16_mfu:ratio_rate10m
           expr: |
-            sum by (job, run) (rate(mfu_meter_timed_bf16_ideal_seconds_total[10m]))
+            sum by (job, namespace, run) (rate(mfu_meter_timed_bf16_ideal_seconds_total[10m]))
             / (run:mfu_meter_timed_seconds:rate10m > 0)
 
         - record: run:mfu_meter_train_kind_ideal_seconds:rate10m
-          expr: sum by (job, run) (rate(mfu_meter_kind_ideal_seconds_total{kind="train"}[10m]))
+          expr: sum by (job, namespace, run) (rate(mfu_meter_kind_ideal_seconds_total{kind="train"}[10m]))
 
         - record: run:mfu_meter_train_kind_seconds:rate10m
           expr: |
-            sum by (job, run) (
+            sum by (job, namespace, run) (
               rate(mfu_meter_kind_seconds_total{kind="train"}[10m]) and mfu_meter_kind_ideal_seconds_total
             )
 
         # A job's goodput is its lowest rank's: the others wait for that one inside their steps.
         - record: run:mfu_meter_goodput_ratio:min
           expr: |
-            min by (job, run) (mfu_meter_goodput_ratio and process:mfu_meter_live:bool and mfu_meter_steps_total > 0)
+            min by (job, namespace, run) (
+              mfu_meter_goodput_ratio and process:mfu_meter_live:bool and mfu_meter_steps_total > 0
+            )
 
         - record: process:mfu_meter_train_seconds:rate10m
           expr: |
@@ -126,17 +148,20 @@ spec:
         # Passes that may be a rollout or evaluation advance the held seconds instead.
         - alert: TrainingStalled
           expr: |
-            time() - max by (job, run) (mfu_meter_last_step_timestamp_seconds)
-              > 5 * sum by (job, run) (mfu_meter_step_duration_seconds_sum)
-                  / clamp_min(sum by (job, run) (mfu_meter_step_duration_seconds_count), 1)
-            and (
-              sum by (job, run) (rate(mfu_meter_phase_seconds_total[5m])) == 0
-                unless sum by (job, run) (changes(mfu_meter_held_seconds[5m])) > 0
-              or time() - max by (job, run) (mfu_meter_last_step_timestamp_seconds) > 3600
+            (
+              time() - max by (job, namespace, run) (mfu_meter_last_step_timestamp_seconds)
+                > 5 * sum by (job, namespace, run) (mfu_meter_step_duration_seconds_sum)
+                    / clamp_min(sum by (job, namespace, run) (mfu_meter_step_duration_seconds_count), 1)
+              and (
+                sum by (job, namespace, run) (rate(mfu_meter_phase_seconds_total[5m])) < 1e-6
+                  unless sum by (job, namespace, run) (changes(mfu_meter_held_seconds[5m])) > 0
+                or time() - max by (job, namespace, run) (mfu_meter_last_step_timestamp_seconds) > 3600
+              )
+              and run:mfu_meter_training_ranks:count
+              unless time() - max by (job, namespace, run) (mfu_meter_last_step_timestamp_seconds)
+                <= run:mfu_meter_allowed_wait_seconds:max
             )
-            and run:mfu_meter_training_ranks:count
-            unless time() - max by (job, run) (mfu_meter_last_step_timestamp_seconds)
-              <= run:mfu_meter_allowed_wait_seconds:max
+            * on (job, namespace, run) group_right () run:mfu_meter_labels:info
           for: 5m
           labels:
             severity: critical
@@ -148,10 +173,13 @@ spec:
 
         - alert: TrainingNeverStarted
           expr: |
-            max by (job, run) (
-              mfu_meter_phase_seconds_total{phase="startup"} and ignoring (phase) process:mfu_meter_live:bool
-            ) > 3600
-            unless run:mfu_meter_training_ranks:count
+            (
+              max by (job, namespace, run) (
+                mfu_meter_phase_seconds_total{phase="startup"} and ignoring (phase) process:mfu_meter_live:bool
+              ) > 3600
+              unless run:mfu_meter_training_ranks:count
+            )
+            * on (job, namespace, run) group_right () run:mfu_meter_labels:info
           for: 5m
           labels:
             severity: critical
@@ -161,32 +189,69 @@ spec:
               Check that all ranks have joined the process group, and that the data and the checkpoint can be
               read. `py-spy dump --pid PID` shows where a rank waits.
 
-        # For an hour after a run has stopped with no finish seen: 1 if it must have crashed, and 0 if this
-        # Prometheus may have missed the finish. `finished` is read from the processes that have stepped since the
-        # newest one began, so that an earlier attempt's does not count. A finish also removes the run's files in
-        # discovery_dir, so a target that stays listed there and is down has crashed.
+        # Runs that were live within the hour, under their own name: one that a checkpoint may still change does not
+        # count. It reads the meter's series, since a short run may fall between two evaluations of these rules.
+        - record: run:mfu_meter_was_live:bool
+          expr: |
+            group by (job, namespace, run) (
+              (changes(mfu_meter_run_device_seconds[1h]) > 0 or count_over_time(mfu_meter_exit_wait_seconds[1h]) == 1)
+              and ignoring (outcome) (
+                last_over_time(mfu_meter_start_timestamp_seconds[1h])
+                or last_over_time(mfu_meter_last_step_timestamp_seconds[1h])
+                or last_over_time(mfu_meter_steps_total[1h]) > 0
+              )
+            )
+
+        # When the run's newest process began, or a little later. What is older belongs to an earlier attempt.
+        - record: run:mfu_meter_attempt_timestamp_seconds:max
+          expr: |
+            max by (namespace, run) (
+              last_over_time(mfu_meter_start_timestamp_seconds[70m])
+              or last_over_time(mfu_meter_last_step_timestamp_seconds[70m])
+                - sum without (phase) (last_over_time(mfu_meter_phase_seconds_total{phase=~"startup|step"}[70m]))
+            )
+
+        # How the latest attempt closed, where that was seen: 1, with its `status`.
+        - record: run:mfu_meter_ending:info
+          expr: |
+            group by (namespace, run, status) (
+              (
+                last_over_time(mfu_meter_end_timestamp_seconds[70m])
+                or label_replace(
+                  last_over_time(mfu_meter_last_step_timestamp_seconds[70m])
+                  and last_over_time(mfu_meter_finished[70m]) == 1,
+                  "status", "finished", "", ""
+                )
+              )
+              >= on (namespace, run) group_left () run:mfu_meter_attempt_timestamp_seconds:max
+            )
+
+        # For an hour after a run has gone, unless it was seen to finish or stop: 1 if it must have crashed, and 0
+        # if that is unknown. A finish also removes the run's files in discovery_dir, so a target that stays listed
+        # there and is down has crashed.
         - record: run:mfu_meter_crashed:bool
           expr: |
             (
-              group by (job, run) (
+              run:mfu_meter_was_live:bool and on (namespace, run) run:mfu_meter_ending:info{status="failed"}
+              or 0 * run:mfu_meter_was_live:bool and on (namespace, run) run:mfu_meter_ending:info{status="ended"}
+              or group by (job, namespace, run) (
                 last_over_time(mfu_meter_discovery_only{rank="0"}[70m])
                 and on (job, instance) (up == 0 and max_over_time(up[4m]) == 0)
               )
               or 1 - last_over_time(run:mfu_meter_may_miss_finish:bool[70m])
-              or group by (job, run) (last_over_time(run:mfu_meter_training_ranks:count[1h]))
+              or run:mfu_meter_was_live:bool
             )
-            and last_over_time(run:mfu_meter_training_ranks:count[1h])
-            unless on (run) process:mfu_meter_live:bool
-            unless on (run) (
-              last_over_time(mfu_meter_finished[70m]) == 1
-              and last_over_time(mfu_meter_last_step_timestamp_seconds[70m]) >= on (run) group_left () max by (run) (
-                last_over_time(mfu_meter_last_step_timestamp_seconds[70m])
-                - sum without (phase) (last_over_time(mfu_meter_phase_seconds_total{phase=~"startup|step"}[70m]))
-              )
+            and run:mfu_meter_was_live:bool
+            unless on (namespace, run) process:mfu_meter_live:bool
+            unless on (namespace, run) (
+              run:mfu_meter_ending:info{status=~"finished|stopped"}
+              unless on (namespace, run) run:mfu_meter_ending:info{status="failed"}
             )
 
         - alert: TrainingVanished
-          expr: run:mfu_meter_crashed:bool == 1
+          expr: |
+            (run:mfu_meter_crashed:bool == 1)
+            * on (job, namespace, run) group_right () run:mfu_meter_labels:info
           for: 5m
           labels:
             severity: critical
@@ -196,16 +261,66 @@ spec:
               Look for a crash, a preemption or an out-of-memory kill in the job's log and its scheduler, and
               resume it. If it is still training, check that its metrics can reach Prometheus.
 
+        # An attempt shows as a new series on rank 0, or as a counter that has begun again. All but the newest have
+        # died, unless they were seen to close in good order.
+        - alert: TrainingCrashLooping
+          expr: |
+            (
+              sum by (job, namespace, run) (
+                1 + max without (phase) (
+                  resets(mfu_meter_phase_seconds_total{rank="0"}[1h]) or resets(mfu_meter_steps_total{rank="0"}[1h])
+                )
+              ) - 1
+              - (
+                sum by (job, namespace, run) (
+                  1 + changes(mfu_meter_end_timestamp_seconds{rank="0", status!="failed"}[1h])
+                )
+                or 0 * run:mfu_meter_was_live:bool
+              ) >= 3
+              and run:mfu_meter_was_live:bool
+              unless on (namespace, run) max_over_time(mfu_meter_finished[1h]) == 1
+              unless (
+                last_over_time(run:mfu_meter_may_miss_finish:bool[1h]) == 1
+                unless sum by (job, namespace, run) (max_over_time(mfu_meter_restarts{rank="0"}[1h])) > 0
+              )
+            )
+            * on (job, namespace, run) group_right () run:mfu_meter_labels:info
+          labels:
+            severity: critical
+          annotations:
+            summary: "{{ $labels.run }} has crashed {{ $value }} times within an hour."
+            description: >-
+              It is restarted, and dies again. Look in the log of one attempt for the cause, such as a checkpoint
+              that cannot be loaded, a bad host or too little memory.
+
+        - alert: TrainingNotResumed
+          expr: |
+            (
+              run:mfu_meter_was_live:bool
+              and on (namespace, run) run:mfu_meter_ending:info{status="stopped"}
+              unless on (namespace, run) (process:mfu_meter_live:bool or run:mfu_meter_crashed:bool)
+            )
+            * on (job, namespace, run) group_right () run:mfu_meter_labels:info
+          for: 30m
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.run }} was stopped short of its end, and has not been resumed."
+            description: >-
+              It closed in good order, as after a preemption or at a time limit. Check that it is queued again.
+
         - alert: TrainingEndUnknown
-          expr: run:mfu_meter_crashed:bool == 0 unless on (run) run:mfu_meter_crashed:bool == 1
+          expr: |
+            (run:mfu_meter_crashed:bool == 0 unless on (namespace, run) run:mfu_meter_crashed:bool == 1)
+            * on (job, namespace, run) group_right () run:mfu_meter_labels:info
           for: 10m
           labels:
             severity: info
           annotations:
             summary: "{{ $labels.run }} has ended, for an unknown reason."
             description: >-
-              It was scraped too rarely to tell a finish from a crash, so look in the job's log. To tell them
-              apart, scrape every 15 s, push, or raise the job's exit_wait_seconds above the scrape interval.
+              Python hid its exit status, or it was scraped too rarely to tell a finish from a crash, so look in
+              the job's log. End the script with sys.exit, and scrape every 30 s or faster, or push.
 
         # The past is the six hours up to 15 minutes ago, once that holds 15 minutes of steps. With other kinds of
         # work, MFU follows their mix, so that test needs ten rollouts in the ten minutes, and some training.
@@ -213,28 +328,31 @@ spec:
         - alert: TrainingMFUFallen
           expr: |
             (
-              run:mfu_meter_mfu:ratio_rate10m
-              / (
-                sum_over_time(run:mfu_meter_timed_ideal_seconds:rate10m[6h] offset 15m)
-                / sum_over_time(run:mfu_meter_timed_seconds:rate10m[6h] offset 15m)
-              ) < 0.8
-              and count_over_time(run:mfu_meter_mfu:ratio_rate10m[6h] offset 15m) >= 15
-              unless (
-                run:mfu_meter_trains:bool
+              (
+                run:mfu_meter_mfu:ratio_rate10m
+                / (
+                  sum_over_time(run:mfu_meter_timed_ideal_seconds:rate10m[6h] offset 15m)
+                  / sum_over_time(run:mfu_meter_timed_seconds:rate10m[6h] offset 15m)
+                ) < 0.8
+                and count_over_time(run:mfu_meter_mfu:ratio_rate10m[6h] offset 15m) >= 15
                 unless (
-                  run:mfu_meter_train_kind_seconds:rate10m > 0
-                  and max by (job, run) (increase(mfu_meter_rollouts_total[10m])) >= 10
+                  run:mfu_meter_trains:bool
+                  unless (
+                    run:mfu_meter_train_kind_seconds:rate10m > 0
+                    and max by (job, namespace, run) (increase(mfu_meter_rollouts_total[10m])) >= 10
+                  )
                 )
+                or
+                sum_over_time(run:mfu_meter_train_kind_ideal_seconds:rate10m[1h])
+                / sum_over_time(run:mfu_meter_train_kind_seconds:rate10m[1h])
+                / (
+                  sum_over_time(run:mfu_meter_train_kind_ideal_seconds:rate10m[6h] offset 1h)
+                  / sum_over_time(run:mfu_meter_train_kind_seconds:rate10m[6h] offset 1h)
+                ) < 0.8
               )
-              or
-              sum_over_time(run:mfu_meter_train_kind_ideal_seconds:rate10m[1h])
-              / sum_over_time(run:mfu_meter_train_kind_seconds:rate10m[1h])
-              / (
-                sum_over_time(run:mfu_meter_train_kind_ideal_seconds:rate10m[6h] offset 1h)
-                / sum_over_time(run:mfu_meter_train_kind_seconds:rate10m[6h] offset 1h)
-              ) < 0.8
+              and run:mfu_meter_training_ranks:count
             )
-            and run:mfu_meter_training_ranks:count
+            * on (job, namespace, run) group_right () run:mfu_meter_labels:info
           for: 15m
           labels:
             severity: warning
@@ -247,10 +365,13 @@ spec:
 
         - alert: TrainingDataStarved
           expr: |
-            max by (job, run) (
-              rate(mfu_meter_phase_seconds_total{phase="data_wait"}[10m])
-              / ignoring (phase) process:mfu_meter_train_seconds:rate10m
-            ) > 0.2
+            (
+              max by (job, namespace, run) (
+                rate(mfu_meter_phase_seconds_total{phase="data_wait"}[10m])
+                / ignoring (phase) process:mfu_meter_train_seconds:rate10m
+              ) > 0.2
+            )
+            * on (job, namespace, run) group_right () run:mfu_meter_labels:info
           for: 15m
           labels:
             severity: warning
@@ -265,27 +386,28 @@ spec:
         # and that much of its forward is excused. Inference has no such waits.
         - alert: TrainingStraggler
           expr: |
-            max by (job, run, rank) (
+            max without (instance, pod, container, endpoint) (
               (
                 process:mfu_meter_between_seconds_per_step:ratio_rate10m
-                - on (job, run) group_left ()
-                  quantile by (job, run) (0.5, process:mfu_meter_between_seconds_per_step:ratio_rate10m)
+                - on (job, namespace, run) group_left ()
+                  quantile by (job, namespace, run) (0.5, process:mfu_meter_between_seconds_per_step:ratio_rate10m)
                 + (
                   process:mfu_meter_forward_seconds_per_step:ratio_rate10m
-                  - on (job, run) group_left ()
-                    quantile by (job, run) (0.5, process:mfu_meter_forward_seconds_per_step:ratio_rate10m)
+                  - on (job, namespace, run) group_left ()
+                    quantile by (job, namespace, run) (0.5, process:mfu_meter_forward_seconds_per_step:ratio_rate10m)
                   + (
                     process:mfu_meter_rollout_seconds_per_step:ratio_rate10m
-                    - on (job, run) group_left ()
-                      quantile by (job, run) (0.5, process:mfu_meter_rollout_seconds_per_step:ratio_rate10m) < 0
+                    - on (job, namespace, run) group_left ()
+                      quantile by (job, namespace, run) (0.5, process:mfu_meter_rollout_seconds_per_step:ratio_rate10m)
+                      < 0
                     or 0 * process:mfu_meter_between_seconds_per_step:ratio_rate10m
                   ) > 0
                   or 0 * process:mfu_meter_between_seconds_per_step:ratio_rate10m
                 )
               )
               * rate(mfu_meter_steps_total[10m]) / process:mfu_meter_train_seconds:rate10m
-            ) > 0.1
-            unless on (job, run) run:mfu_meter_trains:bool == 0
+            ) * on (job, namespace, run) group_left (user, team) run:mfu_meter_labels:info > 0.1
+            unless on (job, namespace, run) run:mfu_meter_trains:bool == 0
           for: 15m
           labels:
             severity: warning
@@ -299,10 +421,13 @@ spec:
         # A wait is not progress until it ends, so long waits make a young run's goodput swing.
         - alert: TrainingGoodputLow
           expr: |
-            run:mfu_meter_goodput_ratio:min < 0.7
-            and max by (job, run) (
-              sum without (phase) (mfu_meter_run_seconds) and process:mfu_meter_live:bool
-            ) > (5 * run:mfu_meter_allowed_wait_seconds:max > 3600 or 3600 + 0 * run:mfu_meter_goodput_ratio:min)
+            (
+              run:mfu_meter_goodput_ratio:min < 0.7
+              and max by (job, namespace, run) (
+                sum without (phase) (mfu_meter_run_seconds) and process:mfu_meter_live:bool
+              ) > (5 * run:mfu_meter_allowed_wait_seconds:max > 3600 or 3600 + 0 * run:mfu_meter_goodput_ratio:min)
+            )
+            * on (job, namespace, run) group_right () run:mfu_meter_labels:info
           for: 15m
           labels:
             severity: warning
@@ -317,30 +442,39 @@ spec:
         - alert: TrainingCheckpointOverdue
           expr: |
             (
-              time() - max by (job, run) (mfu_meter_last_checkpoint_timestamp_seconds and process:mfu_meter_live:bool)
-              or max by (job, run) (sum without (phase) (mfu_meter_phase_seconds_total) and process:mfu_meter_live:bool)
-            ) > 2 * 3600
-            and run:mfu_meter_training_ranks:count
-            unless run:mfu_meter_trains:bool == 0
+              (
+                time() - max by (job, namespace, run) (
+                  mfu_meter_last_checkpoint_timestamp_seconds and process:mfu_meter_live:bool
+                )
+                or max by (job, namespace, run) (
+                  sum without (phase) (mfu_meter_phase_seconds_total) and process:mfu_meter_live:bool
+                )
+              ) > 2 * 3600
+              and run:mfu_meter_training_ranks:count
+              unless run:mfu_meter_trains:bool == 0
+            )
+            * on (job, namespace, run) group_right () run:mfu_meter_labels:info
           for: 5m
           labels:
             severity: warning
           annotations:
             summary: "A crash of {{ $labels.run }} would now lose {{ $value | humanizeDuration }} of work."
             description: >-
-              Check that saving works, or save more often. If the run does save, wrap the save in
-              `meter.phase("checkpoint")` so that the meter sees it.
+              Check that saving works, or save more often.
 
         # The second half catches errors from before the first scrape.
         - alert: MFUMeterErrors
           expr: |
-            count by (job, run) (
-              (
-                increase(mfu_meter_errors_total[30m]) > 0
-                or mfu_meter_errors_total > 0 unless mfu_meter_errors_total offset 30m
+            (
+              count by (job, namespace, run) (
+                (
+                  increase(mfu_meter_errors_total[30m]) > 0
+                  or mfu_meter_errors_total > 0 unless mfu_meter_errors_total offset 30m
+                )
+                and process:mfu_meter_live:bool
               )
-              and process:mfu_meter_live:bool
             )
+            * on (job, namespace, run) group_right () run:mfu_meter_labels:info
           labels:
             severity: info
           annotations:
@@ -351,9 +485,12 @@ spec:
 
         - alert: MFUMeterNoPeak
           expr: |
-            count by (job, run) (
-              process:mfu_meter_live:bool and mfu_meter_steps_total > 0 unless mfu_meter_peak_flops_per_second
+            (
+              count by (job, namespace, run) (
+                process:mfu_meter_live:bool and mfu_meter_steps_total > 0 unless mfu_meter_peak_flops_per_second
+              )
             )
+            * on (job, namespace, run) group_right () run:mfu_meter_labels:info
           for: 5m
           labels:
             severity: info

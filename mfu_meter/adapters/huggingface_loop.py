@@ -11,7 +11,6 @@ from typing import Any
 from mfu_meter.adapters import trl_private
 from mfu_meter.adapters.trainers import as_step, in_phase, time_fetches
 from mfu_meter.core.core import Core
-from mfu_meter.core.exit_status import is_failure
 from mfu_meter.core.scopes import Scope
 from mfu_meter.flops.overrides import NO_OVERRIDES
 from mfu_meter.timing.phases import CHECKPOINT, DATA_WAIT, EVAL
@@ -50,8 +49,8 @@ def saved_state(trainer_state: Any) -> object:
     return trainer_state.stateful_callbacks.get(_STATE_KEY)
 
 
-def wrap_trainer(core: Core, trainer: Any, close: Callable[..., None]) -> None:
-    """Until the core closes. `close(failed=...)` is called if `train` will raise, which no hook tells of."""
+def wrap_trainer(core: Core, trainer: Any, close: Callable[[BaseException], None]) -> None:
+    """Until the core closes. `close` is given the error if `train` will raise, which no hook tells of."""
 
     def beginning(original: Callable[..., Any]) -> Callable[..., Any]:
         def training_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -128,7 +127,9 @@ def _will_try_again(trainer: Any, error: BaseException) -> bool:
     return bool(sys.modules["accelerate.utils.memory"].should_reduce_batch_size(error))
 
 
-def _watching_for_errors(core: Core, trainer: Any, close: Callable[..., None]) -> list[tuple[Any, str, Wrap]]:
+def _watching_for_errors(
+    core: Core, trainer: Any, close: Callable[[BaseException], None]
+) -> list[tuple[Any, str, Wrap]]:
     """`train` has begun already, so what it calls is wrapped instead."""
     is_inside = False  # one of those, which may still catch the error of another
 
@@ -144,7 +145,7 @@ def _watching_for_errors(core: Core, trainer: Any, close: Callable[..., None]) -
                 goes_on = False
                 with core.problems.guard("following auto_find_batch_size"):
                     goes_on = _will_try_again(trainer, error)
-                _end_try(core) if goes_on else close(failed=is_failure(error))
+                _end_try(core) if goes_on else close(error)
                 raise
             finally:
                 is_inside = False

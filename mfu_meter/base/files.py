@@ -6,12 +6,18 @@ import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
+
+# The bytes of the meter's own files, so that they are not taken for a checkpoint.
+own_bytes = SimpleNamespace(begun=0, done=0)
 
 
 def replace_file(path: Path, data: bytes, *, durable: bool = False) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     # Readers look for *.json or *.prom, so they skip the draft. The random part keeps writers apart.
     draft = path.with_name(f".{secrets.token_hex(6)}.draft")
+    size = len(data)
+    own_bytes.begun += size
     try:
         with draft.open("xb") as file:
             file.write(data)
@@ -23,6 +29,8 @@ def replace_file(path: Path, data: bytes, *, durable: bool = False) -> None:
         with suppress(OSError):
             draft.unlink()
         raise
+    finally:
+        own_bytes.done += size
 
 
 def file_name(text: str) -> str:

@@ -102,4 +102,6 @@ def _from_ledger(folder: Folder, *, has_rank_files: bool) -> Details:
     if ledger is None:
         raise BadInput(f"{folder.path} holds no run; give the folder that was the meter's run_dir")
     details = Details(ledger.run, totals=ledger.totals, history=ledger.history, taken_at=ledger.saved_at)
-    return replace(details, closed=ledger.finished, finished=ledger.finished)
+    return replace(
+        details, closed=ledger.finished or bool(ledger.ending), finished=ledger.finished, ending=ledger.ending
+    )

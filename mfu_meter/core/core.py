@@ -1,5 +1,6 @@
 """A meter that is on: its parts, and its life from opening to closing."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from mfu_meter.export.exporters import Exporters
 from mfu_meter.export.trackers import tracker_figures
 from mfu_meter.flops.models import Models
 from mfu_meter.goodput.run import Run
+from mfu_meter.goodput.status import FAILED, FINISHED
 from mfu_meter.options import Options
 from mfu_meter.report.job import Job
 from mfu_meter.report.text import job_text, print_report
@@ -24,6 +26,7 @@ from mfu_meter.snapshot import Details
 from mfu_meter.timing import clocks
 
 _CLOSING_SECONDS = 3  # for the last writes and pushes: longer than a push's timeout
+_MOST_STEPS_TO_AN_UPDATE = 256  # for which a resume waits to see the optimizer
 
 
 class Core:
@@ -49,7 +52,10 @@ class Core:
         time = clocks.system_time()
         now = time.monotonic()
         epoch = time.wall() - now
-        started = now if created_at is None else min(created_at - epoch, now)
+        # The devices were held while the process started. Not so in a notebook, which may have sat idle for days.
+        is_first = not (open_cores.has_had_a_run or hasattr(sys, "ps1"))
+        earlier = (created_at, time.process_start() if is_first else None)
+        started = min([now, *(each - epoch for each in earlier if each is not None)])
         self._run = Run(options, self.problems, started + epoch, is_tentative)
         self.measurement = Measurement(self._run, self.models, options, self.problems, time, started)
         self.recorder, self.rollouts = self.measurement.recorder, self.measurement.rollouts
@@ -58,7 +64,7 @@ class Core:
         late_folder = None if options.run_dir else late_folder
         self.storage = Storage(self._run, self.measurement, self.details, self.problems, late_folder)
         self.storage.when_resolved = lambda: self._exporters.refresh() if self._exporters else None
-        self.recorder.before_first_step = self._before_first_step
+        self.recorder.before_first_step, self.recorder.on_checkup = self._before_first_step, self._check_up
         self._is_tentative = is_tentative
         self._exporters: Exporters | None = None
         self._final: Details | None = None  # once it is closed
@@ -75,6 +81,7 @@ class Core:
         self.measurement.start()
         with self.problems.guard("watching for sys.exit"):
             self.exit_status.watch(self.closing)
+        self.problems.attempt("watching for saves", self.storage.saves.watch, self.closing)
         if not self._is_tentative:
             self._open_ways_out()
 
@@ -86,7 +93,7 @@ class Core:
             self.recorder.records.is_alone = self._run.rank_info.world_size == 1
             self._open_ways_out()
             if self.loop.steps_begun:
-                self.storage.resolve_resume()
+                self.storage.before_first_step()
 
     def start_exporting(self) -> None:
         """A tentative core that will most likely have a run may do so early, so that its start-up can be watched."""
@@ -120,12 +127,17 @@ class Core:
 
     def close(self, failed: bool | None = None) -> None:
         """None leaves it to the core to judge how the run ended, from where the caller is."""
-        self.close_as(ending_here("close() was called") if failed is None else Ending(bool(failed)))
+        told = Ending(FAILED if failed else FINISHED, is_sure=True)
+        self.close_as(ending_here("close() was called") if failed is None else told)
+
+    def close_after(self, error: BaseException | None) -> None:
+        """The run has ended by this exception, or by none."""
+        self.close_as(self.exit_status.after(error))
 
     def close_as_left_over(self) -> None:
         is_stored = self.options.run_dir and self.loop.steps_begun  # otherwise the guess changes nothing
         self.close_as(
-            Ending(False, "a meter was still open when another took its place" if is_stored else None)
+            Ending(FINISHED, "a meter was still open when another took its place" if is_stored else None)
         )
 
     def close_as(self, how: Ending) -> None:
@@ -133,13 +145,15 @@ class Core:
             return
         if how.assumption and self._run.rank_info.rank == 0:
             self.problems.warn(how.assumption)
+        self.problems.attempt("telling how the run ended", self.exit_status.look_for_signals)
         rest = Cleanup()  # run from the last to the first, and each even if another raises or is interrupted
         rest.add(self.problems.attempt, "printing the summary", self._print_summary)
-        rest.add(self.problems.attempt, "flushing the last figures", self._flush, how.failed)
-        rest.add(self.problems.attempt, "taking the last figures", self._freeze, how.failed)
+        rest.add(self.problems.attempt, "flushing the last figures", self._flush)
+        rest.add(self.problems.attempt, "taking the last figures", self._freeze, how)
         rest.add(self.problems.attempt, "reading the profile", self.recorder.explainer.wait_for_profile)
         rest.add(self.problems.attempt, "undoing patches", self.measurement.stop)
         rest.add(self.problems.attempt, "removing hooks", self.closing.run)
+        rest.add(self.problems.attempt, "following a save", self.storage.saves.finish)
         rest.add(open_cores.discard, self)
         rest.run()
 
@@ -149,6 +163,7 @@ class Core:
         self.storage.writer = None
 
     def _open_ways_out(self) -> None:
+        open_cores.has_had_a_run = True
         if self.options.run_dir:
             self.storage.open_folder(self.options.run_dir)
         self.start_exporting()
@@ -157,20 +172,30 @@ class Core:
         if self.loop.trains or self.options.no_grad == "work":
             self.problems.attempt("opening the ways out", self.confirm)
         if not self._is_tentative:
-            self.storage.resolve_resume()
+            self.storage.before_first_step()
         self.measurement.before_first_step()
 
-    def _freeze(self, failed: bool) -> None:
+    def _check_up(self) -> None:
+        self.measurement.look_for_libraries()
+        self.exit_status.look_for_signals()
+        if self.loop.steps_begun > _MOST_STEPS_TO_AN_UPDATE:
+            self.storage.settle()
+
+    def _freeze(self, how: Ending) -> None:
+        self.storage.settle()
         if self.storage.writer:
             self.storage.writer.catch_up_with_leader()
-        self._final = replace(self.details(), closed=True, finished=not failed)
+        details = self.details()
+        status = self.exit_status.status_of(how, self.measurement.has_reached_total(details))
+        finished = status == FINISHED
+        self._final = replace(details, closed=True, finished=finished, ending=None if finished else status)
 
-    def _flush(self, failed: bool) -> None:
+    def _flush(self) -> None:
         workers = [self.storage.writer.worker] if self.storage.writer else []
         try:
             if self._exporters:
                 workers += self._exporters.workers
-                self._exporters.stop_serving(linger=not failed)
+                self._exporters.stop_serving(self._final.status if self._final else FAILED)
         finally:
             finish_all(workers, _CLOSING_SECONDS)
 

@@ -2,6 +2,7 @@
 
 import _sitebuiltins
 import dis
+import math
 import signal
 import sys
 import threading
@@ -11,8 +12,10 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.base.signals import signals
 from mfu_meter.base.threads import frames_by_thread, frames_from
 from mfu_meter.core.loop_state import LoopState
+from mfu_meter.goodput.status import ENDED, FAILED, FINISHED, STOPPED
 from mfu_meter.torch_glue.patches import Shared, patch
 
 _FORKING_FILES = ("multiprocessing/popen_fork.py", "multiprocessing/forkserver.py")
@@ -21,16 +24,21 @@ _NOT_FAILURES = (StopIteration, StopAsyncIteration, GeneratorExit)
 
 
 class Ending(NamedTuple):
-    failed: bool
+    """What was seen as a meter closed. `ExitStatus.status_of` weighs it against signals and the steps left."""
+
+    status: str
     guessed_from: str | None = None  # what was seen, if that does not settle it
+    is_sure: bool = False  # the user has said so, or an exception has
 
     @property
     def assumption(self) -> str | None:
-        outcome = "failed" if self.failed else "finished"
         return self.guessed_from and (
-            f"{self.guessed_from}, so the run is taken to have {outcome}. To say which it did, call "
+            f"{self.guessed_from}, so the run is taken to have {self.status}. To say how it ended, call "
             "meter.close(failed=True) or meter.close(failed=False)."
         )
+
+
+_AT_END, _EXITED_BADLY, _CRASHED = Ending(FINISHED), Ending(FAILED), Ending(FAILED, is_sure=True)
 
 
 def is_failure(error: BaseException | None) -> bool:
@@ -51,10 +59,10 @@ def in_signal_handler() -> bool:
 def ending_here(doing: str) -> Ending:
     """How a run that ends now has ended, going by whether the caller is handling a signal or an exception."""
     if in_signal_handler():
-        return Ending(True, f"{doing} in a signal handler")
+        return Ending(STOPPED)
     if is_failure(error := sys.exc_info()[1]):
-        return Ending(True, f"{doing} while a {type(error).__name__} was being handled")
-    return Ending(False)
+        return Ending(FAILED, f"{doing} while a {type(error).__name__} was being handled", is_sure=True)
+    return _AT_END
 
 
 class ExitStatus:
@@ -63,6 +71,11 @@ class ExitStatus:
     def __init__(self, loop: LoopState) -> None:
         self.is_forked_worker, self._script, self._loop = False, None, loop
         self._last: tuple[int, Ending] | None = None  # the latest exit, and after how many steps it came
+        self.may_end_early = False  # as a Trainer does by early stopping
+        self._terminations = self._requests = (
+            0  # as `signals` had counted them when the meter opened, or last looked
+        )
+        self._asked_at = -math.inf  # the step after which a signal was last found
         for frame in frames_from(frames_by_thread().get(threading.main_thread().ident or 0)):
             self.is_forked_worker |= _is_forking(frame)
             # A script's frame holds only its globals, so keeping it keeps nothing else alive.
@@ -76,45 +89,71 @@ class ExitStatus:
 
     def watch(self, until: Cleanup) -> None:
         _exits.use(until, self)
+        signals.watch()
+        signals.read()
+        self._terminations, self._requests = signals.terminations, signals.requests
+
+    def look_for_signals(self) -> None:
+        """Now and then, to know after which step one came."""
+        signals.read()
+        if signals.requests > self._requests:
+            self._requests, self._asked_at = signals.requests, self._loop.steps_begun
+
+    def status_of(self, how: Ending, has_reached_total: bool | None) -> str:
+        """A signal has stopped the run if that was a SIGTERM, or if no more than an update or two followed it."""
+        if how.is_sure:
+            return how.status
+        self.look_for_signals()
+        steps_since = self._loop.steps_begun - self._asked_at
+        was_asked = (
+            signals.terminations > self._terminations or steps_since <= 2 * self._loop.steps_per_update
+        )
+        if how.status == FAILED:
+            return STOPPED if was_asked else FAILED
+        if has_reached_total:
+            return FINISHED
+        is_short = has_reached_total is False and how.status == FINISHED and not self.may_end_early
+        return STOPPED if was_asked or is_short else how.status
 
     def note(self, how: Ending) -> None:
         if threading.get_ident() in (threading.main_thread().ident, self._loop.thread):
             self._last = self._loop.steps_begun, how  # in any other thread an exit ends only that thread
 
     def after(self, error: BaseException | None) -> Ending:
-        """A `sys.exit(0)` in a signal handler is a failure, which its exception does not show."""
-        last_exit = self._standing_exit if type(error) is SystemExit else None
-        return Ending(True) if is_failure(error) else last_exit or Ending(False)
+        """A `sys.exit(0)` may have been called in a signal handler, which its exception does not show."""
+        if is_failure(error):
+            return _EXITED_BADLY if isinstance(error, SystemExit) else _CRASHED
+        return (self._standing_exit if type(error) is SystemExit else None) or _AT_END
 
     def at_exit(self) -> Ending:
         last_exit, script = self._standing_exit, self._script
         if hasattr(sys, "ps1"):  # a prompt outlives its exceptions
-            return last_exit or Ending(False)
+            return last_exit or _AT_END
         if self.is_forked_worker:
-            return last_exit or Ending(_worker_has_failed())
+            return last_exit or (_CRASHED if _worker_has_failed() else _AT_END)
         if hasattr(sys, "last_value"):
-            return Ending(True)
+            return _CRASHED
         if script is None or script in frames_from(sys._getframe()):
-            return last_exit or Ending(False)
+            return last_exit or _AT_END
         done = [each for each in dis.get_instructions(script.f_code) if each.offset <= script.f_lasti]
         if done[-1].opname.startswith("RETURN"):  # so any exit was caught
-            return Ending(False)
+            return _AT_END
         return last_exit or _of_system_exit(done)
 
 
 def _of_system_exit(done: list[dis.Instruction]) -> Ending:
     """Its status is gone by now. If the script's own top level raised it, the bytecode may still show it."""
-    unknown = "the script ended by a SystemExit whose status cannot be seen"
-    *before, last = [each for each in done if each.opname not in ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")]
-    if last.opname != "RAISE_VARARGS" or len(before) < 2:
-        return Ending(True, unknown)
-    status, call = before[-2:]
-    if "SystemExit" in (status.argval, call.argval):  # it was given no status
-        return Ending(False)
-    if call.opname.startswith("CALL") and status.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-        return Ending(status.argval not in (None, 0))
-    # `raise SystemExit(main())` is how many scripts end when all went well.
-    return Ending(not status.opname.startswith("CALL"), unknown)
+    *_, status, call, last = [
+        each for each in done if each.opname not in ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
+    ]
+    if last.opname == "RAISE_VARARGS" and "SystemExit" in (
+        status.argval,
+        call.argval,
+    ):  # it was given no status
+        return _AT_END
+    if last.opname == "RAISE_VARARGS" and status.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        return _AT_END if status.argval in (None, 0) else _EXITED_BADLY
+    return Ending(ENDED)
 
 
 def _worker_has_failed() -> bool:
@@ -137,7 +176,7 @@ def _noting_status(position: int, original: Callable[..., Any]) -> Callable[...,
     def exit(*args: Any, **kwargs: Any) -> Any:
         status = args[position] if len(args) > position else kwargs.get("code")
         for each in _exits.users:
-            each.note(ending_here("the script exited") if status in (None, 0) else Ending(True))
+            each.note(ending_here("the script exited") if status in (None, 0) else _EXITED_BADLY)
         return original(*args, **kwargs)
 
     return exit

@@ -21,7 +21,7 @@ from mfu_meter.timing.mark_log import MarkLog
 from mfu_meter.timing.phases import ASIDE, BUBBLE, DATA_WAIT, IN_STEP, OTHER
 from mfu_meter.timing.step import TRAIN, Step
 from mfu_meter.timing.sums import Sums
-from mfu_meter.torch_glue import events, private
+from mfu_meter.torch_glue import private
 
 # A sampled step whose hooks took more than this share of it is not timed. Torch's own handling of them adds more.
 _HARMLESS_SHARE = 0.01
@@ -85,9 +85,6 @@ class Explainer:
     def start(self, until: Cleanup) -> None:
         with self._problems.guard("watching updates"):
             self.optimizers.watch(until)
-            # Put on for a sampled step alone, the hook would recompile a compiled optimizer.
-            if self._can_time:
-                events.update_starts.use(until, lambda optimizer: None)
             if self._profiled:
                 self._profiled.watch(until)
 

@@ -8,6 +8,7 @@ from threading import get_ident
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
 from mfu_meter.base.text import as_text
+from mfu_meter.core.exit_status import in_signal_handler
 from mfu_meter.core.graph_listener import GraphListener
 from mfu_meter.core.loop_state import open_loops
 from mfu_meter.core.passes import Passes
@@ -37,6 +38,8 @@ from mfu_meter.torch_glue import mode_stack
 # How long the device may show no progress before it is taken to hang, when the job is ending. Schedulers
 # commonly leave 30 s between their SIGTERM and their SIGKILL.
 ENDING_PATIENCE_SECONDS = 4
+_PATIENCE_STEPS = 3  # or this many of its steps, if no signal says to hurry
+_EARLIER_DROPS = 0.001  # the share of earlier attempts' updates that a scaler dropped; it tries one in 2,000
 
 
 class Measurement:
@@ -45,7 +48,7 @@ class Measurement:
     def __init__(
         self, run: Run, models: Models, options: Options, problems: Problems, time: Time, started: float
     ) -> None:
-        self._run, self._models, self._options, self._problems, self._time = (
+        self._run, self._models, self.options, self._problems, self._time = (
             run,
             models,
             options,
@@ -55,17 +58,17 @@ class Measurement:
         self._log, self._cleanup = MarkLog(time, started, problems), Cleanup()
         recorder = self.recorder = Recorder(self._log, models, options, problems)
         self._loop, self._records = recorder.loop, recorder.records
-        passes = Passes(self._loop, models, problems, self._cleanup, self._look_for_libraries)
+        passes = Passes(self._loop, models, problems, self._cleanup, self.look_for_libraries)
         self.rollouts = Rollouts(recorder, passes, options.no_grad, problems)
         self._pipelines = Pipelines(recorder, self.rollouts, problems, self._cleanup)
-        self._torch = TorchListener(recorder, passes, problems)
+        self.torch = TorchListener(recorder, passes, problems)
         self._hostname = as_text(socket.gethostname())
         self._total_steps = options.total_steps
         self._steps_before: int | None = None  # as a Trainer has counted them
         self._steps_at_end: int | None = None  # likewise, with the updates that a gradient scaler dropped
         self._earlier_pauses = 0.0  # the seconds of those before the first step
         self._sampler: Sampler | None = None
-        recorder.on_checkup, self._records.peaks.when_devices_set = self._look_for_libraries, self._follow_gpu
+        self._records.peaks.when_devices_set = self._follow_gpu
         self._records.is_alone = run.rank_info.world_size == 1
 
     def start(self) -> None:
@@ -73,18 +76,31 @@ class Measurement:
         kernels.meters.use(until, self)
         open_loops.use(until, self._loop)
         until.add(self.rollouts.generations.watching.run)
-        self._torch.listen(until)
+        self.torch.listen(until)
         with self._problems.guard("watching CUDA graphs"):
             cuda_graphs.watchers.use(until, GraphListener(self.recorder, self.rollouts, self._problems))
         self.recorder.explainer.start(until)
-        self._look_for_libraries()
+        self.look_for_libraries()
         self.recorder.open_gap_before_step()
 
     def expect_steps(self, total: float, done: int) -> None:
         """A Trainer's optimizer steps, between two steps. It says -1 or infinity for a run without an end."""
-        self._total_steps = self._options.total_steps or (int(total) if 0 < total < math.inf else None)
+        self._total_steps = self.options.total_steps or (int(total) if 0 < total < math.inf else None)
         self._steps_before = int(done) - self._log.read().sums.optimizer_steps
         self._steps_at_end = done if 0 < total <= done else None
+
+    def note_restored(self, updates: float | None) -> None:
+        """An optimizer's count at its first update, in a run whose past is otherwise unknown."""
+        if self._steps_before is None and updates and updates < (self._total_steps or 0):
+            self._steps_before = int(updates)
+
+    def has_reached_total(self, details: Details) -> bool | None:
+        """None if either figure is unknown. A step whose update a gradient scaler dropped has been taken too."""
+        if (forecast := details.forecast) is None or forecast.done_steps is None:
+            return None
+        sums = details.reading.sums
+        dropped = max(sums.steps // self._loop.steps_per_update - sums.optimizer_steps, 0)
+        return forecast.done_steps + dropped >= (1 - _EARLIER_DROPS) * forecast.total_steps
 
     def before_first_step(self) -> None:
         """Not at `start`, since a model may be built on the meta device and then moved."""
@@ -110,7 +126,9 @@ class Measurement:
                 self.rollouts.calls.end_rollout()
                 recorder.finish()
                 self._loop.thread = None
-                self._catch_up(ENDING_PATIENCE_SECONDS)
+                self._catch_up(0)
+                usual_seconds = 0 if in_signal_handler() else self._log.read().mean_step_seconds
+                self._catch_up(max(ENDING_PATIENCE_SECONDS, _PATIENCE_STEPS * usual_seconds))
                 recorder.explainer.catch_up()
         finally:
             until.run()
@@ -156,6 +174,7 @@ class Measurement:
             totals=totals,
             history=self._run.history(reading),
             taken_at=self._time.wall(),
+            started_at=self._run.started_at if self._run.has_its_name else None,
             last_step_at=self._on_wall(self._loop.last_step_at),
             last_checkpoint_at=self._on_wall(self._loop.last_checkpoint_at),
             errors=self._problems.errors,
@@ -163,8 +182,8 @@ class Measurement:
             gpu_uuid=peaks.device_info.uuid if peaks.device_info else "",
             peak_source=peaks.source,
             peaks_by_precision=peaks.by_precision,
-            precision=self._options.precision or main_precision(reading.flops_by_precision),
-            attention=self._options.attention,
+            precision=self.options.precision or main_precision(reading.flops_by_precision),
+            attention=self.options.attention,
             counted_steps=estimators.counted_steps,
             flops_are_given=records.flops_are_given,
             uncounted_ops=records.uncounted,
@@ -197,7 +216,7 @@ class Measurement:
         pace = seconds_per_optimizer_step(reading, self._loop.steps_per_update, self._earlier_pauses)
         return Forecast(self._total_steps, None if done is None else round(done), pace)
 
-    def _look_for_libraries(self) -> None:
+    def look_for_libraries(self) -> None:
         """A program may import them after its meter has opened."""
         self.rollouts.generations.watch()
         self._pipelines.watch_if_imported()
@@ -225,7 +244,7 @@ class Measurement:
         )
 
     def _catch_up(self, patience_seconds: float) -> bool:
-        self._torch.ask_for_dropped_update()  # which the wait below then covers
+        self.torch.ask_for_dropped_update()  # which the wait below then covers
         has_caught_up = self._log.clock.catch_up(patience_seconds)
         with self._problems.guard("reading numbers off the device"):
             if self.recorder.reads.collect():  # they may have left more marks
@@ -233,7 +252,7 @@ class Measurement:
         return has_caught_up
 
     def _saw_mask_on_meta(self) -> None:
-        if self._options.attention != FULL:
+        if self.options.attention != FULL:
             self._records.doubt(GUESSED_ATTENTION)
 
     def _on_wall(self, moment: float | None) -> float | None:

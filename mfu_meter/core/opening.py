@@ -5,15 +5,19 @@ import multiprocessing.util
 import os
 from collections.abc import Callable
 from pathlib import Path
+from threading import get_ident
+from typing import NoReturn
 
 from torch import nn
 
 from mfu_meter.core.core import Core
 from mfu_meter.core.exit_status import Ending
 from mfu_meter.core.process import open_cores
-from mfu_meter.export import server
+from mfu_meter.export import exporters, server
+from mfu_meter.goodput.status import ENDED
 from mfu_meter.options import Options
 from mfu_meter.torch_glue import mode_stack, version
+from mfu_meter.torch_glue.patches import patch
 
 
 def open_core(
@@ -36,16 +40,34 @@ def open_core(
     if core.exit_status.is_forked_worker:  # which leaves by `os._exit`, past `atexit`
         multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
     core.start()
+    core.problems.attempt("watching for os._exit", patch, core.closing, os, "_exit", _closing_first)
     return core
 
 
 def _close_at_exit() -> None:
     for core in open_cores.newest_first():
-        how = Ending(False)
+        how = Ending(ENDED)
         with core.problems.guard("telling how the run ended"):
             how = core.exit_status.at_exit()
         core.close_as(how)
-    server.wait_for_last_scrapes()
+    exporters.wait_for_last_scrapes()
+
+
+def _closing_first(original: Callable[[int], NoReturn]) -> Callable[[int], NoReturn]:
+    """A forked worker ends so, past `atexit`. Any other status or thread means haste, and gets no delay."""
+
+    def exit(status: int) -> NoReturn:
+        try:
+            if status == 0 and (
+                cores := [each for each in open_cores.newest_first() if each.loop.thread == get_ident()]
+            ):
+                for core in cores:
+                    core.close()
+                exporters.wait_for_last_scrapes()
+        finally:
+            original(status)
+
+    return exit
 
 
 def _disown_in_child() -> None:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from mfu_meter.base.signals import signals
 from mfu_meter.options import Options
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class OpenCores:
 
     def __init__(self) -> None:
         self.has_had_any = False
+        self.has_had_a_run = False  # which has taken the time since the process began
         self._cores: dict[Core, None] = {}  # oldest first
         self._before_next: list[Callable[[], object]] = []
         self._inherited: list[Core] = []
@@ -39,6 +41,8 @@ class OpenCores:
 
     def discard(self, core: Core) -> None:
         self._cores.pop(core, None)
+        if not self._cores:
+            signals.release()
 
     def newest_first(self) -> list[Core]:
         return list(self._cores)[::-1]
@@ -70,8 +74,9 @@ class OpenCores:
 
     def disown_all(self) -> None:
         """In a forked child. It keeps its parent's cores for good, since CUDA aborts a child that frees an event."""
-        self.has_had_any = False
+        self.has_had_any = self.has_had_a_run = False
         self._before_next.clear()
+        signals.release()
         for core in self.newest_first():
             self._inherited.append(core)
             self.discard(core)

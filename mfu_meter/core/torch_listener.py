@@ -1,5 +1,6 @@
 """Tells the recorder what torch does by itself: backward passes, updates and compiles."""
 
+from collections.abc import Callable
 from threading import get_ident
 
 from torch import Tensor
@@ -11,11 +12,15 @@ from mfu_meter.core.recorder import Recorder
 from mfu_meter.flops.counting import graphs
 from mfu_meter.flops.counting.extension_calls import extensions_watched
 from mfu_meter.flops.formulas import custom
-from mfu_meter.timing.marks import Note
+from mfu_meter.timing.marks import Note, SlowUpdate
 from mfu_meter.timing.phases import AFTER_BACKWARD, AFTER_UPDATE, BACKWARD, COMPILE, IN_STEP, STEP
+from mfu_meter.timing.stalls import SHORTEST_STALL_SECONDS
 from mfu_meter.torch_glue import events
 from mfu_meter.torch_glue.patches import Arguments
 from mfu_meter.torch_glue.private import backward_number, never_compiled
+
+# Less than a stall, since a period must not break where one of its updates is just short of that.
+_SLOW_SECONDS = SHORTEST_STALL_SECONDS / 2
 
 
 class TorchListener:
@@ -25,10 +30,15 @@ class TorchListener:
         self._recorder, self._loop, self._passes, self._problems = recorder, recorder.loop, passes, problems
         # The step of the latest update, and whether all of its optimizers so far have dropped theirs.
         self._dropped: tuple[int, Tensor] | None = None
+        self._now = recorder.log.now
+        self._updates = 0  # steps that have had one
+        self._update_began, self._update_step = 0.0, -1  # of the latest, on the host's clock
+        self.before_first_update: Callable[[object], None] | None = None
 
     def listen(self, until: Cleanup) -> None:
         """Each patch that fails costs its own figures and one warning."""
         for doing, shared, user in (
+            ("watching updates", events.update_starts, self._before_update),
             ("watching updates", events.updates, self._after_update),
             ("watching backward", events.backward, (self._before_backward, self._after_backward)),
             ("watching compiles", events.compiles, self._compiling),
@@ -74,10 +84,23 @@ class TorchListener:
             if loop.phase == BACKWARD and not loop.in_schedule:
                 self._recorder.switch(AFTER_BACKWARD)
 
+    def _before_update(self, optimizer: object) -> None:
+        loop = self._loop
+        if self._update_step == loop.steps_begun or get_ident() != loop.thread:  # a further optimizer's
+            return
+        if (tell := self.before_first_update) and loop.steps_begun and not loop.in_capture:
+            self.before_first_update = None
+            tell(optimizer)
+        self._update_began, self._update_step = self._now(), loop.steps_begun
+        self._updates += 1
+
     def _after_update(self, optimizer: object) -> None:
         loop = self._loop
         if (get_ident() != loop.thread and not loop.is_training_thread()) or loop.in_capture:
             return
+        seconds = self._now() - self._update_began
+        if seconds > _SLOW_SECONDS and loop.in_step and self._update_step == loop.steps_begun:
+            self._recorder.log.note(SlowUpdate(self._updates, seconds))
         if loop.phase is AFTER_BACKWARD or loop.phase is AFTER_UPDATE:
             self._recorder.switch(AFTER_UPDATE)
         elif not loop.in_step and not loop.has_updated and loop.last_step_at is not None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
@@ -12,6 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from mfu_meter.base.text import as_text
 from mfu_meter.export.kinds import Kinds
 from mfu_meter.export.rising import Rising
 from mfu_meter.hardware.telemetry import NOT_THROTTLED, Telemetry
@@ -88,6 +91,11 @@ class MeterCollector(Collector):
         self.details = details
         self._labels = labels
         self._version = version
+        owner = {
+            "user": os.environ.get("SLURM_JOB_USER") or os.environ.get("USER"),
+            "team": os.environ.get("SLURM_JOB_ACCOUNT"),
+        }
+        self._owner = {name: labels.get(name, as_text(text or "")) for name, text in owner.items()}
         self._lock = threading.Lock()
         self._user_phases: list[str] = []
         self._rising = Rising()
@@ -103,6 +111,7 @@ class MeterCollector(Collector):
             scrape = Scrape(details, self._labels, self._rising)
             _add_step_durations(scrape)
             _add_info(scrape, self._version)
+            _add_status(scrape, self._owner)
             _add_work(scrape, details.reading.sums)
             _add_padding_and_bubble(scrape, details.reading)
             _add_timed_steps(scrape, details.reading.sums)
@@ -143,6 +152,23 @@ class MeterCollector(Collector):
         return bounded
 
 
+@dataclass(eq=False)
+class Served(Collector):
+    """A rank's series, and those from which the rules tell whether a finish would have been seen."""
+
+    collector: MeterCollector
+    exit_wait_seconds: float
+    is_discovery_only: bool
+
+    def collect(self) -> Iterable[Metric]:
+        scrape = self.collector.scrape()
+        about = "The longest that a finished run waits for its last scrapes."
+        scrape.gauge("exit_wait_seconds", self.exit_wait_seconds, about)
+        about = "1 if only discovery_dir tells of this port, so that a finish takes the target away."
+        scrape.gauge("discovery_only", self.is_discovery_only or None, about)
+        return scrape.collect()
+
+
 def _add_step_durations(scrape: Scrape) -> None:
     reading = scrape.details.reading
     counts = dict(zip((*BUCKET_SECONDS, math.inf), reading.steps_by_bucket, strict=True))
@@ -165,6 +191,19 @@ def _add_info(scrape: Scrape, version: str) -> None:
         peak_source=(details.reading.sums.peak_flops and details.peak_source) or "",
         version=version,
     )
+
+
+def _add_status(scrape: Scrape, owner: Mapping[str, str]) -> None:
+    details, gauge = scrape.details, scrape.gauge
+    gauge("owner_info", 1, "Always 1. Its labels say whose run it is.", **owner)
+    gauge(
+        "status", 1, "Always 1. Its label says how the run is doing, or how it ended.", status=details.status
+    )
+    gauge("finished", details.finished, "1 once the run has come to its end.")
+    about = "When this attempt began. Absent while a checkpoint may still change the run's name."
+    gauge("start_timestamp_seconds", details.started_at, about)
+    if details.closed:
+        gauge("end_timestamp_seconds", details.taken_at, "When the meter closed.", status=details.status)
 
 
 def _add_work(scrape: Scrape, sums: Sums) -> None:
@@ -270,7 +309,6 @@ def _add_whole_run(scrape: Scrape, phase_seconds: Mapping[str, float]) -> None:
     gauge("restarts", totals.restarts, "Times that the run has been resumed.")
     gauge("last_step_timestamp_seconds", details.last_step_at, "When a step, call or rollout last ended.")
     gauge("last_checkpoint_timestamp_seconds", details.last_checkpoint_at, "When the last checkpoint ended.")
-    gauge("finished", details.finished, "1 once the run has ended without a failure.")
     if details.reading.sums.steps or details.reading.sums.calls:
         about = "1 if the count is exact, and 0 if it is an estimate or unknown."
         gauge("flops_exact", details.flops_exact, about)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from mfu_meter.base.files import file_name, replace_file
+from mfu_meter.base.files import replace_file
 from mfu_meter.export.server import address_of
+from mfu_meter.export.stale import Period, rank_path, remove_stale_files
 from mfu_meter.snapshot import Details
 
 # A file is removed only by its last writer: the next meter may have the same name as one that still lingers.
@@ -24,7 +25,7 @@ class Discovery:
         self._folder = folder
         self._details = details
         self._path: Path | None = None
-        self._lock = threading.Lock()
+        self._lock, self._renewals = threading.Lock(), Period()
         self.is_withdrawn = False
 
     def __call__(self) -> None:
@@ -33,17 +34,18 @@ class Discovery:
 
     def _update(self) -> None:
         details = self._details()
-        # Named by run and rank, so that a restart replaces the file that a crash left behind.
-        path = (
-            None
-            if self.is_withdrawn
-            else self._folder / f"mfu_meter-{file_name(details.run)}-{details.rank}.json"
-        )
+        path = None if self.is_withdrawn else rank_path(self._folder, details, ".json")
         if self._path is not None and path != self._path:
             if _writers.get(self._path, self) is self:
                 self._path.unlink(missing_ok=True)
             self._path = None
-        if path is not None and (self._path is None or not path.exists()):
+        if path is None:
+            return
+        if self._path is None or not path.exists():
             _writers[path] = self
             replace_file(path, self._content)
             self._path = path
+        if self._renewals.is_due():  # seldom, since Prometheus then reads the whole folder again
+            path.touch()
+            if details.rank == 0:
+                remove_stale_files(path)

@@ -4,14 +4,18 @@ import base64
 import socket
 import urllib.request
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from http import HTTPStatus
+from http.client import HTTPException, HTTPResponse
 from ipaddress import ip_address
 from urllib.parse import unquote, urlsplit
 
 from prometheus_client import delete_from_gateway, push_to_gateway
+from prometheus_client.parser import text_fd_to_metric_families
 
 from mfu_meter.base.problems import Problems
 from mfu_meter.export.collector import MeterCollector
+from mfu_meter.export.stale import STALE_SECONDS, Period
 
 _JOB = "mfu_meter"
 _TIMEOUT_SECONDS = 2  # under the 3 s for which a closing meter waits for its last push
@@ -27,7 +31,7 @@ def period_seconds(world_size: int) -> float:
 
 
 class Push:
-    """Each call pushes once. Only its worker's thread calls it."""
+    """Each call pushes once. Only its worker's thread calls it, and another worker's calls `sweep`."""
 
     def __init__(self, url: str, collector: MeterCollector, problems: Problems | None = None) -> None:
         parts = urlsplit(url)
@@ -45,6 +49,7 @@ class Push:
         self._problems = problems or Problems()
         # Each run and rank that may be on the gateway. A push that timed out may still have arrived.
         self._groups: dict[tuple[str, int], None] = {}
+        self._sweeps, self._has_pushed = Period(), False
         self.is_withdrawn = False  # so a call deletes them all
 
     @property
@@ -69,10 +74,26 @@ class Push:
         self._groups[group] = None
         try:
             push_to_gateway(self.url, _JOB, scrape, _grouping_key(*group), _TIMEOUT_SECONDS, self._handler)
+            self._has_pushed = True
         finally:
             if self._gateway_checks and scrape.details.rank == 0 and scrape.details.world_size > _MOST_RANKS:
                 self._warn_of_size(scrape.details.world_size)
             self._delete_groups(but=group)  # a resume may have restored the run's name
+
+    def sweep(self) -> None:
+        """Delete the meters' groups that have long been still. A gateway that only takes pushes keeps them."""
+        if not self._has_pushed or self._collector.details().closed or not self._sweeps.is_due():
+            return
+        with suppress(OSError, HTTPException, ValueError):
+            with self._open(f"{self.url}/metrics", "GET") as response:
+                lines = [line.decode() for line in response if line.startswith(b"push_time_seconds{")]
+            pushes = [each for family in text_fd_to_metric_families(iter(lines)) for each in family.samples]  # type: ignore[arg-type]
+            now = max((each.value for each in pushes), default=0)  # by the gateway's clock
+            for _, labels, at, *_ in pushes:
+                is_ours = labels.get("job") == _JOB and labels.get("run") and labels.get("rank")
+                if is_ours and now - at > STALE_SECONDS:
+                    key = _grouping_key(labels["run"], int(labels["rank"]))
+                    delete_from_gateway(self.url, _JOB, key, _TIMEOUT_SECONDS, self._handler)
 
     def _delete_groups(self, *, but: tuple[str, int] | None) -> None:
         """A group is forgotten only once its deletion has gone through."""
@@ -86,13 +107,18 @@ class Push:
         """In place of prometheus-client's, which does not tell the response's status."""
 
         def send() -> None:
-            request = urllib.request.Request(url, data, {**dict(headers), **self._headers}, method=method)
-            opener = urllib.request.build_opener(urllib.request.ProxyHandler(self._proxies))
-            with opener.open(request, timeout=timeout) as response:
+            with self._open(url, method, headers, data) as response:
                 if method == "PUT":
                     self._gateway_checks = response.status != HTTPStatus.ACCEPTED
 
         return send
+
+    def _open(
+        self, url: str, method: str, headers: Sequence[tuple[str, str]] = (), data: bytes | None = None
+    ) -> HTTPResponse:
+        request = urllib.request.Request(url, data, {**dict(headers), **self._headers}, method=method)
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler(self._proxies))
+        return opener.open(request, timeout=_TIMEOUT_SECONDS)  # type: ignore[no-any-return]
 
     def _warn_of_size(self, ranks: int) -> None:
         self._problems.warn(

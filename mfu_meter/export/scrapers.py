@@ -12,7 +12,6 @@ GRACE_SECONDS = 2  # how late a scrape may come
 _JITTER_SECONDS = 0.25  # by how much two intervals of one scraper may differ
 _NOISE_SECONDS = 0.01  # and by how much they do on an idle machine
 _MOST_MISSED = 1  # a scraper that has missed more scrapes than this is taken to be gone
-_DEFAULT_TIMEOUT_SECONDS = 10  # Prometheus's, which it cuts to the interval where that is shorter
 _MOST_SCRAPES = 64
 _MOST_SENDERS = 16
 
@@ -63,8 +62,6 @@ class _Repeat(NamedTuple):
 
 def _repeat(times: Sequence[float], timeout_seconds: float) -> _Repeat | None:
     """The fewest scrapes after which the latest ones have repeated, if they have."""
-    if len(times) == 1 and 0 < timeout_seconds < _DEFAULT_TIMEOUT_SECONDS:
-        return _Repeat(1, timeout_seconds, 0)  # a wrong guess pages nobody: no rule acts on a single scrape
     repeats = {count: _repeat_after(count, times) for count in range(1, len(times) // 2 + 1)}
     for count, repeat in repeats.items():
         # Two replicas that take turns evenly look like one at half the interval. Their timeout may give them

@@ -7,7 +7,7 @@ import socket
 import socketserver
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -53,11 +53,11 @@ class _Listener(socketserver.TCPServer):
         self.socket.setblocking(False)
 
 
-def _listen_on_first_free(family: socket.AddressFamily, address: str, port: int, spares: int) -> _Listener:
-    for each in range(port, port + spares):
+def _listen_on_first_free(family: socket.AddressFamily, address: str, ports: Sequence[int]) -> _Listener:
+    for each in ports[:-1]:
         with suppress(OSError):
             return _Listener(family, address, each)
-    return _Listener(family, address, port + spares)
+    return _Listener(family, address, ports[-1])
 
 
 class Server:
@@ -67,8 +67,15 @@ class Server:
     """
 
     def __init__(
-        self, collector: Collector, host: str, port: int, problems: Problems, spare_ports: int = 0
+        self,
+        collector: Collector,
+        host: str,
+        port: int,
+        problems: Problems,
+        spare_ports: int = 0,
+        other_ports: range = range(0),
     ) -> None:
+        """If its ports are taken, it tries `other_ports` from the last, which other ranks are least likely to need."""
         self.scrapers = Scrapers()
         self._own: Collector | None = collector
         self._finishes: tuple[_Finish, ...] = ()  # it and `_own` change only under `sockets_lock`
@@ -84,12 +91,12 @@ class Server:
                 self.scrapers, self._finishes = earlier.hand_over()
                 port, spare_ports = earlier.port, port + spare_ports - earlier.port
                 break
-        port_error = None
+        listen, port_error = partial(_listen_on_first_free, family, str(address[0])), None
         with sockets_lock:
             try:
-                self._listener = _listen_on_first_free(family, str(address[0]), port, spare_ports)
+                self._listener = listen(range(port, port + spare_ports + 1))
             except (OSError, OverflowError) as error:
-                self._listener, port_error = _Listener(family, str(address[0]), 0), error
+                self._listener, port_error = listen([*reversed(other_ports), 0]), error
             self._wake, self._waker = socket.socketpair()
             self._waker.setblocking(False)
             _running.add(self)
@@ -237,7 +244,6 @@ class Server:
 
 
 def wait_for_last_scrapes() -> None:
-    """At exit, wait for the servers that linger, since their daemon threads would die with the process."""
     lingering = [server for server in tuple(_running) if server.is_lingering]
     try:
         for server in lingering:

@@ -28,7 +28,7 @@ class Forecast:
 def is_pause(phase: str) -> bool:
     """Whether it is `eval`, `checkpoint` or a user's own phase. Those are no train time, but do come again."""
     is_users = phase not in phases.OF_A_RUN and phase not in phases.RESERVED
-    return is_users or phase in (phases.EVAL, phases.CHECKPOINT, phases.AFTER_EVAL)
+    return is_users or phase in (phases.EVAL, phases.CHECKPOINT, phases.AFTER_EVAL, phases.SHUTDOWN)
 
 
 def pause_seconds(reading: Reading) -> float:

@@ -2,8 +2,26 @@
 
 from dataclasses import dataclass, field
 
+from mfu_meter.goodput.points import Point
+from mfu_meter.goodput.status import ENDED
 from mfu_meter.goodput.totals import Progress, Totals
 from mfu_meter.timing.history import Block
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Digests of what a launch runs, by which a later one knows its run where no checkpoint says."""
+
+    script: str  # its name, and the task of a Slurm array
+    command: str
+    job: str | None = None  # Slurm's
+    model: str | None = None  # the shapes of its weights
+
+    def is_same_training(self, other: "Identity") -> bool:
+        is_same_model = self.model == other.model or None in (self.model, other.model)
+        return (self.script == other.script and is_same_model) or (
+            self.job is not None and self.job == other.job
+        )
 
 
 @dataclass(frozen=True)
@@ -13,6 +31,7 @@ class State:
     launch: str
     saved_at: float  # seconds since the epoch
     totals: Totals
+    rank: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -26,3 +45,11 @@ class Ledger(State):
     # Digests of the Slurm job or Hydra sweep that the run is part of, and of which of its programs it is.
     series: str | None = None
     program: str | None = None
+    ending: str | None = None  # its status, if it closed and did not finish
+    identity: Identity | None = None
+    points: tuple[Point, ...] = ()  # the oldest first, and the last is the ledger's own moment
+
+    @property
+    def is_over(self) -> bool:
+        """As far as is known. Then only a checkpoint that was loaded continues it."""
+        return self.finished or self.ending == ENDED

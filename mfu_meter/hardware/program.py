@@ -73,10 +73,20 @@ def slurm_run_name(program: Program | None) -> str | None:
     job = os.environ.get("SLURM_JOB_ID")  # stays the same when the job is requeued
     if not (job and program):
         return None
+    if (task := array_task()) is not None:  # whose own id `squeue` does not show
+        job = f"{os.environ.get('SLURM_ARRAY_JOB_ID', job)}_{task}"
     name, step = os.environ.get("SLURM_JOB_NAME", ""), launcher.slurm_step()
     name = script_name() if name in _GENERIC_JOB_NAMES else as_text(name)
     name = f"{name}-{job}.{step}" if step else f"{name}-{job}"
     return name if program.has_step_to_itself else f"{name}-{program.digest[:6]}"
+
+
+def array_task() -> int | None:
+    return launcher.number("SLURM_ARRAY_TASK_ID")
+
+
+def command_digest(world_size: int) -> str:
+    return digest(repr([os.environ.get("PWD"), *_command(world_size)]), 16)
 
 
 def script_name() -> str:

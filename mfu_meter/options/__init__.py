@@ -98,10 +98,10 @@ class Options:
         None, parsers.total_steps, "N", "the whole run's optimizer steps, for the time and money left"
     )
     exit_wait_seconds: float = _option(
-        20,
+        35,
         parsers.exit_wait_seconds,
         "SECONDS",
-        "the longest wait at exit for Prometheus to see the finish: 20 by default, 0 for none",
+        "the longest wait at exit for Prometheus to see the finish: 35 by default, 0 for none",
     )
 
     def __getstate__(self) -> dict[str, Any]:

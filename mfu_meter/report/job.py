@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 from mfu_meter.base.breakdown import ModuleRow
+from mfu_meter.goodput.status import ENDED, FAILED, FINISHED, HUNG, RUNNING, SILENT, STOPPED
 from mfu_meter.goodput.totals import Spend, Totals
 from mfu_meter.report.gpus import Gpus
 from mfu_meter.report.kinds import Kind, kinds_of
@@ -29,6 +30,7 @@ _LABELS = {
     phases.DOWNTIME: "downtime",
     phases.LOST: "lost work",
     phases.STARTUP: "start-up",
+    phases.SHUTDOWN: "shutdown",
     phases.COMPILE: "compile",
     phases.CHECKPOINT: "checkpoints",
     phases.EVAL: "evaluation",
@@ -122,20 +124,23 @@ class Job:
 
     @property
     def status(self) -> str:
-        """`finished` only if no rank is known to have failed, to have stopped writing, or to be running."""
-        if any(rank.closed and not rank.finished for rank in self.ranks):
-            return "failed"
+        """`finished` only if no rank is known to have been cut short, to have stopped writing, or to be running."""
+        statuses = {rank.status for rank in self.ranks}
+        if cut_short := next((each for each in (FAILED, STOPPED) if each in statuses), None):
+            return cut_short
+        alive = RUNNING if RUNNING in statuses else HUNG  # others may wait long for a rank that evaluates
         if self._is_from_rank and not self.first.closed:
-            return "running"
+            return alive
         # When a rank prints its summary, open ranks are taken to be closing too, unless it ended well before them.
         is_closing = self._is_from_rank and self.first.rank not in stopped_early(self.ranks)
         ages = [time.time() - rank.taken_at for rank in self.ranks if not (rank.closed or is_closing)]
         if not ages:
-            return "silent" if any(file.kind == "stale" for file in self.left_out) else "finished"
+            is_silent = any(file.kind == "stale" for file in self.left_out)
+            return SILENT if is_silent else ENDED if ENDED in statuses else FINISHED
         limit = _SILENT_SECONDS + self.first.world_size * _SILENT_SECONDS_PER_RANK
         # A file from the future, by a host whose clock is ahead, decides only if there is no other.
         youngest = min((age for age in ages if age > -limit), default=0)
-        return "running" if youngest < limit else "silent"
+        return alive if youngest < limit else SILENT
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -260,8 +265,8 @@ class Job:
         return lines_of(with_regions_whole(self.module_rows))
 
     def steady_share(self, share: float) -> float:
-        """A share of wall time, as one of what is left without start-up and compiling, which a long run dilutes."""
-        return ratio(share, 1 - self.share(phases.STARTUP) - self.share(phases.COMPILE)) or 0
+        """A share of wall time, as one of what is left without start-up, compiling and shutdown."""
+        return ratio(share, 1 - sum(map(self.share, (phases.STARTUP, phases.COMPILE, phases.SHUTDOWN)))) or 0
 
     def share(self, phase: str) -> float:
         return ratio(self.totals.by_phase[phase].seconds, self.wall_seconds) or 0

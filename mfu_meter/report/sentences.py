@@ -13,7 +13,10 @@ from mfu_meter.timing.phases import DOWNTIME
 from mfu_meter.timing.step import DECODE, FORWARD_ONLY, PREFILL, TRAIN
 from mfu_meter.timing.sums import Sums, ratio
 
-_STATUS = {"finished": "finished after", "failed": "failed after", "running": "running for"}
+_STATUS = {
+    **{each: f"{each} after" for each in ("finished", "stopped", "ended", "failed", "hung")},
+    "running": "running for",
+}
 _MOST_FILES_NAMED = 5  # a large job can leave out thousands
 _SMALLEST_PRECISION_SHARE = _SMALLEST_THROTTLED_SHARE = 0.01  # shares are shown in whole percents
 _NOTABLE_MASKED_SHARE = 0.05  # of the FLOPs, which is two points of a typical MFU
@@ -301,7 +304,7 @@ def _left(job: Job) -> str:
     if left is None:
         return f"unknown: {done}"
     worth = format_money(left.cost) if job.is_priced else _hours(left.device_seconds)
-    condition = ", if the run is resumed" if job.status in ("finished", "failed") else ""
+    condition = ", if the run is resumed" if job.status in ("finished", "failed", "stopped", "ended") else ""
     return f"about {format_seconds(left.seconds)} and {worth} at the pace so far{condition}; {done}"
 
 

@@ -2,16 +2,19 @@
 
 ledger.json                  the whole run, from rank 0
 ranks/<launch>-<rank>.json   each rank's latest snapshot
-earlier/<time>/              runs that used this folder before: finished, or of other programs or names
+earlier/<time>/              runs that used this folder before, and that the latest does not continue
 job-<launch>/                a job that started while another held the lock
 """
 
 import errno
+import glob
 import os
+import re
 import secrets
 import sys
 import threading
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +27,9 @@ from mfu_meter.snapshot import Details
 from mfu_meter.stored.formats import Stored, decode, encode
 
 _LARGEST_BYTES = 16 * 2**20  # our files have tens of kB, so a larger one is not read into memory
+_VARYING_LEVELS = 3  # the last folders of a path, as in Hydra's DATE/TIME/run
+_LONGEST_SILENCE_SECONDS = 4  # of a live job's ledger
+_MOST_RELATED = 500  # ledgers that are read in search of a run
 _MOST_RUNS_IN_A_SECOND = 10  # whose folders in `earlier/` do not sort by time
 # The descriptor of each lock file that this process holds, or -1 while it is being opened. A POSIX lock does not
 # exclude its own process, and opening and closing the file a second time would release it.
@@ -52,12 +58,23 @@ class Folder:
         self._lock_path = path
         try:
             _held[path] = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            if _try_lock(_held[path]):
+            is_locked = _try_lock(_held[path])
+            if is_locked or (is_locked is None and not self._is_being_written()):
                 return True
         except OSError:
             self.unlock()
             raise
         self.unlock()
+        return False
+
+    def _is_being_written(self) -> bool:
+        """On a disk without locks, a live job shows by its ledger, which it keeps writing."""
+        with suppress(Unreadable, OSError):
+            first = self.read_ledger()
+            is_open = first is not None and not (first.finished or first.ending)
+            if first and is_open and time.time() - first.saved_at < _LONGEST_SILENCE_SECONDS:
+                time.sleep(_LONGEST_SILENCE_SECONDS)
+                return self.read_ledger() != first
         return False
 
     def unlock(self) -> None:
@@ -73,16 +90,12 @@ class Folder:
     def write_ledger(self, ledger: Ledger) -> None:
         replace_file(self.ledger_path, encode(ledger), durable=True)
 
-    def set_aside(self, original: bytes | None = None) -> Path:
-        """Move the ledger out of the way. `original` is its content, if it has been written over since."""
-        target = self.path / f"ledger.json.set-aside-{_stamp()}"
-        if original is None:
-            self.ledger_path.rename(target)
-        else:
-            replace_file(target, original, durable=True)
-        return target
+    def set_aside(self) -> Path:
+        """Move a ledger that cannot be read out of the way."""
+        return self.ledger_path.rename(self.path / f"ledger.json.set-aside-{_stamp()}")
 
-    def archive(self, ledger: Ledger) -> None:
+    def archive(self, ledger: Ledger, original: bytes) -> None:
+        """`original` is the ledger's file, which may have been written over since."""
         # The program is in the name, so that finding its run does not take reading those of a whole sweep.
         target = (
             self.path
@@ -90,8 +103,27 @@ class Folder:
             / (f"{_stamp()}-{file_name(ledger.program)}" if ledger.program else _stamp())
         )
         (target / "ranks").mkdir(parents=True)
-        for path in [self.ledger_path, *self._rank_paths(ledger.launch)]:
+        replace_file(target / self.ledger_path.name, original, durable=True)
+        for path in self._rank_paths(ledger.launch):
             path.rename(target / path.relative_to(self.path))
+
+    def related(self, text: str) -> Iterator[Ledger]:
+        """The ledgers that hold this text, in `earlier/` and in folders whose paths differ only in their numbers.
+
+        A folder that is named after a job's id or the time of day is another one at each launch.
+        """
+        parts = self.path.absolute().parts
+        fixed = max(len(parts) - _VARYING_LEVELS, 1)
+        patterns = (re.sub(r"\d+", "[0-9]*", glob.escape(part)) for part in parts[fixed:])
+        alike = Path(*parts[:fixed]).glob("/".join([*patterns, self.ledger_path.name]))
+        return _holding(
+            text,
+            {*alike, *self.path.absolute().glob("earlier/*/ledger.json")} - {self.ledger_path.absolute()},
+        )
+
+    def beside_it(self, text: str) -> Iterator[Ledger]:
+        """Likewise, in the other folders of its parent."""
+        return _holding(text, self.path.parent.glob("*/ledger.json"), most=_MOST_RUNS_IN_A_SECOND)
 
     def archived(self, program: str) -> "tuple[Folder, Ledger] | None":
         """The latest of that program's runs in `earlier/`."""
@@ -158,14 +190,29 @@ class Folder:
         return list((self.path / "ranks").glob(f"{file_name(launch) if launch else '*'}-*.json"))
 
 
-def _try_lock(descriptor: int) -> bool:
-    if sys.platform != "win32":
-        import fcntl
+def _holding(text: str, paths: Iterable[Path], most: int = _MOST_RELATED) -> Iterator[Ledger]:
+    """The latest first."""
+    times = {}
+    for path in paths:
+        with suppress(OSError):
+            if (facts := path.stat()).st_size <= _LARGEST_BYTES:
+                times[path] = facts.st_mtime
+    for path in sorted(times, key=times.__getitem__, reverse=True)[:most]:
+        with suppress(Unreadable, OSError):
+            if text.encode() in (data := path.read_bytes()):
+                yield decode(Ledger, data)
 
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return error.errno not in (errno.EACCES, errno.EAGAIN)  # others mean that it cannot lock at all
+
+def _try_lock(descriptor: int) -> bool | None:
+    """None if the disk cannot lock at all."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if error.errno in (errno.EACCES, errno.EAGAIN) else None
     return True
 
 

@@ -29,6 +29,7 @@ def job_progress(ranks: Sequence[Details]) -> Progress:
         tokens=of(counting, "tokens"),
         generated_tokens=of(counting, "generated_tokens"),
         padding_tokens=of(counting, "padding_tokens"),
+        optimizer_steps=first.optimizer_steps,
     )
 
 

@@ -30,7 +30,7 @@ _PAST = "past"  # the topic under which the group's store has rank 0's ledger
 
 
 class _Found(NamedTuple):
-    """The ledger that was in the folder, with its bytes in case it must be set aside after it is written over."""
+    """The ledger that was in the folder, with its bytes in case it must be archived after it is written over."""
 
     ledger: Ledger
     original: bytes
@@ -42,12 +42,20 @@ class RunDirWriter:
     After `__init__`, only the worker's thread touches its state, but for `peers` and `catch_up_with_leader`.
     """
 
-    def __init__(self, path: Path, run: Run, details: Callable[[], Details], problems: Problems) -> None:
+    def __init__(
+        self,
+        path: Path,
+        run: Run,
+        details: Callable[[], Details],
+        schedule: Callable[[], int | None],
+        problems: Problems,
+    ) -> None:
+        self.path, self._schedule = path, schedule
         self._home = self._folder = Folder(path)  # they differ if another live job has the first
         self._run = run
         self._details = details
         self._problems = problems
-        self._is_taken = self._is_open = self._has_removed_old_ranks = self._has_written = False
+        self._is_taken = self._is_open = self._has_removed_old_ranks = False
         self._found: _Found | None = None
         self._earlier: tuple[Folder, Ledger] | None = None  # this program's run, if another has followed it
         self._has_added_up = self._has_checked_launch = False
@@ -136,7 +144,10 @@ class RunDirWriter:
         try:
             ledger = self._home.read_ledger()
         except Unreadable as reason:
-            self._set_aside(str(reason), None)
+            self._problems.warn(
+                f"{self._home.ledger_path} {reason}, so it was set aside as {self._home.set_aside().name}. The "
+                "run's totals come from its checkpoint, if it has one."
+            )
             return None
         self._found = _Found(ledger, self._home.ledger_path.read_bytes()) if ledger else None
         return ledger
@@ -152,24 +163,17 @@ class RunDirWriter:
                 if len(ranks) > 1 and ranks[0].rank == 0:
                     self._run.found_ranks(ledger, LastLaunch(caught_up(ranks[0], ranks), job_progress(ranks)))
 
-    def _set_aside(self, reason: str, original: bytes | None) -> None:
-        target = self._home.set_aside(original)
-        self._problems.warn(
-            f"{self._home.ledger_path} {reason}, so it was set aside as {target.name}. The run's totals come "
-            "from its checkpoint, if it has one."
-        )
-
     def _write_ledger(self, details: Details) -> bool:
         """False while it is too early to tell whose folder this is."""
         run = self._run
         displaces = self._found is not None and self._found.ledger.run_id != run.past.run_id
-        if (displaces or self._is_taken) and not run.is_resolved:
+        if (displaces or self._is_taken) and not run.is_settled:
             return False
-        own = run.ledger(details.reading, details.taken_at, details.finished)
+        own = run.ledger(details.reading, details.taken_at, details.status, self._schedule())
         self._tell_other_ranks(own)
         earlier = self._earlier if self._earlier and self._earlier[1].run_id == run.past.run_id else None
         continued = earlier[1] if earlier else self._found.ledger if self._found and not displaces else None
-        if continued and continued.finished and not details.reading.sums.calls:
+        if continued and continued.is_over and not details.reading.sums.calls:
             return False  # a relaunch that finds nothing left to do must not spoil the finished figures
         if self._is_taken and self._folder is self._home:
             self._folder = self._home.beside(run.rank_info.launch)
@@ -178,15 +182,9 @@ class RunDirWriter:
                 f"{self._folder.path}. Give each job a run_dir of its own."
             )
         if displaces and self._found is not None:
-            ledger, original = self._found
-            is_apart = ledger.finished or run.is_of_another_program(ledger) or run.is_of_another_name(ledger)
-            if is_apart and not self._has_written:
-                self._home.archive(ledger)
-            else:
-                self._set_aside(f"belongs to another run, {ledger.run!r}", original)
+            self._home.archive(*self._found)
             self._found = None
         self._folder.write_ledger(own)
-        self._has_written = True
         if earlier:
             self._earlier = None
             earlier[0].remove_run(earlier[1].launch)
@@ -196,14 +194,14 @@ class RunDirWriter:
         """Once, for those that do not share this disk."""
         if self._run.rank_info.launch_key and ledger.before_launch and self._told_launch != ledger.launch:
             self._told_launch = ledger.launch
-            launches.offer(ledger.launch, _PAST, encode(replace(ledger, history=[])).decode())
+            launches.offer(ledger.launch, _PAST, encode(replace(ledger, history=[], points=())).decode())
 
     def _follow(self) -> None:
         """Rank 0 decides what the job continues. The others read that from its ledger, or from the store."""
         run = self._run
         if run.follows_leader or not self._following_tries:
             return
-        self._following_tries -= run.is_resolved
+        self._following_tries -= run.is_settled
         beside = self._home.beside(run.rank_info.launch)
         self._folder = beside if beside.path.is_dir() else self._home
         try:

@@ -104,7 +104,7 @@ class PlainLoop:
     def end_run(self, *, failed: bool) -> None:
         """What the script trains next is another run."""
         if self._hooks is not None:
-            self._hooks.core.close(failed=failed)
+            self._hooks.core.close_after(RuntimeError() if failed else None)
             self._hooks, self._check, self._has_new_optimizer = None, None, False
             self._started_at, self._runs = time.time(), self._runs + 1
             self.await_use()

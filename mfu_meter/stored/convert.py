@@ -10,7 +10,8 @@ from typing import Any
 from mfu_meter.base.breakdown import ModuleRow, OptimizerKind, Profile
 from mfu_meter.base.pipeline import Pipeline
 from mfu_meter.goodput.forecast import Forecast
-from mfu_meter.goodput.state import Ledger, State
+from mfu_meter.goodput.points import Point
+from mfu_meter.goodput.state import Identity, Ledger, State
 from mfu_meter.goodput.totals import Progress, Spend, Totals
 from mfu_meter.hardware.telemetry import Telemetry
 from mfu_meter.snapshot import Details
@@ -26,6 +27,8 @@ _RECORD_OF: dict[type, type] = {
     Progress: records.ProgressRecord,
     Totals: records.TotalsRecord,
     Block: records.BlockRecord,
+    Point: records.PointRecord,
+    Identity: records.IdentityRecord,
     State: records.StateRecord,
     Ledger: records.LedgerRecord,
     Sums: records.SumsRecord,

@@ -5,7 +5,7 @@ freely, since convert.py translates. These may only gain a field with a default.
 migration in formats.py.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,29 @@ class BlockRecord:
 
 
 @dataclass(frozen=True)
+class PointRecord:
+    kept: ProgressRecord
+    weights: str | None
+    updates: float | None
+    schedule: float | None
+
+
+@dataclass(frozen=True)
+class IdentityRecord:
+    script: str
+    command: str
+    job: str | None
+    model: str | None
+
+
+@dataclass(frozen=True)
 class StateRecord:
     run: str
     run_id: str
     launch: str
     saved_at: float
     totals: TotalsRecord
+    rank: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -62,6 +79,9 @@ class LedgerRecord(StateRecord):
     history: list[BlockRecord]
     series: str | None = None
     program: str | None = None
+    ending: str | None = None
+    identity: IdentityRecord | None = None
+    points: tuple[PointRecord, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -244,3 +264,5 @@ class RankRecord:
     telemetry: TelemetryRecord | None = None
     counts: int | None = None
     error_flops: float | None = None
+    ending: str | None = None
+    started_at: float | None = None

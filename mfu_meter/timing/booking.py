@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mfu_meter.base.work import Traffic
+from mfu_meter.timing.marks import SlowUpdate
 from mfu_meter.timing.phases import OF_A_PROCESS, STALL, STARTUP, STEP
-from mfu_meter.timing.stalls import Baselines, WaitBaseline
+from mfu_meter.timing.stalls import Baselines, SlowUpdates, WaitBaseline
 from mfu_meter.timing.step import ROLLOUT_WAIT, Step
 from mfu_meter.timing.step_totals import StepTotals
 
@@ -39,17 +40,19 @@ class Booking:
         self._baselines, self._waits = Baselines(), WaitBaseline()
         self._wait = WAITING  # with a peak, once that is known
         self._is_mixed = False
+        self._slow_updates = SlowUpdates()
+        self._stalled_updates: dict[int, tuple[Step, float]] = {}  # the latest, with their seconds of stall
         self._owed: dict[tuple[str, bool], list[Span]] = defaultdict(list)  # that wait for a time
 
-    def add(self, span: Span) -> float:
-        """Returns its seconds that were progress."""
+    def add(self, span: Span, planned: float = 0) -> float:
+        """Returns its seconds that were progress. Those that were `planned` are no stall."""
         record, seconds, before, untimed, times = span
         if record is WAITING:
             record, excess = self._wait, self._waits.add(seconds, ends_rollout=times > 0)
         elif untimed == STARTUP:
             excess = seconds
         else:
-            excess = record.calls and self._baselines.excess(record, seconds - record.added_seconds)
+            excess = record.calls and self._baselines.excess(record, seconds - record.added_seconds - planned)
         self.seconds[STEP] += seconds - excess
         self.seconds[untimed or STALL] += excess
         self.totals.add(record, seconds - excess, None if untimed else seconds, before, times)
@@ -57,7 +60,7 @@ class Booking:
         if not record.calls or record is self._wait:
             return seconds - excess
         if untimed is None:
-            self._baselines.add(record, seconds)
+            self._baselines.add(record, seconds - planned)
             for owed in (
                 self._owed.pop((record.kind, record.updated), ()) if self._owed and not excess else ()
             ):
@@ -66,6 +69,18 @@ class Booking:
         elif self._is_mixed and len(waiting := self._owed[record.kind, record.updated]) < _MOST_OWED:
             waiting.append(span)
         return seconds - excess
+
+    def add_with_slow_update(self, span: Span, update: SlowUpdate) -> None:
+        """The first of a period are stalls until a later one shows that they were planned."""
+        earlier = self._slow_updates.period_with(update)
+        for record, seconds in filter(None, (self._stalled_updates.pop(number, None) for number in earlier)):
+            self.seconds[STALL] -= seconds
+            self.seconds[STEP] += seconds
+            self.totals.add(record, seconds, None, 0, times=0)
+        excess = span.seconds - self.add(span, update.seconds if earlier else 0)
+        if excess and not earlier and span.untimed in (None, STALL):
+            latest = list(self._stalled_updates.items())[-_MOST_OWED:]
+            self._stalled_updates = {**dict(latest), update.number: (span.record, excess)}
 
     def relabel(self, span: Span, progress: float, instead: Step) -> None:
         """The latest call has turned out to be of another kind. `progress` is what `add` returned."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
+from mfu_meter.base import process_facts
 from mfu_meter.timing import phases
 from mfu_meter.timing.marks import AnyNote, Mark, Note
 from mfu_meter.timing.phases import AFTER_CALL, ASIDE, CALL, DATA_WAIT, OTHER, WAIT
@@ -28,10 +29,11 @@ class Time(NamedTuple):
     monotonic: Callable[[], float]
     wall: Callable[[], float]  # seconds since the epoch
     sleep: Callable[[float], None] = time.sleep
+    process_start: Callable[[], float | None] = lambda: None  # since the epoch
 
 
 def system_time() -> Time:
-    return Time(time.perf_counter, time.time)
+    return Time(time.perf_counter, time.time, time.sleep, process_facts.started_at)
 
 
 class HostClock:

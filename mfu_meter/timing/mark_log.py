@@ -53,7 +53,7 @@ class MarkLog:
         def read() -> Reading:
             # Before the fold, so that a mark that the clock passes on meanwhile is in one or the other.
             ahead = self.clock.ahead()
-            return self.timeline.read(self._fold(), ahead)
+            return self.timeline.read(self._fold(), ahead, is_final=self._stopped_at is not None)
 
         return locked(self._lock, read)
 

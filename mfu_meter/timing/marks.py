@@ -63,13 +63,27 @@ class Generated(NamedTuple):
     idle_slots: float  # the places in its batch that only padded a sequence that had ended
 
 
+class Saved(NamedTuple):
+    """Of the time since the last mark, so much was spent on a checkpoint."""
+
+    seconds: float
+    is_whole: bool  # otherwise the phase `checkpoint` follows
+
+
+class SlowUpdate(NamedTuple):
+    """The open step's update took about as long as a stall."""
+
+    number: int  # of the update, from 1
+    seconds: float
+
+
 class ChunkEnded(NamedTuple):
     """A pipeline's stage has done a piece of work on one micro-batch."""
 
     stage: int
 
 
-AnyNote = Step | Note | ChunkEnded | CallBegan | Hold | Verdict | Generated | Correction
+AnyNote = Step | Note | ChunkEnded | CallBegan | Hold | Verdict | Generated | Correction | Saved | SlowUpdate
 
 # When, the phase that begins then, and what has just happened: a `Step` means that this step or call has ended.
 # It is no named tuple because every step makes two, and a plain tuple is several times as quick to make.

@@ -8,10 +8,11 @@ EVAL = "eval"
 CHECKPOINT = "checkpoint"
 STALL = "stall"
 OTHER = "other"
+SHUTDOWN = "shutdown"
 LOST = "lost"
 DOWNTIME = "downtime"
 
-OF_A_PROCESS = (STARTUP, COMPILE, STEP, DATA_WAIT, EVAL, CHECKPOINT, STALL, OTHER)
+OF_A_PROCESS = (STARTUP, COMPILE, STEP, DATA_WAIT, EVAL, CHECKPOINT, STALL, OTHER, SHUTDOWN)
 OF_A_RUN = (*OF_A_PROCESS, LOST, DOWNTIME)
 OVERFLOW = "other_phases"  # users' names, once there are too many
 

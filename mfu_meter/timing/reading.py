@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 from mfu_meter.base.pipeline import Pipeline
 from mfu_meter.timing.history import Block
 from mfu_meter.timing.phases import DATA_WAIT
-from mfu_meter.timing.step import TRAIN
+from mfu_meter.timing.step import ROLLOUT_WAIT, TRAIN
 from mfu_meter.timing.sums import Sums, ratio
+
+_OVERDUE = 5  # times the mean step
+_HANG_SECONDS = 300  # in which no phase has advanced
+_LONGEST_PAUSE_SECONDS = 3600  # of evaluation, a checkpoint, or one of the first rollouts' waits
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,20 @@ class Reading:
     blocks: list[Block] = field(default_factory=list)
     unpadded_share: float | None = None  # of the steps' tokens
     pipeline: Pipeline | None = None
+
+    @property
+    def mean_step_seconds(self) -> float:
+        return self.bucketed_seconds / max(sum(self.steps_by_bucket), 1)
+
+    def is_hung(self, step_age: float) -> bool:
+        """After so many seconds with no step or call. The alert `TrainingStalled` has the same limits."""
+        allowed = _OVERDUE * self.mean_step_seconds
+        if (waits := self.by_kind.get(ROLLOUT_WAIT)) is not None:
+            mean_wait = waits.timed_step_seconds / max(waits.calls, 1)
+            allowed = max(allowed, 3 * mean_wait, _LONGEST_PAUSE_SECONDS if waits.calls < 3 else 0)
+        return step_age > allowed and (
+            self.pending_seconds > _HANG_SECONDS or step_age > _LONGEST_PAUSE_SECONDS
+        )
 
     @property
     def unpadded_tokens(self) -> float | None:

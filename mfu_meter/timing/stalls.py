@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from statistics import median
 
+from mfu_meter.timing.marks import SlowUpdate
 from mfu_meter.timing.step import Step
 
 # A stall is both this many times and this much longer than expected. Garbage collection, a slow fetch and a
@@ -11,6 +12,7 @@ _TIMES_EXPECTED = 10
 SHORTEST_STALL_SECONDS = 1.0
 # Enough for a median to ignore a few stalls, and few enough to follow a new batch size.
 _REMEMBERED_STEPS = 16
+_TIMES_ALIKE = 3  # the most that two planned slow updates differ by
 _MOST_WAITS = 4096  # after which a rollout that never ends is taken as two
 
 
@@ -67,3 +69,21 @@ def _excess(seconds: float, expected: float | None) -> float:
     if expected is None or seconds <= max(_TIMES_EXPECTED * expected, expected + SHORTEST_STALL_SECONDS):
         return 0.0
     return seconds - expected
+
+
+class SlowUpdates:
+    """Tells an optimizer's planned slow updates, such as Shampoo's, from one that hung: they keep a period."""
+
+    def __init__(self) -> None:
+        self._latest: deque[SlowUpdate] = deque(maxlen=_REMEMBERED_STEPS)
+
+    def period_with(self, update: SlowUpdate) -> list[int]:
+        """The numbers of the earlier ones whose period it keeps, if any. A period may begin at 0."""
+        alike = {
+            each.number
+            for each in self._latest
+            if 1 / _TIMES_ALIKE <= update.seconds / each.seconds <= _TIMES_ALIKE
+        }
+        self._latest.append(update)
+        pairs = ((each, 2 * each - update.number) for each in alike)
+        return [number for pair in pairs if pair[1] in {0, *alike} for number in pair]

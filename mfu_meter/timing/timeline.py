@@ -50,12 +50,15 @@ class Timeline:
         self._kinds_seen: set[str] = set()
         self._checkpoints = self._recompiles = 0
         self._recompile_seconds = 0.0
+        self._has_saved = False  # since the last step; one checkpoint may be several files
+        self._other_before = 0.0  # the seconds of `other` as the last step or call ended
         # Of the spans that are open. Under OTHER is a gap that may hold work.
         self._open: dict[str, float] = defaultdict(float)
         self._compiling: dict[str, float] = defaultdict(float)  # for the next STEP, and for the next CALL
         self._between = 0.0  # outside any span, and part of the next one's train time
         self._overrun = 0.0  # by which the open step was closed late, which is the next one's `_between`
         self._parts: StepParts | None = None  # None for a step that is not split
+        self._slow_update: marks.SlowUpdate | None = None
         self._leads: list[Span] = []
         self._outermost: tuple[marks.CallBegan, float] | None = None  # with its seconds so far
         self._last_pass: tuple[Span, float] | None = (
@@ -71,6 +74,10 @@ class Timeline:
         try:
             for _ in range(len(self.marks)):
                 at, following, note = self.marks.popleft()
+                if type(note) is marks.Saved:
+                    saved = min(note.seconds, max(at - since, 0))
+                    self._seconds[phases.CHECKPOINT] += saved
+                    since += saved
                 if phase in _OF_SPANS or (self._gaps_hold_work and phase == OTHER):
                     self._open[phase] += at - since
                 else:
@@ -87,7 +94,7 @@ class Timeline:
         """The recent sums, the seconds of progress and the wall time, at a fraction of the cost of `read`."""
         return self._history.recent(self._totals.sums), self._seconds[STEP], now - self._started
 
-    def read(self, now: float, ahead: Iterable[tuple[float, str]] = ()) -> Reading:
+    def read(self, now: float, ahead: Iterable[tuple[float, str]] = (), *, is_final: bool = False) -> Reading:
         """`ahead` is the times and phases of marks that the device has not reached. They count by the host's clock."""
         seconds, totals = dict(self._seconds), self._totals
         pending = sum(self._open.values()) + _seconds_of(self._leads)
@@ -101,6 +108,9 @@ class Timeline:
                 seconds[phase] = seconds.get(phase, 0) + elapsed
             since, phase = since + elapsed, following
         seconds[STARTUP if self._in_startup else OTHER] += pending
+        if is_final and not self._in_startup:
+            seconds[phases.SHUTDOWN] += seconds[OTHER] - self._other_before
+            seconds[OTHER], pending = self._other_before, 0
         by_kind = {kind: sums.copy() for kind, sums in totals.by_kind.items()}
         if self._phase == WAIT and self._holding is None:
             by_kind.setdefault(ROLLOUT_WAIT, Sums())  # so that alerts know of a first wait while it lasts
@@ -178,8 +188,11 @@ class Timeline:
                 self._history.step_ended(self._at, self._totals, updated=True)
             case Note.UPDATE_DROPPED:
                 self._totals.add_updates(-1)
-            case Note.SAVED:
-                self._checkpoints += 1
+            case Note.SAVED | marks.Saved(is_whole=True):
+                self._checkpoints += not self._has_saved
+                self._has_saved = True
+            case marks.SlowUpdate():
+                self._slow_update = note
             case Note.CAPTURED:
                 self._kinds_seen.clear()  # so it is no recompile
             case Note.ENDED_EARLIER:
@@ -190,7 +203,7 @@ class Timeline:
                 self._book(
                     EVAL if note is Note.WAS_EVAL else OTHER, self._close(STEP) + _seconds_of(self._leads)
                 )
-                self._parts, self._leads = None, []
+                self._parts, self._leads, self._other_before = None, [], self._seconds[OTHER]
 
     def _why_untimed(self, record: Step, phase: str) -> str | None:
         """As in a `Span`, for a STEP or a CALL that has ended."""
@@ -211,13 +224,15 @@ class Timeline:
         seconds, parts, leads = self._open.pop(STEP, 0), self._parts, self._leads
         if self._open:  # what followed the last call was not its sampling, or the gap held no work
             self._book(OTHER, self._close(AFTER_CALL, OTHER))
-        untimed = self._why_untimed(step, STEP)
+        untimed, slow_update, self._slow_update = self._why_untimed(step, STEP), self._slow_update, None
+        self._has_saved, self._other_before = False, self._seconds[OTHER] - self._overrun
         if leads:
             untimed, self._leads = untimed or next((STALL for each in leads if each.untimed), None), []
             self._add_leads(leads, untimed, have_step=True)
             seconds += _seconds_of(leads)
         self._totals.add_duration(seconds)
-        self._booking.add(Span(step, seconds, 0 if untimed == STARTUP else self._between, untimed))
+        span = Span(step, seconds, 0 if untimed == STARTUP else self._between, untimed)
+        self._booking.add_with_slow_update(span, slow_update) if slow_update else self._booking.add(span)
         if parts is not None and parts.has_backward and untimed is None:
             parts.seconds[phases.FORWARD_PART] += _seconds_of(leads)
             self._totals.by_kind[step.kind].add_split(seconds, parts.seconds)
@@ -265,7 +280,7 @@ class Timeline:
                 self._totals.add_duration(seconds)
                 self._outermost = None
         if self._holding is None:
-            self._in_startup = False
+            self._in_startup, self._has_saved, self._other_before = False, False, self._seconds[OTHER]
             if is_last:
                 self._history.step_ended(self._at, self._totals, updated=False)
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 
 from mfu_meter import Meter
+from mfu_meter.cli.arguments import read_job
 from tests.support.jobs import Attempt, ledger_in
 from tests.support.programs import run_python
 
@@ -22,7 +23,6 @@ def train(folder):
 def is_child(folder):
     if child := os.fork():
         return not os.waitpid(child, 0)
-    os.dup2(os.open(f"{folder}.log", os.O_WRONLY | os.O_CREAT), 2)
     return not train(folder)
 
 def main(status=None):
@@ -37,22 +37,22 @@ def work(folder, ending):
 
 mfu_meter.attach
 """
-# The statement, whether the run has finished, and whether that had to be assumed.
 ENDINGS = [
-    ("sys.exit()", True, False),
-    ("sys.exit(1)", False, False),
-    ("exit(0)", True, False),
-    ("exit(1)", False, False),
-    ("quit('the loss is NaN')", False, False),
-    ("raise SystemExit", True, False),
-    ("raise SystemExit(0)", True, False),
-    ("raise SystemExit(2)", False, False),
-    ("raise SystemExit('the loss is NaN')", False, False),
-    ("raise SystemExit(f'the loss is {main()}')", False, True),
-    ("raise SystemExit(main())", True, True),
-    ("diverge()", False, True),
-    ("raise KeyError", False, False),
-    ("(other := threading.Thread(target=sys.exit, args=[1])).start(); other.join(); exit()", True, False),
+    ("sys.exit()", "finished"),
+    ("sys.exit(1)", "failed"),
+    ("exit(0)", "finished"),
+    ("exit(1)", "failed"),
+    ("quit('the loss is NaN')", "failed"),
+    ("raise SystemExit", "finished"),
+    ("raise SystemExit(0)", "finished"),
+    ("raise SystemExit(2)", "failed"),
+    ("raise SystemExit('the loss is NaN')", "failed"),
+    ("raise SystemExit(f'the loss is {main()}')", "ended"),
+    ("raise SystemExit(main())", "ended"),
+    ("raise SystemExit(main(1))", "ended"),
+    ("diverge()", "ended"),
+    ("raise KeyError", "failed"),
+    ("(other := threading.Thread(target=sys.exit, args=[1])).start(); other.join(); exit()", "finished"),
 ]
 IN_A_WORKER = [
     ("pass", True),
@@ -77,14 +77,7 @@ def test_a_meter_that_is_left_open(tmp_path):
     lines += ["train('caught')", "try: sys.exit(1)", "except SystemExit: pass"]
     (tmp_path / "endings.py").write_text(SCRIPT + "\n".join(lines))
     run_python("endings.py")
-    found = [
-        (
-            ending,
-            finished(tmp_path / str(index)),
-            "is taken to have" in (tmp_path / f"{index}.log").read_text(),
-        )
-        for index, (ending, *_) in enumerate(ENDINGS)
-    ]
+    found = [(ending, read_job(str(index)).status) for index, (ending, _) in enumerate(ENDINGS)]
     assert found == ENDINGS
     assert [
         (ending, finished(tmp_path / f"w{i}")) for i, (ending, _) in enumerate(IN_A_WORKER)
@@ -143,7 +136,7 @@ def test_closing_in_a_signal_handler(clock, tmp_path, warnings, failed):
         signal.raise_signal(signal.SIGUSR1)
     finally:
         signal.signal(signal.SIGUSR1, before)
-    assert (ledger_in(tmp_path / "run")["finished"], len(warnings())) == (failed is False, failed is None)
+    assert (read_job("run").status, warnings()) == ("stopped" if failed is None else "finished", [])
 
 
 def test_the_first_close_settles_it(tmp_path):

@@ -55,7 +55,7 @@ class Scripted:
         self._timeline.fold()
         reading = self._timeline.read(self.now)
         totals = Totals.of_process(reading, self._details.world_size, self._price)
-        return replace(self._details, reading=reading, totals=totals)
+        return replace(self._details, reading=reading, totals=totals, taken_at=self._epoch + self.now)
 
     def scrape(self):
         return [sample for family in self._collector.collect() for sample in family.samples]

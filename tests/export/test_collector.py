@@ -84,7 +84,7 @@ def test_the_bounded_counters_come_and_go_together():
     assert bounded_counters(after(no_bandwidth), bandwidth=None) == [None] * 4
 
 
-def test_a_rank_with_every_series_has_at_most_110_and_six_for_its_gpu_and_what_is_left(clock):
+def test_a_rank_with_every_series_has_at_most_116_and_six_for_its_gpu_and_what_is_left(clock):
     loop, policy = Loop(clock), Policy(clock.sleep)
     registry = CollectorRegistry()
     with Meter(
@@ -99,9 +99,10 @@ def test_a_rank_with_every_series_has_at_most_110_and_six_for_its_gpu_and_what_i
     assert value(samples, "phase_seconds_total", phase="other_phases") == 4
     assert all(value(samples, "kind_seconds_total", kind=kind) for kind in KINDS)
     assert value(samples, "kind_streaming_seconds_total", kind="decode")
-    assert len(samples) + 2 <= 110  # and `held_seconds` and `pipeline_bubble_ratio`
+    assert len(samples) + 2 <= 116  # and `held_seconds` and `pipeline_bubble_ratio`
     telemetry = Telemetry(1, "thermal", 1, joules=1, throttled_shares={"thermal": 0.5, "power_cap": 0.5})
     details = replace(meter._core.details(), forecast=Forecast(10, 5, 1), telemetry=telemetry)
+    # It has closed, which adds a series, and only a scraper is told of its wait.
     assert len(samples_of(MeterCollector(lambda: details, {}, "1.0"))) == len(samples) + 6
 
 

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import signal
+import time
 import urllib.request
 from contextlib import ExitStack
 
@@ -89,7 +90,7 @@ def test_two_replicas_page_for_a_kill_and_for_no_clean_finish(tmp_path):
             (tmp_path / name).mkdir()
             replica = prometheus(tmp_path / name, scraping, "2s", rule_files=[tmp_path / "rules.yml"])
             replicas.append(cleanup.enter_context(replica))
-        eventually(lambda: all(len(runs(url, "run:mfu_meter_training_ranks:count")) == 5 for url in replicas))
+        eventually(lambda: all(len(runs(url, "run:mfu_meter_may_miss_finish:bool")) == 5 for url in replicas))
 
         killed.send_signal(signal.SIGKILL)
         for meter in (*hasty, trial):
@@ -135,7 +136,7 @@ def test_an_exit_that_waits_for_a_scraper_that_never_returns_ends_well(tmp_path,
 def test_the_port_and_the_target_stay_until_the_scraper_has_come(tmp_path, headers):
     with Meter(port=0, discovery_dir=tmp_path) as meter:
         samples = scraped(meter.port, headers)
-    assert (value(samples, "exit_wait_seconds"), value(samples, "discovery_only")) == (20, 1)
+    assert (value(samples, "exit_wait_seconds"), value(samples, "discovery_only")) == (35, 1)
     assert value(scraped(meter.port, {"Accept": "*/*"}), "finished") == 1  # curl does not count
     assert len(list(tmp_path.iterdir())) == 1
     assert value(scraped(meter.port, headers), "finished") == 1
@@ -197,3 +198,21 @@ def test_a_pools_worker_promises_no_wait_since_it_is_killed_after_its_last_task(
     """The rules then read its end as one for an unknown reason, and do not page."""
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(promised_by_a_run, [tmp_path]).get(120) == (0, None)
+
+
+def test_the_exit_waits_for_one_more_scrape_of_a_server_of_the_users_own():
+    script = """
+import sys, prometheus_client, mfu_meter
+prometheus_client.start_http_server(int(sys.argv[1]), "127.0.0.1")
+with mfu_meter.Meter(registry=prometheus_client.REGISTRY):
+    print("open", flush=True)
+    sys.stdin.read()
+"""
+    with start_python("-c", script, port := free_port(), stdin=-1) as process:
+        process.stdout.readline()
+        for seconds in (3, 0):
+            assert value(scraped(port), "finished") == 0
+            time.sleep(seconds)
+        process.stdin.close()
+        time.sleep(3)
+        assert (value(scraped(port), "finished"), process.wait(20)) == (1, 0)

@@ -36,7 +36,7 @@ def test_prometheus_scrapes_a_run_of_known_step_time_and_sees_it_finish(tmp_path
 @pytest.mark.slow
 def test_prometheus_discovers_free_ports_and_the_files_go_at_exit(tmp_path, clock):
     folder = tmp_path / "targets"
-    meters = [Meter(port=0, discovery_dir=folder, run=run) for run in ("plain", HOSTILE)]
+    meters = [Meter(port=0, discovery_dir=folder, run=run, exit_wait_seconds=0) for run in ("plain", HOSTILE)]
     eventually(lambda: len(list(folder.glob("*.json"))) == 2)
     targets = {json.loads(path.read_text())[0]["targets"][0] for path in folder.glob("*.json")}
     assert targets == {f"127.0.0.1:{meter.port}" for meter in meters}

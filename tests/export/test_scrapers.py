@@ -44,7 +44,7 @@ def every(seconds, first, until=400, sender=ALIKE):
         pytest.param(every(30, 15), 315, id="slow, and due"),
         pytest.param(every(30, 0) + every(30, 4), 304, id="one slow replica is due"),
         pytest.param(every(15, 295), 310, id="seen once"),
-        pytest.param(every(1, 290, until=291, sender=HASTY), 301, id="seen once, quick, and gone"),
+        pytest.param(every(1, 290, until=291, sender=HASTY), 290 + WAIT, id="seen once, and gone"),
         pytest.param(every(60, 295), 295 + WAIT, id="seen once, and slow"),
         pytest.param(every(15, 0, until=301), 315 + GRACE_SECONDS, id="it has just died"),
         pytest.param(every(15, 0, until=200), 301, id="it died long ago"),

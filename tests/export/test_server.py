@@ -78,7 +78,7 @@ def test_series_are_bounded_whatever_is_passed_to_phase(clock):
             Loop(clock).spend(meter, f"epoch {index}", 1)
         Loop(clock).spend(meter, "checkpoint", 1)
         samples = scrape(meter.port)
-    assert len(samples) <= 83 and len(meter.snapshot().seconds) < 50
+    assert len(samples) <= 88 and len(meter.snapshot().seconds) < 50
     assert sum(s.value for s in samples if s.name == "mfu_meter_phase_seconds_total") == 1001
 
 
@@ -174,3 +174,10 @@ def test_a_scrape_may_ask_for_series_by_name_even_those_that_came_late(clock, na
         wanted = urllib.parse.urlencode({"name[]": [*names, "no_such_series"]}, doseq=True)
         samples = samples_in(get(f"http://127.0.0.1:{meter.port}/metrics?{wanted}"))
     assert {sample.name for sample in samples} == names
+
+
+def test_a_second_job_on_the_default_port_takes_one_that_the_stack_scrapes(monkeypatch, warnings):
+    ports = range(first := free_port(), first + 8)
+    monkeypatch.setattr("mfu_meter.export.exporters._SCRAPED_PORTS", ports)
+    with socket.create_server(("127.0.0.1", first)), Meter(port=first) as meter:
+        assert (meter.port, len(warnings())) == (ports[-1], 1)

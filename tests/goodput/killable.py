@@ -6,9 +6,6 @@ import time
 
 import torch
 
-from mfu_meter import Meter
-from tests.support.lin import layer, rows
-
 way, steps = sys.argv[1], int(sys.argv[2])
 CHECKPOINT_AT, OPTIONS = 20, {"peak_flops": 1e9, "run_dir": "run"}
 
@@ -25,8 +22,10 @@ def step():
 
 
 def plain():
+    from mfu_meter import Meter
+    from tests.support.lin import layer, rows
+
     model, first = layer(), 0
-    note("start")
     with Meter(model, **OPTIONS) as meter:
         if os.path.exists("saved.ckpt"):
             meter.load_state_dict(torch.load("saved.ckpt"))
@@ -55,10 +54,10 @@ def lightning():
         def on_fit_end(self):
             note("stop")
 
-    note("start")
     fitter = trainer(MFUCallback(**OPTIONS), max_steps=steps, max_epochs=-1)
     resume = "saved.ckpt" if os.path.exists("saved.ckpt") else None
     fitter.fit(Module(lambda seconds: step()), batches(CHECKPOINT_AT), ckpt_path=resume)
 
 
+note("start")  # before its imports, which are start-up too
 {"plain": plain, "lightning": lightning}[way]()

@@ -65,8 +65,8 @@ ENDINGS = {
     "1 / 0": "failed",
     "sys.exit('out of data')": "failed",
     "try: 1 / 0\nfinally: meter.close()": "failed",
-    "signal.signal(signal.SIGTERM, lambda *_: sys.exit(0)); signal.raise_signal(signal.SIGTERM)": "failed",
-    "signal.signal(signal.SIGTERM, lambda *_: meter.close()); signal.raise_signal(signal.SIGTERM)": "failed",
+    "signal.signal(signal.SIGTERM, lambda *_: sys.exit(0)); signal.raise_signal(signal.SIGTERM)": "stopped",
+    "signal.signal(signal.SIGTERM, lambda *_: meter.close()); signal.raise_signal(signal.SIGTERM)": "stopped",
 }
 
 

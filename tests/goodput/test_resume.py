@@ -166,12 +166,12 @@ def test_a_finished_runs_weights_start_a_new_run_and_the_old_one_is_kept(
     assert len(list(tmp_path.glob("run/earlier/*/ranks/*.json"))) == 1
 
 
-def test_a_finished_run_goes_on_if_its_state_is_loaded(clock, warnings):
+def test_a_finished_run_goes_on_with_no_downtime_if_its_state_is_loaded(clock, warnings):
     first = Attempt(clock).steps(10)
     state = first.save()
     first.meter.close()
     clock.sleep(5)
-    assert Attempt(clock, state).spent() == {"step": 10, "downtime": 5}
+    assert Attempt(clock, state).spent() == {"step": 10}
     assert ["had finished" in warning for warning in warnings()] == [True]
 
 

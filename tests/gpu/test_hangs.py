@@ -67,3 +67,14 @@ def test_state_dict_in_a_signal_handler_gives_up(device, hung_meter, host, recor
         signal.signal(signal.SIGUSR1, before)
     kept = json.loads(states[0]["mfu_meter"])["totals"]["kept"]
     assert kept["flops"] in (FINISHED_STEPS * MLP, (FINISHED_STEPS + 1) * MLP)
+
+
+@pytest.mark.gpu
+def test_close_waits_for_a_healthy_step_that_is_long(card_clock):
+    with Meter(mlp().cuda(), flops_per_step=1e9) as meter:
+        for step in range(4):
+            with meter.step():
+                card_clock.launch(20)
+            if step < 2:
+                torch.cuda.synchronize()
+    assert meter.snapshot().steps == 4

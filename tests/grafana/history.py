@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from tests.grafana.recording import END, SCRAPES, Recording
 from tests.support import lin
 
+OWNER = {"user": "u1", "team": "speech"}
+
 
 def record(folder):
     recording = Recording()
@@ -31,7 +33,9 @@ def _straggler(recording):
     """Rank 2 waits 1.5 s for each batch and the others 0.5 s, so they wait 1 s for it in backward."""
     for rank in range(4):
         wait, gpu = 1.5 if rank == 2 else 0.5, f"GPU-{rank}"
-        with recording.process(run="straggler", rank=rank, ranks=4, gpu=gpu, price_per_hour=2) as process:
+        with recording.process(
+            run="straggler", rank=rank, ranks=4, gpu=gpu, price_per_hour=2, labels=OWNER
+        ) as process:
             process.sleep(55)
             process.train(END, wait=wait, backward=3.5 - wait, update=0.5, flops=2e15, tokens=10_000)
     # DCGM numbers the GPUs the other way round, and the fifth is another job's.
@@ -80,7 +84,7 @@ def _relaunched(recording):
 
 
 def _troubled(recording):
-    with recording.process(run="hung") as process:
+    with recording.process(run="hung", labels=OWNER) as process:
         process.sleep(55)
         process.train(2400, flops=2.25e15)
         with process.meter.step(flops=2.25e15):

@@ -46,6 +46,7 @@ class Recording:
         with pytest.MonkeyPatch.context() as patch:
             for name, value in environment.items():
                 patch.setenv(name, str(value))
+            patch.delenv("USER", raising=False)
             patch.setattr(clocks, "system_time", process.clock.as_time)
             patch.setattr("socket.gethostname", lambda: f"node-{attempt}")
             options = {"precision": "bf16", "peak_flops": 1e15, "strict": True, **options}
@@ -144,5 +145,7 @@ class Process:
         samples = [sample for family in self.registry.collect() for sample in family.samples]
         for target in targets:
             for sample in samples:
+                if sample.name == "mfu_meter_exit_wait_seconds" and "instance" not in target:
+                    continue  # which is not pushed
                 gpu = {"gpu_uuid": self._gpu} if sample.name == "mfu_meter_info" else {}
                 self._recording.put(sample.name, sample.labels | target | gpu, scrapes, sample.value)

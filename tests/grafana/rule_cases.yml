@@ -63,6 +63,8 @@ tests:
       - {series: 'mfu_meter_step_duration_seconds_sum{run="hung",rank="0"}', values: 0+60x10 600+0x69}
       - {series: 'mfu_meter_step_duration_seconds_count{run="hung",rank="0"}', values: 0+60x10 600+0x69}
       - {series: 'mfu_meter_phase_seconds_total{run="hung",rank="0",phase="step"}', values: 0+60x10 600+0x69}
+      # Rounding makes a counter creep.
+      - {series: 'mfu_meter_phase_seconds_total{run="hung",rank="0",phase="other"}', values: 0+1e-13x80}
       # So do these, but an eval is under way.
       - {series: 'mfu_meter_finished{run="evaluating",rank="0"}', values: 0+0x80}
       - {series: 'mfu_meter_run_device_seconds{run="evaluating",rank="0"}', values: 0+60x80}
@@ -206,9 +208,47 @@ tests:
             exp_annotations:
               summary: unseen has ended, for an unknown reason.
               description: >-
-                It was scraped too rarely to tell a finish from a crash, so look in the job's log. To tell them
-                apart, scrape every 15 s, push, or raise the job's exit_wait_seconds above the scrape interval.
+                Python hid its exit status, or it was scraped too rarely to tell a finish from a crash, so look in
+                the job's log. End the script with sys.exit, and scrape every 30 s or faster, or push.
       - {alertname: TrainingEndUnknown, eval_time: 75m, exp_alerts: []}
+
+  - name: a crash loop
+    interval: 1m
+    input_series:
+      # Each attempt lives for three minutes.
+      - {series: 'mfu_meter_finished{run="looping",rank="0"}', values: 0+0x12}
+      - {series: 'mfu_meter_run_device_seconds{run="looping",rank="0"}', values: 0+60x12}
+      - {series: 'mfu_meter_steps_total{run="looping",rank="0"}', values: 1 2 3 1 2 3 1 2 3 1 2 3 1}
+    alert_rule_test:
+      - {alertname: TrainingCrashLooping, eval_time: 8m, exp_alerts: []}
+      - alertname: TrainingCrashLooping
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {run: looping, severity: critical}
+            exp_annotations:
+              summary: looping has crashed 3 times within an hour.
+              description: >-
+                It is restarted, and dies again. Look in the log of one attempt for the cause, such as a
+                checkpoint that cannot be loaded, a bad host or too little memory.
+
+  - name: a run that is stopped at minute 10
+    interval: 1m
+    input_series:
+      - {series: 'mfu_meter_finished{run="preempted",rank="0"}', values: 0+0x10 stale}
+      - {series: 'mfu_meter_run_device_seconds{run="preempted",rank="0"}', values: 0+60x10 stale}
+      - {series: 'mfu_meter_start_timestamp_seconds{run="preempted",rank="0"}', values: 0+0x10 stale}
+      - {series: 'mfu_meter_end_timestamp_seconds{run="preempted",rank="0",status="stopped"}', values: _x10 600 stale}
+    alert_rule_test:
+      - {alertname: TrainingVanished, eval_time: 25m, exp_alerts: []}
+      - {alertname: TrainingNotResumed, eval_time: 39m, exp_alerts: []}
+      - alertname: TrainingNotResumed
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {run: preempted, severity: warning}
+            exp_annotations:
+              summary: preempted was stopped short of its end, and has not been resumed.
+              description: >-
+                It closed in good order, as after a preemption or at a time limit. Check that it is queued again.
 
   - name: a fall in MFU
     interval: 1m
@@ -425,9 +465,7 @@ tests:
           - exp_labels: {run: stopped-saving, severity: warning}
             exp_annotations:
               summary: A crash of stopped-saving would now lose 2h 15m 0s of work.
-              description: &TrainingCheckpointOverdue >-
-                Check that saving works, or save more often. If the run does save, wrap the save in
-                `meter.phase("checkpoint")` so that the meter sees it.
+              description: &TrainingCheckpointOverdue Check that saving works, or save more often.
           - exp_labels: {run: never-saved, severity: warning}
             exp_annotations:
               summary: A crash of never-saved would now lose 2h 20m 0s of work.

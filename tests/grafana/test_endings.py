@@ -17,16 +17,18 @@ class Ending(NamedTuple):
     state: str
     interval: int
     exit_wait: float = 20
+    status: str | None = None  # at its last scrape
     is_discovered: bool = False
     listed_until: int = END  # its target, which is down from the stop
-    is_finish_seen: bool = False
     missed_at: int | None = None
     is_pushed_too: bool = False
 
 
 ENDINGS = {
-    "seen": Ending("finished", 15, is_finish_seen=True),
-    "seen-by-luck": Ending("finished", 60, is_finish_seen=True),
+    "seen": Ending("finished", 15, status="finished"),
+    "seen-by-luck": Ending("finished", 60, status="finished"),
+    "preempted": Ending("stopped", 15, status="stopped"),
+    "with-a-hidden-exit-status": Ending("ended", 15, status="ended"),
     "killed": Ending("gone", 15),
     "killed-pod": Ending("gone", 15, listed_until=STOP),
     "killed-after-a-failed-scrape": Ending("gone", 15, missed_at=STOP - 3 * 15),
@@ -49,7 +51,7 @@ def series(epoch):
         scrapes = [at for at in range(0, STOP, ending.interval) if at != ending.missed_at]
         yield "up", target, {at: int(at in scrapes) for at in range(0, ending.listed_until, ending.interval)}
         figures = [
-            ("finished", {}, lambda at: int(ending.is_finish_seen and at == scrapes[-1])),  # noqa: B023
+            ("finished", {}, lambda at: int(ending.status == "finished" and at == scrapes[-1])),  # noqa: B023
             ("run_device_seconds", {"outcome": "kept"}, lambda at: at),
             ("run_device_seconds", {"outcome": "wasted"}, lambda at: 1),
             ("steps_total", {}, lambda at: at),
@@ -63,6 +65,9 @@ def series(epoch):
                 pushed = {at: figure(min(at, STOP)) for at in range(0, END, INTERVAL)}
                 yield f"mfu_meter_{name}", {"job": "mfu_meter"} | own | labels, pushed
         yield "mfu_meter_exit_wait_seconds", target | own, dict.fromkeys(scrapes, ending.exit_wait)
+        if ending.status:
+            closed = {scrapes[-1]: epoch + scrapes[-1]}
+            yield "mfu_meter_end_timestamp_seconds", target | own | {"status": ending.status}, closed
         if ending.is_discovered:
             yield "mfu_meter_discovery_only", target | own, dict.fromkeys(scrapes, 1)
 
@@ -106,15 +111,11 @@ def url(tmp_path_factory):
 
 def test_the_fleet_shows_each_state_and_asks_attention_only_for_crashes(url):
     board, title = View(url, "fleet", EPOCH + END), "Runs, lowest 16-bit MFU first"
-    (state,) = (
-        o for o in board.panel(title)["fieldConfig"]["overrides"] if o["matcher"]["options"] == "State"
-    )
-    (words,) = (each["value"][0]["options"] for each in state["properties"] if each["id"] == "mappings")
-    shown = {row["Run"]: words[f"{row['State']:g}"]["text"] for row in board.table(title)}
+    shown = {row["Run"]: row["State"] for row in board.table(title)}
     assert shown == {run: ending.state for run, ending in ENDINGS.items()}
     assert board.number("Need attention") == 6
 
 
-@pytest.mark.parametrize(("run", "caption"), [("slow", "ended, reason unknown"), ("killed", "gone")])
+@pytest.mark.parametrize(("run", "caption"), [("slow", "ended"), ("killed", "gone")])
 def test_a_runs_own_dashboard_says_it_too(url, run, caption):
     assert list(View(url, "run", EPOCH + END, run=run).shown("Last step")) == [caption]

@@ -74,6 +74,11 @@ def test_queries_use_the_boards_variables_and_no_recorded_series(board, own):
     assert not any(":mfu_meter" in text for text in expressions(board))
 
 
+@each_board
+def test_no_query_outgrows_a_screen(board):
+    assert max(map(len, expressions(board))) < 2800
+
+
 def test_a_phase_has_one_colour_everywhere():
     by_phase = [panel for panel in panels("run") if "{{phase}}" in json.dumps(panel["targets"])]
     first, *rest = (
@@ -128,7 +133,7 @@ def test_the_pod_monitor_finds_the_manuals_pod_and_is_sure_to_see_it_finish():
     (kept,) = (rule["regex"] for rule in endpoint["relabelings"] if rule["action"] == "keep")
     ports = [port["containerPort"] for port in container["ports"] if re.fullmatch(kept, port["name"])]
     assert ports == [Options().port, Options().port + 1]
-    (share,) = re.findall(r"([\d.]+) \* mfu_meter_exit_wait_seconds", RULES_FILE.read_text())
+    (share,) = re.findall(r"([\d.]+) \* last_over_time\(mfu_meter_exit_wait_seconds", RULES_FILE.read_text())
     assert int(endpoint["interval"].removesuffix("s")) <= float(share) * Options().exit_wait_seconds
 
 
@@ -139,6 +144,7 @@ def test_the_stack_is_pinned_and_listens_on_loopback_only():
         assert service["network_mode"] == "host" and "ports" not in service
     assert "--web.listen-address=127.0.0.1:${PROMETHEUS_PORT:-9090}" in services["prometheus"]["command"]
     assert services["grafana"]["environment"]["GF_SERVER_HTTP_ADDR"] == "127.0.0.1"
+    assert services["grafana"]["environment"]["GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION"] == "true"
 
 
 def test_compose_accepts_the_stack_and_mounts_each_file_that_it_names(monkeypatch):

@@ -48,8 +48,8 @@ def test_the_worst_run_comes_first_and_one_with_no_peak_last(view):
 
 def test_states(view):
     board = view("fleet")
-    words = column(board, "State")["mappings"][0]["options"]
-    states = {run: words[f"{row['State']:g}"]["text"] for run, row in rows_of(board).items()}
+    states = {run: row["State"] for run, row in rows_of(board).items()}
+    assert set(states.values()) <= column(board, "State")["mappings"][0]["options"].keys()
     assert {run: state for run, state in states.items() if state != "running"} == {
         "hung": "stalled",
         **dict.fromkeys(("finished-scraped", "finished-pushed"), "finished"),
@@ -112,6 +112,20 @@ def test_the_chart_has_a_steady_line_for_each_run(view):
     lines = view("fleet").lines("16-bit MFU by run")
     assert {run: min(line.values()) for run, line in lines.items()} == approx(HALF_MFU)
     assert {run: max(line.values()) for run, line in lines.items()} == approx(HALF_MFU)
+
+
+@pytest.mark.parametrize(("label", "owner"), [("user", "u1"), ("team", "speech"), ("job", "training")])
+def test_owners_add_up_their_runs(view, label, owner):
+    rows = view("fleet", run="(straggler|hung|finished-pushed)").table(f"By {label}")
+    straggler, seconds = 4 * (60 + 3540 * 1.5 / 5), {"straggler": 4 * 3540, "hung": 2340}
+    mfu = sum(HALF_MFU[run] * taken for run, taken in seconds.items()) / sum(seconds.values())
+    assert [row.pop(label.capitalize()) for row in rows] == [
+        owner,
+        "mfu_meter" if label == "job" else "(none)",
+    ]
+    owned = {"Runs": 2, "16-bit MFU": mfu, "Hours lost": (straggler + 60 + 1200) / 3600}
+    assert rows[0] == approx(owned | {"Money lost": 2 * straggler / 3600}, rel=0.005)
+    assert rows[1] == approx({"Runs": 1, "16-bit MFU": 2.75 / 5, "Hours lost": 60 / 3600}, rel=0.005)
 
 
 def test_each_run_links_to_its_dashboard(view):

@@ -24,6 +24,7 @@ GPU_SERIES = {
 }
 # Neither comes about here: nothing is held around `rollout()`, and the pipeline's row has a test of its own.
 UNSEEN_GAUGES = ("held_seconds", "pipeline_bubble_ratio")
+CLOSING_SERIES = {"end_timestamp_seconds": ("gauge", {"status"})}
 BUBBLE = ["Pipeline bubble"]
 
 
@@ -75,7 +76,7 @@ def test_the_reference_lists_each_series_with_its_kind_and_labels(clock):
         re.M,
     )
     listed = {name: (kind, set(re.findall(r"\w+", labels))) for name, labels, kind in table}
-    assert listed == exported | GPU_SERIES | dict.fromkeys(UNSEEN_GAUGES, ("gauge", set()))
+    assert listed == exported | GPU_SERIES | CLOSING_SERIES | dict.fromkeys(UNSEEN_GAUGES, ("gauge", set()))
 
 
 def empty_panels(views):
@@ -95,7 +96,9 @@ def test_on_a_live_scrape_each_named_series_exists_and_each_panel_has_data(clock
         texts = [*expressions("run"), *expressions("fleet"), *(rule["expr"] for rule in RULES)]
         texts += [each["query"] for board in BOARDS.values() for each in board["templating"]["list"]]
         scraped = {labels["__name__"] for labels, _ in query(url, '{job="training"}')}
-        unseen = {f"mfu_meter_{name}" for name in (*UNSEEN_GAUGES, *GPU_SERIES, "discovery_only")}
+        unseen = {
+            f"mfu_meter_{name}" for name in (*UNSEEN_GAUGES, *GPU_SERIES, *CLOSING_SERIES, "discovery_only")
+        }
         assert "mfu_meter_timed_flops_total" in series_named_in(texts) - unseen <= scraped
         views = {board: View(url, board, time.time(), 60, 1, run="rl") for board in BOARDS}
         assert empty_panels(views) == GPU_ONLY + BUBBLE
@@ -125,12 +128,12 @@ def test_a_run_that_finished_on_a_real_gateway(clock, tmp_path):
     with serving(gateway_program, "--persistence.file=") as gateway:
         meter, loop = opened(clock, push_url=gateway)
         train(meter, loop, 51)
-        meter.close()
+        meter.close(failed=False)
         job = {"honor_labels": True, "static_configs": [{"targets": [gateway.removeprefix("http://")]}]}
         with prometheus(tmp_path, job) as url:
             eventually(lambda: query(url, "mfu_meter_finished == 1"))
             board = View(url, "run", time.time(), 60, 1, run=RUN, job="mfu_meter")
-            assert board.shown("Last step") == {"run has": 0}
+            assert list(board.shown("Last step")) == ["finished"]
             assert board.shown("Ledger") == pytest.approx(
                 {"step": 50 * 0.02, "checkpoint": 0.1, "startup": 0.02}
             )

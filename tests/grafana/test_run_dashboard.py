@@ -125,13 +125,7 @@ def test_last_step(view, run, state, age):
 @pytest.mark.parametrize("at", [1815, END])
 def test_a_finished_run_does_not_look_hung(view, run, at):
     board = view("run", run=run, at=at)
-    assert board.shown("Last step") == {"run has": 0}
-    (override,) = (
-        o
-        for o in board.panel("Last step")["fieldConfig"]["overrides"]
-        if o["matcher"]["options"] == "run has"
-    )
-    assert override["properties"][0]["value"][0]["options"]["0"]["text"] == "Finished"
+    assert board.shown("Last step") == {"finished": approx(at - 1800, abs=INTERVAL)}
     assert "no step ending" not in board.lines(WALL)
 
 
@@ -213,7 +207,7 @@ def test_a_restart_is_marked_once_and_goodput_drops_there(view, run):
 
 def test_step_time_and_its_parts(view):
     board = view("run", run="straggler")
-    in_bucket = {f"p{percent}": 2.5 + (5 - 2.5) * percent / 100 for percent in (50, 90, 99)}
+    in_bucket = {"half are under": 5, "99% are under": 5}
     assert board.shown("Step time") == approx({"mean": (3 * 4.5 + 3.5) / 4, **in_bucket})
     parts = {"forward": 1, "backward": (3 * 3 + 2) / 4, "optimizer": 0.5}
     assert board.shown("Forward, backward and optimizer") == approx(parts)

@@ -72,6 +72,7 @@ def test_the_waterfall_adds_up_and_prices_each_cause(clock, capsys):
         "stall": 0,
         "data_wait": 520 * 0.25,
         "other": 0,
+        "shutdown": 0,
         "optimizer": 480 * 0.25,
         "recomputation": 480 / 4,
         "rest_of_step": 480 * 3 / 4 - useful,

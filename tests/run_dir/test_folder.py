@@ -29,7 +29,6 @@ DAMAGE = {
     "a list": lambda data: b"[]",
     "deeply nested": lambda data: b"[" * 100_000,
     "another program's": lambda data: b'{"accounts": []}',
-    "another run's": edited(run="theirs", run_id="other"),
     "newer": edited(version=2),
     "a wrong type": edited(saved_at="yesterday"),
     "not a number": edited(saved_at=float("nan")),

@@ -1,5 +1,6 @@
 """Everything in the process that a meter changes while it is open, to compare before and after."""
 
+import os
 import sys
 
 import torch
@@ -22,6 +23,7 @@ def installed():
         *(private.compiled_call_edge(), private.compiler_entry()),
         *((private.FUNCTION_NODE, name) for name in ("__init__", *private.FUNCTION_BACKWARDS)),
         *((torch, "save"), (sys, "exit"), (torch.nn.Module, "__getstate__")),
+        *((torch.nn.Module, "state_dict"), (torch.nn.Parameter, "__reduce_ex__"), (os, "_exit")),
         *((torch.nn.Module, "__call__"), (GenerationMixin, "_sample"), (GenerationMixin, "_beam_search")),
         (torch.utils.data.DataLoader, "__iter__"),
         *((torch.cuda.CUDAGraph, name) for name in ("capture_begin", "capture_end", "replay")),

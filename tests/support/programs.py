@@ -106,14 +106,16 @@ def serving(path, *flags, ready="/-/ready"):
 
 
 @contextmanager
-def prometheus(folder, scrape_config=None, interval="250ms", flags=(), rule_files=()):
+def prometheus(folder, scrape_config=None, interval="250ms", flags=(), rule_files=(), **settings):
     """Its data is in `folder / "data"`, where a test may have put history."""
     jobs = [{"job_name": "training", **scrape_config}] if scrape_config else []
     # Replicas differ in an external label, from which each picks its own moment within the interval.
     shared = {"scrape_interval": interval, "external_labels": {"replica": folder.name}}
     config = folder / "prometheus.yml"
     config.write_text(
-        json.dumps({"global": shared, "scrape_configs": jobs, "rule_files": [*map(str, rule_files)]})
+        json.dumps(
+            {"global": shared, "scrape_configs": jobs, "rule_files": [*map(str, rule_files)], **settings}
+        )
     )
     own = (f"--config.file={config}", f"--storage.tsdb.path={folder / 'data'}")
     with serving(program("prometheus"), *own, *flags) as url:

@@ -30,6 +30,11 @@ class SaveFinder:
         if get_ident() != loop.thread or self._saving is not None or loop.phase == CHECKPOINT:
             return
         saved = call.args[0] if call.args else call.kwargs.get("obj")
+        saves = self._core.storage.saves
+        if saves.is_open and (
+            isinstance(saved, Tensor) or saves.has_written
+        ):  # a part of some library's save
+            return
         if not self._core.storage.awaits_save and not _holds_weights(saved, self._steps.trained.by_model()):
             return
         self._steps.end_what_is_over()

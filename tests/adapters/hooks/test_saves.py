@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from mfu_meter import attach
-from tests.support.jobs import Attempt
 from tests.support.lin import layer, rows
 
 
@@ -47,7 +46,9 @@ SAVES = {
 
 def lost_after(job):
     job.meter.close(failed=True)
-    return Attempt(job.clock).spent().get("lost", 0)
+    resumed = Job(job.clock)
+    resumed.steps(1)
+    return resumed.meter.snapshot().seconds["lost"]
 
 
 @pytest.mark.parametrize("saved", SAVES)

@@ -205,7 +205,7 @@ def test_a_transformers_cache_in_a_loop_whose_sampling_is_decode_time(clock, pas
     shot = meter.snapshot()
     flops = [shot.by_kind[kind].model_flops / 2 for kind in ("prefill", "decode")]
     assert flops == pytest.approx(generation_flops(2, 7, 10), rel=1e-3) and len(shot.by_kind) == 2
-    assert (shot.by_kind["decode"].seconds, shot.seconds["other"], shot.generated_tokens) == (9, 1, 40)
+    assert (shot.by_kind["decode"].seconds, shot.seconds["other"], shot.generated_tokens) == (9, 0.5, 40)
 
 
 @pytest.mark.slow

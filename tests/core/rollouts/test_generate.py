@@ -345,7 +345,7 @@ def test_decode_reads_the_weights_and_the_cache_and_sampling_is_its_time(clock):
     assert shot.by_kind["decode"].mbu == pytest.approx(1.04 * 4 * (weights + cache) / 0.5 / 1e6, rel=0.02)
     # The first call is start-up.
     assert {kind: each.seconds for kind, each in shot.by_kind.items()} == {"prefill": 1, "decode": 30}
-    assert (shot.seconds["step"], shot.seconds["other"], shot.wall_seconds) == (31, 21, 52.5)
+    assert (shot.seconds["step"], shot.seconds["other"], shot.wall_seconds) == (31, 14, 52.5)
 
 
 def test_inside_a_step_that_does_nothing_else():
@@ -541,7 +541,7 @@ def test_a_generation_that_raises_leaves_nothing_open():
     assert shot.model_flops == close(sum(generation_flops(1, 6, 2)) + sum(generation_flops(1, 6, 8)))
 
 
-@pytest.mark.parametrize(("no_grad", "phase"), [("auto", "other"), ("eval", "eval"), ("work", "step")])
+@pytest.mark.parametrize(("no_grad", "phase"), [("auto", "shutdown"), ("eval", "eval"), ("work", "step")])
 def test_outside_a_meters_steps_it_is_what_the_option_says(clock, no_grad, phase):
     def sampling(sequences, scores):
         clock.sleep(0.25)
