@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mfu_meter.base.breakdown import ModuleKey, ModuleRow, OptimizerKind, Profile, added
+from mfu_meter.base.hangs import Activity, Hang, Stillness
 from mfu_meter.goodput.forecast import Forecast
 from mfu_meter.goodput.status import FAILED, FINISHED, HUNG, RUNNING
 from mfu_meter.goodput.totals import Spend, Totals
@@ -63,13 +64,25 @@ class Details:
     error_flops: float | None = None  # by which the total is likely off; None with a blind spot
     ending: str | None = None  # its status, if it is closed and has not finished
     started_at: float | None = None  # of this attempt; None while the run's name may still change
+    activity: Activity | None = None  # None once it is closed
+    stillnesses: tuple[Stillness, ...] = ()  # the oldest first
+    earlier_hang: Hang | None = None  # the latest of the run's earlier attempts
+    cycles: str = ""  # a sample of its updates, packed
 
     @property
     def status(self) -> str:
         if self.closed:
             return FINISHED if self.finished else self.ending or FAILED
         age = self.taken_at - (self.last_step_at or self.taken_at)
-        return HUNG if self.reading.is_hung(age) else RUNNING
+        if still := self.stillness:
+            return HUNG if still.is_hang else RUNNING
+        is_idle = self.activity is not None and self.activity.is_idle
+        return HUNG if self.reading.is_stalled(age) and not is_idle else RUNNING
+
+    @property
+    def stillness(self) -> Stillness | None:
+        """The one that it is in."""
+        return next((each for each in self.stillnesses if not each.is_over), None)
 
     @property
     def left(self) -> Spend | None:
@@ -196,7 +209,7 @@ def snapshot_of(details: Details) -> Snapshot:
         compute_mfu=sums.compute_mfu,
         bf16_mfu=sums.bf16_mfu,
         hfu=sums.hfu,
-        recent_mfu=details.reading.recent.mfu,
+        recent_mfu=details.reading.recent_mfu,
         goodput=totals.goodput,
         effective_mfu=details.effective_mfu,
         wall_seconds=total.seconds,

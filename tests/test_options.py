@@ -1,4 +1,5 @@
 import argparse
+import math
 import pickle
 import re
 from pathlib import Path
@@ -37,6 +38,8 @@ def test_a_peak_in_teraflops_is_refused_with_the_fix(way_in):
         ("batch_replicas", 0, "ranks that share one batch"),
         ("sequence_shards", 0.5, "a slice of the same sequences"),
         ("total_steps", 2.5, "optimizer steps of the whole run"),
+        ("hang_seconds", "soon", "auto or off"),
+        ("hang_seconds", -5, "auto or off"),
         ("exit_wait_seconds", -1, "0 for no wait"),
         ("exit_wait_seconds", True, "write 35"),
         ("exit_wait_seconds", float("inf"), "from 0 to 300 s"),
@@ -269,6 +272,7 @@ TYPED = {
     "sequence_shards": ("4", 4),
     "total_steps": ("10k", 10_000),
     "exit_wait_seconds": ("35 s", 35),
+    "hang_seconds": ("2 min", 120),
 }
 
 
@@ -304,6 +308,14 @@ def test_explain_takes_the_booleans_that_yaml_makes_of_off_and_on(value, meant):
 )
 def test_the_wait_at_exit_as_people_type_it(value, seconds):
     assert read_options({"exit_wait_seconds": value}).exit_wait_seconds == seconds
+
+
+@pytest.mark.parametrize(
+    ("value", "meant"),
+    [(None, "auto"), (" Auto", "auto"), ("off", math.inf), (0, math.inf), ("1,5h", 5400), (2.5, 2.5)],
+)
+def test_the_time_of_a_hang_as_people_type_it(value, meant):
+    assert read_options({"hang_seconds": value}).hang_seconds == meant
 
 
 def test_a_run_or_a_folder_can_still_be_called_none():

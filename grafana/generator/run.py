@@ -71,7 +71,8 @@ def run_dashboard() -> dashboard.Dashboard:
     for panel in (*remaining_panels(_CHOSEN), _ledger(), _goodput()):
         board.with_panel(panel)
     board.with_row(dashboard.Row("Steps and ranks"))
-    board.with_panel(_step_time()).with_panel(_step_parts()).with_panel(_ranks()).with_panel(_trust())
+    board.with_panel(_step_time()).with_panel(_step_parts())
+    board.with_panel(_ranks()).with_panel(_whereabouts()).with_panel(_trust())
     for row in (generation_row, dcgm_row, padding_and_pipeline_row):
         board.with_row(row(_CHOSEN))
     return board
@@ -328,7 +329,9 @@ def _ranks() -> table.Panel:
     nothing = f"0 * {rank.rate('steps_total', RANGE)}"
     excused = either(f"clamp_max({beyond_median(rollouts)}, 0)", nothing, on="rank")
     slow_forward = either(f"clamp_min({beyond_median(forward)}\n+ ({excused}), 0)", nothing, on="rank")
-    late = f"clamp_min({beyond_median(between)}\n+ ({slow_forward}), 0)"
+    # The median of two ranks is halfway between them.
+    times = f"scalar(1 + (count({nothing}) == bool 2))"
+    late = f"{times} * clamp_min({beyond_median(between)}\n+ ({slow_forward}), 0)"
     delay = f"sort_desc({current(over(late, rank.seconds_per_step(TRAIN_PHASES, RANGE)))})"
     seconds = {"unit": "s"}
     return grid(
@@ -355,6 +358,26 @@ def _ranks() -> table.Panel:
             ),
         ],
         first="Delay",
+    ).height(8)
+
+
+def _whereabouts() -> table.Panel:
+    def now(name: str, by: str = "rank") -> str:
+        return f"max by ({by}) ({_ALL.series(name)}\nand on ({PROCESS}) {_ALL.live()})"
+
+    waits = worded({0: ("no", RED), 1: ("yes", GREY)})
+    return grid(
+        "Where each rank is now",
+        "The longest without progress comes first. In a hang, look for the rank that does not wait for others, or "
+        "that has started fewer collectives. One that is missing here no longer answers.",
+        [
+            Column("Rank", label="rank", properties={"custom.width": 70}),
+            Column("Phase", now("phase_age_seconds", "rank, phase"), label="phase"),
+            Column("No progress for", f"sort_desc({now('phase_age_seconds')})", {"unit": "s"}),
+            Column("Collectives started", now("collectives_started")),
+            Column("Waits for others", now("waits_for_ranks"), waits | COLOUR_TEXT),
+        ],
+        first="No progress for",
     ).height(8)
 
 

@@ -1,6 +1,6 @@
 # Recording rules and alerts for mfu_meter. docs/dashboards.md explains them.
-# They are one group, so that each rule sees what the rules above it have just recorded. A run is known by its job,
-# its name and, in Kubernetes, its namespace.
+# In a group, each rule sees what the rules above it have just recorded. A run is known by its job, its name and,
+# in Kubernetes, its namespace.
 groups:
   - name: mfu_meter
     interval: 1m
@@ -136,6 +136,7 @@ groups:
           / (rate(mfu_meter_steps_total[10m]) > 0)
           and process:mfu_meter_live:bool
 
+      # It needs no verdict of the meter's, and so also catches a loop that is busy but never steps.
       # Eval, checkpoints and users' phases advance while they are open, and get an hour. A step does not.
       # Passes that may be a rollout or evaluation advance the held seconds instead.
       - alert: TrainingStalled
@@ -152,6 +153,8 @@ groups:
             and run:mfu_meter_training_ranks:count
             unless time() - max by (job, namespace, run) (mfu_meter_last_step_timestamp_seconds)
               <= run:mfu_meter_allowed_wait_seconds:max
+            unless run:mfu_meter_trains:bool == 0
+              and on (job, namespace, run) mfu_meter_phase_age_seconds{phase="other"}
           )
           * on (job, namespace, run) group_right () run:mfu_meter_labels:info
         for: 5m
@@ -375,7 +378,8 @@ groups:
 
       # Healthy ranks have the long steps, so a straggler is found by what it does before the all-reduce. A
       # short forward is no credit: under FSDP the others wait in theirs. So does a rank whose rollouts end early,
-      # and that much of its forward is excused. Inference has no such waits.
+      # and that much of its forward is excused. Inference has no such waits. The median of two ranks is halfway
+      # between them, so there the delay is doubled.
       - alert: TrainingStraggler
         expr: |
           max without (instance, pod, container, endpoint) (
@@ -398,6 +402,7 @@ groups:
               )
             )
             * rate(mfu_meter_steps_total[10m]) / process:mfu_meter_train_seconds:rate10m
+            * on (job, namespace, run) group_left () (1 + (run:mfu_meter_training_ranks:count == bool 2))
           ) * on (job, namespace, run) group_left (user, team) run:mfu_meter_labels:info > 0.1
           unless on (job, namespace, run) run:mfu_meter_trains:bool == 0
         for: 15m
@@ -491,3 +496,63 @@ groups:
           description: >-
             Pass peak_flops=<FLOP/s> or peak_flops="measure", or set MFU_METER_PEAK_FLOPS. The job's log names
             the device and the precision, or says that no FLOPs could be counted.
+
+  # A hang is the dearest failure, so these are evaluated more often.
+  - name: mfu_meter_hangs
+    interval: 15s
+    rules:
+      # The age of each process that answers. What a frozen or dead one has left on a gateway stands still.
+      - record: process:mfu_meter_phase_age_seconds:max
+        expr: |
+          max without (phase) (mfu_meter_phase_age_seconds)
+          unless max without (phase) (mfu_meter_phase_age_seconds == mfu_meter_phase_age_seconds offset 45s > 0)
+
+      # Seconds without progress, for a run in which every rank that answers is hung.
+      - record: run:mfu_meter_hung_seconds:min
+        expr: |
+          min by (job, namespace, run) (process:mfu_meter_phase_age_seconds:max)
+          unless on (job, namespace, run) (
+            process:mfu_meter_phase_age_seconds:max unless ignoring (status) mfu_meter_status{status="hung"}
+          )
+
+      # Each rank that holds such a run up, with its phase. It is one that no longer answers, or else one that does
+      # not wait while others do, or else one that has started fewer collectives and is not known to wait.
+      - record: rank:mfu_meter_holds_up:info
+        expr: |
+          group by (job, namespace, run, rank, phase) (
+            label_replace(
+              last_over_time(mfu_meter_last_step_timestamp_seconds[1h])
+                >= on (namespace, run) group_left () run:mfu_meter_attempt_timestamp_seconds:max
+              unless on (job, namespace, run, rank) process:mfu_meter_phase_age_seconds:max,
+              "phase", "silent", "", ""
+            )
+            or on (job, namespace, run) (
+              mfu_meter_phase_age_seconds and ignoring (phase) (
+                mfu_meter_waits_for_ranks == 0 and on (job, namespace, run) mfu_meter_waits_for_ranks == 1
+                or mfu_meter_collectives_started
+                  < on (job, namespace, run) group_left () max by (job, namespace, run) (mfu_meter_collectives_started)
+                unless mfu_meter_waits_for_ranks
+              )
+            )
+          )
+          and on (job, namespace, run) run:mfu_meter_hung_seconds:min
+
+      # Where several ranks hold the run up, it names one. Where the evidence names none, it has no `rank`.
+      - alert: TrainingHung
+        expr: |
+          (
+            run:mfu_meter_hung_seconds:min
+              * on (job, namespace, run) group_right () topk by (job, namespace, run) (1, rank:mfu_meter_holds_up:info)
+            or on (job, namespace, run) run:mfu_meter_hung_seconds:min
+          )
+          * on (job, namespace, run) group_right (rank, phase) run:mfu_meter_labels:info
+        for: 15s
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ $labels.run }} has made no progress for {{ $value | humanizeDuration }}.
+            {{- if $labels.rank }} Rank {{ $labels.rank }} holds it up, in the phase {{ $labels.phase }}.{{ end }}
+          description: >-
+            Run `mfu-meter report` on the run's folder, or read that rank's log, for the line at which it stands.
+            A rank that is silent has been stopped or killed, or holds the GIL.

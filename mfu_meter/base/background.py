@@ -11,6 +11,8 @@ from mfu_meter.base.problems import Problems, describe
 
 Result = TypeVar("Result")
 
+_STOPPING_SECONDS = 0.25
+
 
 class Worker:
     """Calls `work` at once, then every `period_seconds` or when nudged, and a last time on finishing."""
@@ -51,6 +53,12 @@ class Worker:
     def begin_finishing(self) -> None:
         self._is_finishing = True
         self.nudge()
+
+    def stop(self) -> None:
+        """For work whose last call does nothing, so that no more than a moment's wait is called for."""
+        self.begin_finishing()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_STOPPING_SECONDS)
 
     def wait_until(self, deadline: float, allowed_seconds: float) -> None:
         self._thread.join(max(deadline - time.monotonic(), 0))

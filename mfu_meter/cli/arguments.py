@@ -73,7 +73,8 @@ def read_job(text: str) -> Job:
     for file in files.left_out:
         line = f"mfu-meter: {folder.path / file.file} {file.reason}, so it is left out"
         print(printable(line), file=sys.stderr)
-    return Job(files.ranks or [_from_ledger(folder, has_rank_files=bool(files.left_out))], files.left_out)
+    ranks = files.ranks or [_from_ledger(folder, has_rank_files=bool(files.left_out))]
+    return Job(ranks, files.left_out, files.stale)
 
 
 def _find_folder(text: str) -> Folder:
@@ -103,5 +104,9 @@ def _from_ledger(folder: Folder, *, has_rank_files: bool) -> Details:
         raise BadInput(f"{folder.path} holds no run; give the folder that was the meter's run_dir")
     details = Details(ledger.run, totals=ledger.totals, history=ledger.history, taken_at=ledger.saved_at)
     return replace(
-        details, closed=ledger.finished or bool(ledger.ending), finished=ledger.finished, ending=ledger.ending
+        details,
+        earlier_hang=ledger.hang,
+        closed=ledger.finished or bool(ledger.ending),
+        finished=ledger.finished,
+        ending=ledger.ending,
     )

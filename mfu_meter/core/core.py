@@ -24,6 +24,7 @@ from mfu_meter.report.job import Job
 from mfu_meter.report.text import job_text, print_report
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import clocks
+from mfu_meter.timing.phases import STALL
 
 _CLOSING_SECONDS = 3  # for the last writes and pushes: longer than a push's timeout
 _MOST_STEPS_TO_AN_UPDATE = 256  # for which a resume waits to see the optimizer
@@ -64,6 +65,8 @@ class Core:
         late_folder = None if options.run_dir else late_folder
         self.storage = Storage(self._run, self.measurement, self.details, self.problems, late_folder)
         self.storage.when_resolved = lambda: self._exporters.refresh() if self._exporters else None
+        self.measurement.hangs.when_changed = self._tell_of_stillness
+        self.measurement.hangs.is_saving = lambda: self.storage.saves.is_open
         self.recorder.before_first_step, self.recorder.on_checkup = self._before_first_step, self._check_up
         self._is_tentative = is_tentative
         self._exporters: Exporters | None = None
@@ -123,7 +126,7 @@ class Core:
         if writer is None or own.world_size == 1 or own.rank != 0:
             return Job([own], is_from_rank=True)
         files = writer.peers(own)
-        return Job(files.ranks, files.left_out, is_from_rank=True)
+        return Job(files.ranks, files.left_out, files.stale, is_from_rank=True)
 
     def close(self, failed: bool | None = None) -> None:
         """None leaves it to the core to judge how the run ended, from where the caller is."""
@@ -175,6 +178,10 @@ class Core:
             self.storage.before_first_step()
         self.measurement.before_first_step()
 
+    def _tell_of_stillness(self) -> None:
+        if writer := self.storage.writer:
+            writer.write_soon()
+
     def _check_up(self) -> None:
         self.measurement.look_for_libraries()
         self.exit_status.look_for_signals()
@@ -185,10 +192,11 @@ class Core:
         self.storage.settle()
         if self.storage.writer:
             self.storage.writer.catch_up_with_leader()
-        details = self.details()
-        status = self.exit_status.status_of(how, self.measurement.has_reached_total(details))
-        finished = status == FINISHED
-        self._final = replace(details, closed=True, finished=finished, ending=None if finished else status)
+        status = self.exit_status.status_of(how, self.measurement.has_reached_total(self.details()))
+        if status == FAILED:
+            self.recorder.log.ending = STALL
+        ending = None if status == FINISHED else status
+        self._final = replace(self.details(), closed=True, finished=not ending, ending=ending, activity=None)
 
     def _flush(self) -> None:
         workers = [self.storage.writer.worker] if self.storage.writer else []

@@ -27,6 +27,7 @@ class LoopState:
     steps_begun: int = 0
     last_step_at: float | None = None  # when one last ended, on the host's monotonic clock
     last_checkpoint_at: float | None = None
+    unmarked_fetches: int = 0  # in evaluation, whose time is not split
     has_updated: bool = False  # since the latest step began
     last_update_step: int = 0  # the step that the latest update was in, or followed
     last_backward_step: int = -1  # the latest that had a backward pass on a device

@@ -9,7 +9,9 @@ from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
 from mfu_meter.base.text import as_text
 from mfu_meter.core.exit_status import in_signal_handler
+from mfu_meter.core.garbage import time_collections
 from mfu_meter.core.graph_listener import GraphListener
+from mfu_meter.core.hang_watch import HangWatch
 from mfu_meter.core.loop_state import open_loops
 from mfu_meter.core.passes import Passes
 from mfu_meter.core.pipelines import Pipelines
@@ -62,6 +64,7 @@ class Measurement:
         self.rollouts = Rollouts(recorder, passes, options.no_grad, problems)
         self._pipelines = Pipelines(recorder, self.rollouts, problems, self._cleanup)
         self.torch = TorchListener(recorder, passes, problems)
+        self.hangs = HangWatch(recorder, passes, run, options.hang_seconds, time)
         self._hostname = as_text(socket.gethostname())
         self._total_steps = options.total_steps
         self._steps_before: int | None = None  # as a Trainer has counted them
@@ -80,6 +83,8 @@ class Measurement:
         with self._problems.guard("watching CUDA graphs"):
             cuda_graphs.watchers.use(until, GraphListener(self.recorder, self.rollouts, self._problems))
         self.recorder.explainer.start(until)
+        self._problems.attempt("watching for hangs", self.hangs.start, until, self._problems)
+        time_collections(until, self._log.now, self._log.timeline.cycles.collections)
         self.look_for_libraries()
         self.recorder.open_gap_before_step()
 
@@ -116,6 +121,7 @@ class Measurement:
         # Run from the last to the first, and before the patches are undone.
         until.add(mode_stack.remove_stopped)
         until.add(lambda: self._sampler.stop() if self._sampler else None)
+        until.add(self.hangs.finish)
         until.add(self._log.stop)
         until.add(recorder.reads.release)
         until.add(recorder.explainer.sampler.release)
@@ -177,6 +183,10 @@ class Measurement:
             started_at=self._run.started_at if self._run.has_its_name else None,
             last_step_at=self._on_wall(self._loop.last_step_at),
             last_checkpoint_at=self._on_wall(self._loop.last_checkpoint_at),
+            activity=self.hangs.activity(),
+            stillnesses=self.hangs.stillnesses(),
+            earlier_hang=self._run.earlier_hang,
+            cycles=self._log.timeline.cycles.packed(rank_info.world_size),
             errors=self._problems.errors,
             device=peaks.device_info.name if peaks.device_info else None,
             gpu_uuid=peaks.device_info.uuid if peaks.device_info else "",

@@ -68,6 +68,7 @@ class Passes:
     ) -> None:
         self.callees = Callees(models, when_new)
         self.listener: Listener | None = None
+        self.count = 0  # of those on the training thread
         self.takes_any: Callable[[], bool] = bool  # whether whatever runs now without a gradient is work
         self._loop, self._models, self._problems, self._until = loop, models, problems, until
         self._id = private.new_hook_id()
@@ -169,6 +170,7 @@ class Passes:
         before, after, after_error = private.hook_tables(module)
         before[self._id], after[self._id], after_error[self._id] = self._hooks
         self.pause()
+        self.count += 1
         # A reentrant checkpoint runs its forward without a gradient.
         has_grad = is_grad_enabled() or private.in_function_forward()
         listener.before_pass(Pass(callee, args, frame.f_locals["kwargs"], has_grad))
@@ -221,7 +223,7 @@ class Passes:
         if self._running is not None or get_ident() != self._loop.thread:
             return
         if self._region is None:
-            self._region = frame
+            self._region, self.count = frame, self.count + 1
             self.pause()
         elif self._region == frame:
             self._region = None

@@ -231,6 +231,7 @@ class Recorder:
                 return False
             self.move_here()
         if phase is DATA_WAIT and loop.phase in (EVAL, CHECKPOINT):
+            loop.unmarked_fetches += 1
             return False
         loop.outer_phases, loop.phase = [*loop.outer_phases, loop.phase], phase  # in one go, for Ctrl-C
         self.log.mark(phase, None)

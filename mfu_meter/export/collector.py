@@ -14,6 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from mfu_meter.base.hangs import RANKS, Activity
 from mfu_meter.base.text import as_text
 from mfu_meter.export.kinds import Kinds
 from mfu_meter.export.rising import Rising
@@ -21,7 +22,7 @@ from mfu_meter.hardware.telemetry import NOT_THROTTLED, Telemetry
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import phases
 from mfu_meter.timing.reading import Reading
-from mfu_meter.timing.step import TRAIN
+from mfu_meter.timing.step import ROLLOUT_WAIT, TRAIN
 from mfu_meter.timing.step_totals import BUCKET_SECONDS
 from mfu_meter.timing.sums import Sums
 
@@ -119,6 +120,8 @@ class MeterCollector(Collector):
             _add_kinds(scrape, Kinds(details.reading.by_kind))
             _add_process(scrape, self._phase_counters(details))
             _add_recent_speed(scrape)
+            if activity := details.activity:
+                _add_activity(scrape, activity, self._with_few_phases({activity.phase: activity.seconds}))
             run_seconds = {phase: spend.seconds for phase, spend in details.totals.by_phase.items()}
             _add_whole_run(scrape, self._with_few_phases(run_seconds))
             _add_what_is_left(scrape)
@@ -136,6 +139,8 @@ class MeterCollector(Collector):
         # Time that may yet move to another phase is held back.
         seconds[phases.OTHER] = seconds.get(phases.OTHER, 0) - details.reading.pending_seconds
         seconds[phases.EVAL] = seconds.get(phases.EVAL, 0) - details.reading.held_seconds
+        for phase, taken in details.reading.open_seconds.items():
+            seconds[phase] -= taken
         seconds[phases.COMPILE] = details.reading.finished_compile_seconds
         return self._with_few_phases(seconds)
 
@@ -143,7 +148,7 @@ class MeterCollector(Collector):
         """The first of the user's phases keep their names, and the rest are added up under one."""
         bounded: dict[str, float] = {}
         for phase, taken in seconds.items():
-            if phase not in phases.OF_A_RUN and phase not in self._user_phases:
+            if phase not in (*phases.OF_A_RUN, ROLLOUT_WAIT) and phase not in self._user_phases:
                 if len(self._user_phases) < _MOST_USER_PHASES:
                     self._user_phases.append(phase)
                 else:
@@ -282,11 +287,27 @@ def _add_process(scrape: Scrape, phase_seconds: Mapping[str, float]) -> None:
     scrape.counter("errors_total", scrape.details.errors, about)
 
 
+def _add_activity(scrape: Scrape, activity: Activity, age: Mapping[str, float]) -> None:
+    scrape.gauge_by(
+        "phase", "phase_age_seconds", age, "The time since the last progress, in the phase that it is in."
+    )
+    scrape.gauge("collectives_started", activity.collectives, "In all of this rank's process groups.")
+    if still := scrape.details.stillness:
+        scrape.gauge(
+            "waits_for_ranks", still.waits_for == RANKS, "While it stands still: 1 if it waits for others."
+        )
+
+
 def _add_recent_speed(scrape: Scrape) -> None:
-    recent = scrape.details.reading.recent
+    recent, share = scrape.details.reading.recent, scrape.details.reading.recent_share
     peak_flops = recent.peak_flops or scrape.details.reading.sums.peak_flops
-    scrape.gauge("mfu_ratio", recent.mfu, "MFU over about the last ten seconds of whole updates.")
-    scrape.gauge("flops_per_second", recent.flops_per_second, "Model FLOP/s over the same window.")
+    scrape.gauge(
+        "mfu_ratio",
+        scrape.details.reading.recent_mfu,
+        "MFU over about the last ten seconds of whole updates.",
+    )
+    speed = recent.flops_per_second and recent.flops_per_second * share
+    scrape.gauge("flops_per_second", speed, "Model FLOP/s over the same window.")
     scrape.gauge("peak_flops_per_second", peak_flops, "The peak for the precisions in use.")
 
 

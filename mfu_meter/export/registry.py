@@ -19,19 +19,20 @@ _LOOK_SECONDS, _SENDING_SECONDS = 0.05, 0.25
 # Every series that a meter may come to have, as in docs/metrics.md.
 _NAMES = """
     bounded_floor_seconds_total bounded_ideal_seconds_total bounded_seconds_total
-    bounded_streaming_seconds_total bytes_moved_total effective_mfu_ratio end_timestamp_seconds errors_total
-    exit_wait_seconds finished flops_exact flops_per_second generated_tokens_total goodput_ratio
-    gpu_energy_joules_total gpu_memory_used_bytes gpu_throttled gpu_utilization_ratio held_seconds info
-    kind_ideal_seconds_total kind_seconds_total kind_streaming_seconds_total kind_tokens_total
-    last_checkpoint_timestamp_seconds last_step_timestamp_seconds memory_bandwidth_bytes_per_second
-    meter_seconds_total mfu_ratio model_flops_total optimizer_steps_total owner_info peak_flops_per_second
+    bounded_streaming_seconds_total bytes_moved_total collectives_started effective_mfu_ratio
+    end_timestamp_seconds errors_total exit_wait_seconds finished flops_exact flops_per_second
+    generated_tokens_total goodput_ratio gpu_energy_joules_total gpu_memory_used_bytes gpu_throttled
+    gpu_utilization_ratio held_seconds info kind_ideal_seconds_total kind_seconds_total
+    kind_streaming_seconds_total kind_tokens_total last_checkpoint_timestamp_seconds
+    last_step_timestamp_seconds memory_bandwidth_bytes_per_second meter_seconds_total mfu_ratio
+    model_flops_total optimizer_steps_total owner_info peak_flops_per_second phase_age_seconds
     phase_seconds_total pipeline_bubble_ratio recomputed_flops_total restarts rollouts_total run_cost
     run_device_seconds run_generated_tokens run_remaining_cost run_remaining_seconds run_seconds samples_total
     split_steps_total start_timestamp_seconds status step_duration_seconds_bucket step_duration_seconds_count
     step_duration_seconds_sum step_part_seconds_total steps_total timed_bf16_capacity_flops_total
     timed_bf16_ideal_seconds_total timed_capacity_flops_total timed_flops_total timed_ideal_seconds_total
     timed_recomputed_flops_total timed_seconds_total timed_step_seconds_total tokens_total
-    unpadded_tokens_total
+    unpadded_tokens_total waits_for_ranks
 """
 
 

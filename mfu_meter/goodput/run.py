@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mfu_meter.base.files import digest
+from mfu_meter.base.hangs import Hang
 from mfu_meter.base.problems import Problems
 from mfu_meter.goodput.names import number_in, numbered, taken_numbers
 from mfu_meter.goodput.points import MOST_POINTS, Point, progress_like, updates_at, with_weights
@@ -57,6 +58,7 @@ class Run:
         self._ledger: Ledger | None = None
         self._other_programs: Ledger | None = None  # only a checkpoint can show that this run continues it
         self._last_launches: dict[str, LastLaunch] = {}  # by the launch of each ledger
+        self._hangs: dict[str, Hang | None] = {}  # likewise
         self._elsewhere: Ledger | None = None  # this run's, in another folder
         self._state: State | None = None
         self._restored = Point()
@@ -94,6 +96,11 @@ class Run:
     @property
     def has_own_ledger(self) -> bool:
         return self.past.run_id is not None and self._own_ledger() is not None
+
+    @property
+    def earlier_hang(self) -> Hang | None:
+        ledger = self._own_ledger() if self.past.run_id and self.rank_info.rank == 0 else None
+        return (self._hangs.get(ledger.launch) or ledger.hang) if ledger else None
 
     @property
     def needs_counts(self) -> bool:
@@ -159,6 +166,10 @@ class Run:
         with self._lock:
             self._last_launches[ledger.launch] = last_launch
             self._work_out_past()
+
+    def found_hang(self, ledger: Ledger, hang: Hang | None) -> None:
+        """Likewise."""
+        self._hangs[ledger.launch] = hang
 
     def resolve_resume(self) -> None:
         with self._lock:
@@ -283,6 +294,7 @@ class Run:
                 program=program.digest if program else None,
                 ending=status if status in (STOPPED, ENDED, FAILED) and self.is_resolved else None,
                 identity=self.identity if self.identity.model else self._with_earlier_model(),
+                hang=self.earlier_hang,
                 points=(*points[-MOST_POINTS:], latest) if self.is_settled else past.points,
             )
 

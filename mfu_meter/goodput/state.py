@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from mfu_meter.base.hangs import Hang
 from mfu_meter.goodput.points import Point
 from mfu_meter.goodput.status import ENDED
 from mfu_meter.goodput.totals import Progress, Totals
@@ -48,6 +49,7 @@ class Ledger(State):
     ending: str | None = None  # its status, if it closed and did not finish
     identity: Identity | None = None
     points: tuple[Point, ...] = ()  # the oldest first, and the last is the ledger's own moment
+    hang: Hang | None = None  # the latest of the launches before this one
 
     @property
     def is_over(self) -> bool:

@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -71,6 +73,32 @@ def offer(launch: str, topic: str, text: str) -> str:
 def offered(launch: str, topic: str) -> str | None:
     key = f"mfu_meter/{launch}/{topic}"
     return _with_store(lambda store: store.get(key).decode() if store.check([key]) else None)
+
+
+class BusyCount:
+    """How often ranks have said in the store that they are busy outside their steps. No method waits for it."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._count: int | None = None  # at the latest exchange, if this rank was not busy itself
+        self._has_risen = False
+
+    def exchange(self, launch: str, *, is_busy: bool) -> None:
+        def add() -> None:
+            with suppress(Exception):  # the group may have been destroyed, or its store's host have died
+                count = int(private.default_store().add(f"mfu_meter/{launch}/busy", int(is_busy)))
+                self._has_risen = not is_busy and self._count not in (None, count)
+                self._count = None if is_busy else count
+
+        if not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=add, name="mfu_meter", daemon=True)
+            with suppress(RuntimeError):  # the process is exiting, or has no thread to spare
+                self._thread.start()
+
+    def has_another_been_busy(self) -> bool:
+        """Since this was last asked."""
+        has_risen, self._has_risen = self._has_risen, False
+        return has_risen
 
 
 def from_environment() -> str:

@@ -103,6 +103,12 @@ class Options:
         "SECONDS",
         "the longest wait at exit for Prometheus to see the finish: 35 by default, 0 for none",
     )
+    hang_seconds: float | str = _option(
+        "auto",
+        parsers.hang_seconds,
+        "SECONDS",
+        "the time without progress that is a hang: `auto` by default, `off` for no watch",
+    )
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**self.__dict__, "registry": None}  # a registry belongs to one process
@@ -150,6 +156,7 @@ class Keywords(TypedDict, total=False):
     sequence_shards: int
     total_steps: int | float | str | None
     exit_wait_seconds: float | str | None
+    hang_seconds: float | str | None
 
 
 _FIELDS = {each.name: each for each in fields(Options)}

@@ -6,6 +6,7 @@ and gives the fix.
 
 import ipaddress
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -26,6 +27,7 @@ _RESERVED_LABELS = frozenset(
 )
 # Any device is faster than 1e6 FLOP/s, and none reaches 1e6 TFLOP/s, so a lower peak is in the wrong unit.
 _LOWEST_PEAK_FLOPS = 1e6
+_SHORTEST_HANG_SECONDS = 0.1
 _LONGEST_EXIT_WAIT_SECONDS = 300  # Prometheus itself takes a series for stale after five minutes
 
 
@@ -147,17 +149,27 @@ def total_steps(value: object) -> int:
 
 
 def exit_wait_seconds(value: object) -> float:
+    if (seconds := _seconds(value)) is None or seconds > _LONGEST_EXIT_WAIT_SECONDS:
+        raise ValueError(
+            f"is not a time from 0 to {_LONGEST_EXIT_WAIT_SECONDS} s; write 35, or 0 for no wait"
+        )
+    return seconds
+
+
+def hang_seconds(value: object) -> float | str:
+    if value is None or str(value).strip().lower() == "auto":
+        return "auto"
+    if (seconds := _seconds(value)) is None or 0 < seconds < _SHORTEST_HANG_SECONDS:
+        raise ValueError(f"is not a time of {_SHORTEST_HANG_SECONDS} s or more; write 120, 5m, auto or off")
+    return seconds or math.inf
+
+
+def _seconds(value: object) -> float | None:
     text = str(value).strip().lower()
     if text in (*WORDS_FOR_NONE, "no"):
         return 0
-    found = re.fullmatch(r"(\d*[.,]?\d+|\d+\.)\s*(?:s|secs?|seconds?|(m|mins?|minutes?))?", text)
-    if (
-        found
-        and (seconds := float(found[1].replace(",", ".")) * (60 if found[2] else 1))
-        <= _LONGEST_EXIT_WAIT_SECONDS
-    ):
-        return seconds
-    raise ValueError(f"is not a time from 0 to {_LONGEST_EXIT_WAIT_SECONDS} s; write 35, or 0 for no wait")
+    found = re.fullmatch(r"(\d*[.,]?\d+|\d+\.)\s*(?:s|secs?|seconds?|(m|mins?|minutes?)|(h|hours?))?", text)
+    return found and float(found[1].replace(",", ".")) * (60 if found[2] else 3600 if found[3] else 1)
 
 
 def attention(value: object) -> str:

@@ -19,6 +19,7 @@ def report_data(job: Job) -> dict[str, Any]:
         "version": 1,
         "run": first.run,
         "status": job.status,
+        "hang": job.hang and asdict(job.hang),
         "world_size": first.world_size,
         "device": first.device,
         "precision": first.precision,

@@ -14,5 +14,6 @@ class Finding:
     kind: str
     title: str
     evidence: str
-    gain: float  # an upper bound, as a share of wall time
+    gain: float  # as a share of wall time
     action: str
+    is_bound: bool = True  # the gain is the most that the fix could save, and otherwise what it should

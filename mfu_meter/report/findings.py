@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
+from mfu_meter.base.hangs import rank_names
 from mfu_meter.base.quantities import format_percent as percent
 from mfu_meter.base.quantities import format_seconds, format_si
+from mfu_meter.goodput.status import FAILED, SILENT
 from mfu_meter.report.finding import FEWEST_STEPS, LARGE_SHARE, SHORTEST_LOSS_SECONDS, Finding
 from mfu_meter.report.inside_pipelines import findings_inside_pipelines
 from mfu_meter.report.inside_rollouts import findings_inside_rollouts
 from mfu_meter.report.inside_steps import findings_inside_steps
 from mfu_meter.report.job import Job
 from mfu_meter.report.step_times import between_seconds, timed_ranks, train_seconds, wait_seconds
-from mfu_meter.report.stragglers import straggler
+from mfu_meter.report.stragglers import findings_across_ranks
 from mfu_meter.report.throttling import throttled
 from mfu_meter.timing import phases
 from mfu_meter.timing.step import DECODE
@@ -39,19 +42,33 @@ _FEWEST_RECOMPILES = 3  # one or two are normal, as torch.compile finds out whic
 _HIGHEST_GEFORCE_MFU = 1.2  # these cards boost past the clock that their datasheets assume
 _MOST_OPS_NAMED = 5
 _NOT_GIVEN = "Take MFU as an estimate: flops_per_step does not cover the calls of a rollout or of inference."
-_FROM_MODULES = ("slow_module", "outside_model")
+_FROM_MODULES = ("slow_module", "outside_model", "uneven_steps")
+_OF_RANKS = ("straggler", "uneven_ranks", "garbage_collection")
 _LONG_STARTUP_SECONDS = 300  # in less, a run is simply short
+
+_found: WeakKeyDictionary[Job, list[Finding]] = WeakKeyDictionary()
 
 
 def findings_of(job: Job) -> list[Finding]:
+    if job not in _found:  # a report asks several times, and a large job's replay takes seconds
+        _found[job] = _find(job)
+    return _found[job]
+
+
+def _find(job: Job) -> list[Finding]:
     found = [finding for check in _CHECKS if (finding := check(job))]
+    found += findings_across_ranks(job)
+    found = list({each.kind: each for each in sorted(found, key=lambda each: each.gain)}.values())
     # The table of modules is the ranks' mean, in which one slow rank would look like a fault of the model.
-    has_straggler = any(finding.kind == "straggler" for finding in found)
+    has_straggler = any(finding.kind in _OF_RANKS for finding in found)
     found += [
         each for each in findings_inside_steps(job) if not has_straggler or each.kind not in _FROM_MODULES
     ]
     found += findings_inside_rollouts(job) + findings_inside_pipelines(job)
-    return sorted(found, key=lambda finding: -finding.gain)[:_MOST_FINDINGS]
+    is_hanging = job.hang is not None and job.hang.ongoing
+    return sorted(found, key=lambda each: (not (is_hanging and each.kind == "hang"), -each.gain))[
+        :_MOST_FINDINGS
+    ]
 
 
 def _data_wait(job: Job) -> Finding | None:
@@ -289,7 +306,7 @@ def _downtime(job: Job) -> Finding | None:
 
 
 def _stalls(job: Job) -> Finding | None:
-    if job.share(phases.STALL) < _STALL_SHARE:
+    if job.share(phases.STALL) - _hung_share(job) < _STALL_SHARE:
         return None
     seconds = format_seconds(job.totals.by_phase[phases.STALL].seconds)
     evidence = f"Steps overran what their FLOPs need by {seconds}."
@@ -298,6 +315,32 @@ def _stalls(job: Job) -> Finding | None:
         evidence = f"Steps, calls or waits overran their usual time by {seconds}."
         action = "Look for a slow collective or filesystem, or for an environment, a reward or a server that hangs."
     return Finding("stalls", "Steps stall", evidence, job.share(phases.STALL), action)
+
+
+def _hung_share(job: Job) -> float:
+    return min(ratio(job.hang.seconds, job.wall_seconds) or 0, 1) if job.hang else 0
+
+
+def _hang(job: Job) -> Finding | None:
+    hang = job.hang
+    if hang is None or not (
+        hang.ongoing or job.status in (FAILED, SILENT) or _hung_share(job) >= _STALL_SHARE
+    ):
+        return None
+    first, hosts = hang.groups[0], {rank.rank: rank.hostname for rank in job.ranks}
+    host = f" on {hosts[hang.ranks[0]]}" if hang.ranks and hosts.get(hang.ranks[0]) else ""
+    if not hang.ranks:
+        action = "Look at what the ranks share, such as the network or storage, and at their devices' errors in dmesg."
+    elif first.stack:
+        action = f"Look at {first.own_line or first.stack[-1]}{host}."
+    else:
+        action = (
+            f"See whether the process of rank {hang.ranks[0]} still exists, and if so, run py-spy dump on it."
+        )
+    title, has = ("The job hangs", "has") if hang.ongoing else ("The job has hung", "had")
+    cause = f", because of {rank_names(hang.ranks)}" if hang.ranks else ""
+    evidence = f"It {has} made no progress for {format_seconds(hang.seconds)}{cause}."
+    return Finding("hang", title, evidence, _hung_share(job), action)
 
 
 def _untrusted(job: Job) -> Finding | None:
@@ -347,7 +390,6 @@ def _steps_noun(job: Job) -> str:
 _CHECKS: tuple[Callable[[Job], Finding | None], ...] = (
     _data_wait,
     _idle_between_steps,
-    straggler,
     throttled,
     _slow_precision,
     _recomputation,
@@ -360,5 +402,6 @@ _CHECKS: tuple[Callable[[Job], Finding | None], ...] = (
     _startup,
     _downtime,
     _stalls,
+    _hang,
     _untrusted,
 )

@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 from mfu_meter.base.breakdown import ModuleRow
+from mfu_meter.base.hangs import Hang
 from mfu_meter.goodput.status import ENDED, FAILED, FINISHED, HUNG, RUNNING, SILENT, STOPPED
 from mfu_meter.goodput.totals import Spend, Totals
 from mfu_meter.report.gpus import Gpus
 from mfu_meter.report.kinds import Kind, kinds_of
 from mfu_meter.report.modules import ModuleLine, lines_of, mean_rows, with_regions_whole
 from mfu_meter.report.pipelines import pipeline_of
+from mfu_meter.run_dir.hang import latest_hang
 from mfu_meter.run_dir.job_progress import counts_tokens, job_progress
 from mfu_meter.run_dir.rank_files import LeftOut, stopped_early
 from mfu_meter.snapshot import Details, at_most_mfu
@@ -63,11 +65,16 @@ class Job:
     """`sums` are of all kinds of work. A step's parts, its modules and its profile are of `step_kind` alone."""
 
     def __init__(
-        self, ranks: Sequence[Details], left_out: Sequence[LeftOut] = (), *, is_from_rank: bool = False
+        self,
+        ranks: Sequence[Details],
+        left_out: Sequence[LeftOut] = (),
+        stale: Sequence[Details] = (),
+        *,
+        is_from_rank: bool = False,
     ) -> None:
         """`is_from_rank` says that the first rank itself is asking, and not a command that reads a folder."""
         self.ranks = ranks
-        self.left_out = left_out
+        self.left_out, self._stale = left_out, stale
         self.first = ranks[0]
         self._is_from_rank = is_from_rank
         lasting = _full_length_ranks(ranks)
@@ -141,6 +148,12 @@ class Job:
         # A file from the future, by a host whose clock is ahead, decides only if there is no other.
         youngest = min((age for age in ages if age > -limit), default=0)
         return alive if youngest < limit else SILENT
+
+    @cached_property
+    def hang(self) -> Hang | None:
+        """The run's latest."""
+        is_alive = self.status in (RUNNING, HUNG)
+        return latest_hang(self.ranks, self._stale, is_alive=is_alive) or self.first.earlier_hang
 
     @property
     def tokens_per_second(self) -> float | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from mfu_meter.base.hangs import Hang, rank_names
 from mfu_meter.base.quantities import format_money, format_percent, format_seconds, format_si
 from mfu_meter.goodput.totals import Spend
 from mfu_meter.report.finding import Finding
@@ -17,6 +18,7 @@ _STATUS = {
     **{each: f"{each} after" for each in ("finished", "stopped", "ended", "failed", "hung")},
     "running": "running for",
 }
+_MOST_GROUPS_NAMED = 4
 _MOST_FILES_NAMED = 5  # a large job can leave out thousands
 _SMALLEST_PRECISION_SHARE = _SMALLEST_THROTTLED_SHARE = 0.01  # shares are shown in whole percents
 _NOTABLE_MASKED_SHARE = 0.05  # of the FLOPs, which is two points of a typical MFU
@@ -43,17 +45,30 @@ class Fact(NamedTuple):
 
 def overview(job: Job) -> str:
     first, restarts = job.first, job.totals.restarts
+    still = [rank.stillness.seconds if rank.stillness else 0 for rank in job.ranks]
     facts = [
         f"{first.world_size} x {first.device}" if first.device else "",
         f"{_STATUS.get(job.status) or _silence(job)} {format_seconds(job.wall_seconds)}",
         _several(restarts, "restart") if restarts else "",
         "" if job.steps is None else _several(job.steps, "step") + (" since" if restarts else ""),
+        f"no progress for {format_seconds(min(still))}" if job.status == "running" and all(still) else "",
         "no training" if job.never_trains else "",
         f"figures from {len(job.ranks)} of {first.world_size} ranks"
         if len(job.ranks) < first.world_size
         else "",
     ]
     return ", ".join(filter(None, facts))
+
+
+def hang_places(hang: Hang) -> list[Fact]:
+    """The ranks and the phase of each of its largest groups, and their own line and innermost one."""
+    places = []
+    for group in hang.groups[:_MOST_GROUPS_NAMED]:
+        lines = dict.fromkeys(filter(None, (group.own_line, *group.stack[-1:])))
+        places.append(Fact(f"{rank_names(group.ranks)}: {group.phase}", "\n".join(lines)))
+    if rest := hang.groups[_MOST_GROUPS_NAMED:]:
+        places.append(Fact(f"{_several(len(rest), 'more group')}, which --json lists", ""))
+    return places
 
 
 def headline(job: Job) -> list[Fact]:
@@ -123,7 +138,8 @@ def gain(job: Job, finding: Finding) -> str:
     # Downtime costs nothing, so the gain is a larger share of the billed time than of wall time.
     total, billed = job.totals.total, finding.gain / (1 - job.share(DOWNTIME))
     worth = format_money(billed * total.cost) if job.is_priced else _hours(billed * total.device_seconds)
-    return f"Gain: up to {format_percent(finding.gain)} of wall time ({worth} so far)."
+    how = "up to" if finding.is_bound else "about"
+    return f"Gain: {how} {format_percent(finding.gain)} of wall time ({worth} so far)."
 
 
 def _silence(job: Job) -> str:

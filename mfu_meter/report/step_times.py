@@ -16,6 +16,11 @@ def train_seconds(job: Job) -> float:
     return max(job.sums.timed_seconds / job.sums.timed_steps, 1e-9)
 
 
+def train_share(job: Job) -> float:
+    """Of wall time."""
+    return sum(map(job.share, (phases.STEP, phases.DATA_WAIT, phases.OTHER)))
+
+
 def wait_seconds(rank: Details) -> float:
     """For its batch."""
     return rank.reading.seconds.get(phases.DATA_WAIT, 0) / max(rank.reading.sums.steps - 1, 1)

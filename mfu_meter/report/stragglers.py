@@ -1,15 +1,17 @@
-"""Finds the rank that the others wait for."""
+"""Finds what ranks wait for: step by step where they kept the same updates, and otherwise by their means."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
 from statistics import median
 
-from mfu_meter.base.breakdown import GRADIENT_SYNC, PIPELINE_BUBBLE, UPDATE
 from mfu_meter.base.quantities import format_seconds
 from mfu_meter.report.finding import FEWEST_SAMPLES, SHORTEST_LOSS_SECONDS, Finding
 from mfu_meter.report.job import Job
 from mfu_meter.report.kinds import sums_by_kind
-from mfu_meter.report.step_times import between_seconds, timed_ranks, train_seconds, wait_seconds
+from mfu_meter.report.replay import OUTSIDE_PASSES, Replay, evened
+from mfu_meter.report.step_by_step import CHECK_DEVICE, CHECK_INPUT, step_by_step
+from mfu_meter.report.step_times import between_seconds, timed_ranks, train_seconds, train_share, wait_seconds
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import phases
 from mfu_meter.timing.step import ROLLOUT_WAIT, TRAIN
@@ -18,36 +20,41 @@ from mfu_meter.timing.sums import ratio
 # The thresholds are judgements, not measurements. docs/commands.md lists them.
 _STRAGGLER_SHARE = 0.1  # of train time: the fix could then make steps about a tenth faster
 _STRAGGLER_RATIO = 1.5  # to the other ranks' time, so that ordinary differences between ranks name no host
-_CHECK_DEVICE = "Check that device's clocks and temperature, and whether that rank gets larger batches."
 _CHECK_PASSES = (
     "Check whether that rank gets longer prompts or answers, and that device's clocks and temperature."
 )
 _CHECK_WAITS = "Check that rank's environments and rewards, and its host's CPU load."
 
 
-def straggler(job: Job) -> Finding | None:
-    # Only ranks that train wait for each other. They do so at the end of backward, so only the time before that
-    # tells them apart.
+def findings_across_ranks(job: Job) -> list[Finding]:
+    # Only ranks that train wait for each other.
     ranks = [rank for rank in timed_ranks(job) if TRAIN in sums_by_kind(rank)]
     # A pipeline's stages differ in their work, so a rank is held only against those that have the same stages.
-    layouts = dict.fromkeys(rank.reading.pipeline for rank in ranks)
-    found = (
-        _straggler_among(job, [rank for rank in ranks if rank.reading.pipeline == each]) for each in layouts
-    )
-    return max(filter(None, found), key=lambda finding: finding.gain, default=None)
+    peers: dict[object, list[Details]] = defaultdict(list)
+    for rank in ranks:
+        peers[rank.reading.pipeline].append(rank)
+    return [each for group in peers.values() for each in _among(job, group) if each]
 
 
-def _straggler_among(job: Job, ranks: list[Details]) -> Finding | None:
-    sampled = [rank for rank in ranks if rank.sampled_steps >= FEWEST_SAMPLES]
-    # Rollouts come first, since the others may wait for a slow one in their own waits, or as forward begins.
-    passes = [kind.name for kind in job.passes]
+def _among(job: Job, ranks: list[Details]) -> list[Finding | None]:
+    replay, passes = Replay(ranks), [kind.name for kind in job.passes]
     rollouts = [*passes, ROLLOUT_WAIT]
-    return (
+    sampled = [rank for rank in ranks if rank.sampled_steps >= FEWEST_SAMPLES]
+    if replay.is_usable and not job.has_rollouts:
+        found = step_by_step(job, replay)
+        # Only the steps that are timed by module tell a rank's own backward from its wait for the others.
+        is_even = not any(found) and replay.saving(forward=evened(replay.forward)) < _STRAGGLER_SHARE / 2
+        return (
+            [_slowest_rank(job, sampled, _module_seconds, "forward and backward", CHECK_DEVICE)]
+            if is_even
+            else found
+        )
+    # These go by means. Rollouts come first, since the others may wait for a slow one in their own waits.
+    return [
         _slowest_in_rollouts(job, ranks, passes, "its rollouts' passes", _CHECK_PASSES)
         or _slowest_in_rollouts(job, ranks, rollouts, "its rollouts", _CHECK_WAITS)
-        or _slowest_rank(job, ranks, _forward_seconds, "forward", _CHECK_DEVICE, after=rollouts)
-        or _slowest_rank(job, sampled, _module_seconds, "forward and backward", _CHECK_DEVICE, after=rollouts)
-    )
+        or _slowest_rank(job, ranks, _forward_seconds, "forward", CHECK_DEVICE, after=rollouts)
+    ]
 
 
 def _slowest_in_rollouts(
@@ -85,8 +92,8 @@ def _slowest_rank(
         "straggler",
         f"Rank {slowest.rank} on {slowest.hostname} holds the others up",
         f"It takes {format_seconds(own)} a step to get through {what}, and the others {format_seconds(usual)}.",
-        share * (job.share(phases.STEP) + job.share(phases.DATA_WAIT) + job.share(phases.OTHER)),
-        "Check that host's storage, CPU load and num_workers." if is_input_bound else action,
+        share * train_share(job),
+        CHECK_INPUT if is_input_bound else action,
     )
 
 
@@ -102,6 +109,4 @@ def _forward_seconds(rank: Details) -> float:
 
 
 def _module_seconds(rank: Details) -> float:
-    return sum(
-        row.seconds or 0 for row in rank.modules if row.key not in (GRADIENT_SYNC, PIPELINE_BUBBLE, UPDATE)
-    )
+    return sum(row.seconds or 0 for row in rank.modules if row.key not in OUTSIDE_PASSES)

@@ -18,11 +18,13 @@ _LABEL_COLUMNS = _BAR_COLUMNS = 21
 _MOST_MODULES = 4  # so that the report stays about one screen; the HTML report has them all
 _MODULE_COLUMNS = 46
 _SMALLEST_SHARE = 0.00005  # a smaller loss would print as 0.00%
-_FACT_NAMES = "Speed|Stages|Tokens|Count|Masks|Unseen|Peak|Ceiling|GPU|Energy|Cost|Left|Meter|Errors|Unused"
+_FACT_NAMES = (
+    "Hang|Speed|Stages|Tokens|Count|Masks|Unseen|Peak|Ceiling|GPU|Energy|Cost|Left|Meter|Errors|Unused"
+)
 
 
 def job_text(job: Job) -> str:
-    lines = [*wrapped("mfu_meter: ", job.first.run), *wrapped("", sentences.overview(job)), ""]
+    lines = [*wrapped("mfu_meter: ", job.first.run), *wrapped("", sentences.overview(job)), "", *_hang(job)]
     lines += [
         "   ".join(f"{name} {figure}" for name, figure in sentences.headline(job)),
         *(wrapped("", sentence) if (sentence := verdict(job)) else ()),
@@ -62,6 +64,21 @@ def print_report(report: str) -> None:
 def wrapped(lead: str, text: str) -> list[str]:
     lines = Text(printable(text)).wrap(Console(width=WIDTH), WIDTH - len(lead))
     return [f"{' ' * len(lead) if index else lead}{line.plain}" for index, line in enumerate(lines)]
+
+
+def _hang(job: Job) -> list[str]:
+    if job.hang is None:
+        return []
+    lines = wrapped("Hang    ", job.hang.reason)
+    for who, where in sentences.hang_places(job.hang):
+        lines += wrapped("        ", who)
+        lines += [f"          {_end_of(line, WIDTH - 10)}" for line in map(printable, where.splitlines())]
+    return [*lines, ""]
+
+
+def _end_of(text: str, columns: int) -> str:
+    """Of a name or a path, the end says the most."""
+    return text if cell_len(text) <= columns else "..." + set_cell_size(text[::-1], columns - 3)[::-1]
 
 
 def _waterfall(job: Job) -> list[str]:
@@ -116,8 +133,7 @@ def _modules(job: Job) -> list[str]:
     lines = [f"{title:<{_MODULE_COLUMNS}}{'of step':>8}{'time':>10}{'FLOPs':>8}{'bytes':>8}"]
     for line in shown:
         label, seconds = printable(line.label) + " [compiled]" * line.row.is_compiled, line.row.seconds
-        if cell_len(label) > _MODULE_COLUMNS - 2:  # a name's end says the most
-            label = "..." + set_cell_size(label[::-1], _MODULE_COLUMNS - 5)[::-1]
+        label = _end_of(label, _MODULE_COLUMNS - 2)
         lines.append(
             f"  {set_cell_size(label, _MODULE_COLUMNS - 2)}{sentences.share(line.time_share):>8}"
             f"{'-' if seconds is None else format_seconds(seconds):>10}"

@@ -17,6 +17,9 @@ _CAUSES = {
     "data_wait": "steps wait for their data",
     "between_steps": "the device idles between steps",
     "straggler": "one rank holds the others up",
+    "uneven_ranks": "ranks wait for whichever has the most work",
+    "garbage_collection": "steps wait for Python's garbage collector",
+    "hang": "the job has hung",
     "throttled": "a GPU's clock is held down",
     "slow_stage": "one stage holds the pipeline up",
     "pipeline_bubble": "the pipeline's stages wait for each other",
@@ -49,7 +52,11 @@ def verdict(job: Job) -> str | None:
     largest = max(job.kinds.values(), key=lambda kind: kind.share, default=job.step_kind)
     cause = _bound(job, largest) if found is None else causes[found]
     worst, module = costliest_module(job), ""
-    if worst and worst.share * _fraction(job, job.step_kind) >= _NOTABLE_EXCESS and found != "straggler":
+    if (
+        worst
+        and worst.share * _fraction(job, job.step_kind) >= _NOTABLE_EXCESS
+        and found not in ("straggler", "uneven_ranks")
+    ):
         module = f"`{worst.line.label}` takes {shares_of(worst.line)}"
     if job.trains_and_more and cause and found in _CAUSES_IN_TRAINING:
         cause = f"in training, {cause}"

@@ -40,6 +40,7 @@ class LeftOut:
 class RankFiles:
     ranks: list[Details] = field(default_factory=list)  # at most one for each rank, in order
     left_out: list[LeftOut] = field(default_factory=list)
+    stale: list[Details] = field(default_factory=list)  # the last files of those that are left out as that
 
 
 def rank_file_name(details: Details) -> str:
@@ -88,6 +89,7 @@ def select_ranks(
     return RankFiles(
         [details for path, details in current.items() if path not in left_out],
         [left_out[path] for path in sorted(left_out)],
+        [details for path, details in current.items() if path in left_out],
     )
 
 

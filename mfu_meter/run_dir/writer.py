@@ -16,6 +16,7 @@ from mfu_meter.goodput.run import Run
 from mfu_meter.goodput.state import Ledger
 from mfu_meter.hardware import launch as launches
 from mfu_meter.run_dir.folder import Folder
+from mfu_meter.run_dir.hang import latest_hang
 from mfu_meter.run_dir.job_progress import caught_up, job_progress
 from mfu_meter.run_dir.rank_files import RankFiles
 from mfu_meter.snapshot import Details
@@ -26,6 +27,7 @@ _READ_SECONDS = 1.0  # for which the caller waits for the disk; a healthy one an
 _FOLLOWING_TRIES = 100  # a few minutes, after which a rank takes it that it shares no disk with rank 0
 _RANK_FILES_PER_SECOND = 50  # of a whole job, to spare the filesystem
 _LONGEST_RANK_SECONDS = 300
+_HURRIED_FILES_PER_SECOND, _LONGEST_HURRY_SECONDS = 1000, 15
 _PAST = "past"  # the topic under which the group's store has rank 0's ledger
 
 
@@ -39,7 +41,7 @@ class _Found(NamedTuple):
 class RunDirWriter:
     """Rank 0 holds the folder's lock and writes the ledger, and every rank writes a file of its own.
 
-    After `__init__`, only the worker's thread touches its state, but for `peers` and `catch_up_with_leader`.
+    After `__init__`, only the worker's thread touches its state, but for its public methods.
     """
 
     def __init__(
@@ -83,6 +85,12 @@ class RunDirWriter:
             self._problems.warn(f"{first}, so the report leaves it out{more}.", key="rank files")
         return files
 
+    def write_soon(self) -> None:
+        """This rank's file too, though it is not due. The ranks of a large job spread that over a few seconds."""
+        spread = min(self._run.rank_info.rank / _HURRIED_FILES_PER_SECOND, _LONGEST_HURRY_SECONDS)
+        self._rank_due = min(self._rank_due, time.monotonic() + spread)
+        self.worker.nudge()
+
     def catch_up_with_leader(self) -> None:
         """Before the last figures are taken, for a run that ends before the worker has heard from rank 0."""
         run = self._run
@@ -106,13 +114,14 @@ class RunDirWriter:
             details = self._details()
             if is_leader and not self._write_ledger(details):
                 return
-            if self._run.is_resolved and (details.closed or time.monotonic() >= self._rank_due):
+            is_stuck = any(each.is_overdue for each in details.stillnesses)  # as in its very first fetch
+            if (self._run.is_resolved or is_stuck) and (details.closed or time.monotonic() >= self._rank_due):
                 self._rank_due = time.monotonic() + self._rank_seconds
                 self._folder.write_rank(details)
                 written, self._written = self._written, details
                 if written and written.launch != details.launch:
                     self._folder.remove_rank(written)
-                if is_leader and not self._has_removed_old_ranks:
+                if is_leader and self._run.is_resolved and not self._has_removed_old_ranks:
                     self._has_removed_old_ranks = True
                     self._folder.remove_ranks(but_of_launch=details.launch)
         finally:
@@ -159,7 +168,8 @@ class RunDirWriter:
         self._has_added_up = True
         for folder, ledger in filter(None, [(self._home, self._found.ledger), self._earlier]):
             with suppress(OSError):
-                ranks = folder.read_ranks_of(ledger).ranks
+                ranks = (files := folder.read_ranks_of(ledger)).ranks
+                self._run.found_hang(ledger, latest_hang(ranks, files.stale, is_alive=False))
                 if len(ranks) > 1 and ranks[0].rank == 0:
                     self._run.found_ranks(ledger, LastLaunch(caught_up(ranks[0], ranks), job_progress(ranks)))
 
@@ -194,7 +204,9 @@ class RunDirWriter:
         """Once, for those that do not share this disk."""
         if self._run.rank_info.launch_key and ledger.before_launch and self._told_launch != ledger.launch:
             self._told_launch = ledger.launch
-            launches.offer(ledger.launch, _PAST, encode(replace(ledger, history=[], points=())).decode())
+            launches.offer(
+                ledger.launch, _PAST, encode(replace(ledger, history=[], points=(), hang=None)).decode()
+            )
 
     def _follow(self) -> None:
         """Rank 0 decides what the job continues. The others read that from its ledger, or from the store."""

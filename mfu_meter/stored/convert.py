@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mfu_meter.base.breakdown import ModuleRow, OptimizerKind, Profile
+from mfu_meter.base.hangs import Activity, Collective, Hang, RankGroup, Stillness
 from mfu_meter.base.pipeline import Pipeline
 from mfu_meter.goodput.forecast import Forecast
 from mfu_meter.goodput.points import Point
@@ -29,6 +30,11 @@ _RECORD_OF: dict[type, type] = {
     Block: records.BlockRecord,
     Point: records.PointRecord,
     Identity: records.IdentityRecord,
+    Activity: records.ActivityRecord,
+    Collective: records.CollectiveRecord,
+    Stillness: records.StillnessRecord,
+    RankGroup: records.RankGroupRecord,
+    Hang: records.HangRecord,
     State: records.StateRecord,
     Ledger: records.LedgerRecord,
     Sums: records.SumsRecord,
@@ -82,6 +88,7 @@ def from_record(value: Any) -> Any:
             fields[name] = fields.pop(stored_name)
         if value.sums.calls is None:
             fields["sums"].booked_seconds = value.seconds.get(STEP, 0)
+        fields["open_seconds"] = fields["open_seconds"] or {}
         fields["by_kind"] = fields["by_kind"] or {TRAIN: fields["sums"]}
     return _CLASS_OF[type(value)](**fields)
 

@@ -62,6 +62,56 @@ class IdentityRecord:
 
 
 @dataclass(frozen=True)
+class ActivityRecord:
+    phase: str
+    seconds: float
+    collectives: int | None
+    is_idle: bool
+
+
+@dataclass(frozen=True)
+class CollectiveRecord:
+    group: str
+    number: int
+    name: str
+    sizes: str
+
+
+@dataclass(frozen=True)
+class StillnessRecord:
+    began_at: float
+    seconds: float
+    phase: str
+    step: int
+    stack: tuple[str, ...]
+    own_line: str | None
+    waits_for: str | None
+    started: dict[str, int]
+    unfinished: CollectiveRecord | None
+    order: str
+    is_overdue: bool
+    is_hang: bool
+    is_over: bool
+
+
+@dataclass(frozen=True)
+class RankGroupRecord:
+    ranks: tuple[int, ...]
+    phase: str
+    stack: tuple[str, ...]
+    own_line: str | None
+
+
+@dataclass(frozen=True)
+class HangRecord:
+    seconds: float
+    ongoing: bool
+    ranks: tuple[int, ...]
+    reason: str
+    groups: tuple[RankGroupRecord, ...]
+
+
+@dataclass(frozen=True)
 class StateRecord:
     run: str
     run_id: str
@@ -82,6 +132,7 @@ class LedgerRecord(StateRecord):
     ending: str | None = None
     identity: IdentityRecord | None = None
     points: tuple[PointRecord, ...] = ()
+    hang: HangRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -162,6 +213,8 @@ class ReadingRecord:
     held_seconds: float = 0
     unpadded_share: float | None = None
     pipeline: PipelineRecord | None = None
+    open_seconds: dict[str, float] | None = None
+    overdue_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -266,3 +319,7 @@ class RankRecord:
     error_flops: float | None = None
     ending: str | None = None
     started_at: float | None = None
+    activity: ActivityRecord | None = None
+    stillnesses: tuple[StillnessRecord, ...] = ()
+    earlier_hang: HangRecord | None = None
+    cycles: str = ""

@@ -30,10 +30,11 @@ class Time(NamedTuple):
     wall: Callable[[], float]  # seconds since the epoch
     sleep: Callable[[float], None] = time.sleep
     process_start: Callable[[], float | None] = lambda: None  # since the epoch
+    is_real: bool = False  # it passes by itself, so a thread can watch it
 
 
 def system_time() -> Time:
-    return Time(time.perf_counter, time.time, time.sleep, process_facts.started_at)
+    return Time(time.perf_counter, time.time, time.sleep, process_facts.started_at, is_real=True)
 
 
 class HostClock:
@@ -43,12 +44,12 @@ class HostClock:
         self._now = now
         self._marks = marks
         self.events: Events | None = None
-        self.phase = OTHER  # of the latest mark
+        self.phase, self.at = OTHER, -math.inf  # of the latest mark, on the host
 
     def mark(self, phase: str, note: AnyNote | None) -> float:
         """Returns the host's time."""
         self._marks.append((now := self._now(), phase, note))
-        self.phase = phase
+        self.phase, self.at = phase, now
         return now
 
     def follow_stream(self) -> None:
@@ -65,6 +66,14 @@ class HostClock:
         """The host's marks that have not been passed on. For any thread."""
         return []
 
+    def has_advanced(self) -> bool:
+        """Whether the device has reached another mark since this was last asked. For the thread that watches."""
+        return False
+
+    def is_behind(self) -> bool:
+        """Whether it had work left then."""
+        return False
+
     def release(self) -> int:
         """Let go of the device. Returns the number of steps that it was not seen to finish."""
         return 0
@@ -77,6 +86,7 @@ class Events(Protocol):
     def record(self, event: Any) -> None: ...
     def is_capturing(self) -> bool: ...
     def is_idle(self) -> bool: ...
+    def count_unreached(self, events: list[Any]) -> int: ...
     def follow_stream(self) -> None: ...
 
 
@@ -98,7 +108,7 @@ class DeviceClock(HostClock):
     """Records an event at each mark, and reads it once it has completed. It never waits unless told to.
 
     A mark is first `_eventless`, then `_in_flight` with the next event that is recorded, and is passed on to the
-    timeline, in order, when that event is read. Only the training thread touches the events.
+    timeline, in order, when that event is read. Only the training thread changes the events.
     """
 
     def __init__(
@@ -120,6 +130,7 @@ class DeviceClock(HostClock):
         self._in_flight: deque[tuple[Any, list[_Pending]]] = deque()
         self._eventless: list[_Pending] = []
         self._latest: _Pending | None = None
+        self._unreached = (-math.inf, 0)  # the latest mark, and how much the device had left when last asked
         self._reached: _Reached | None = None
         self._last_seconds: dict[tuple[str, str], float] = {}  # by an interval's phase and the next one's
 
@@ -127,7 +138,7 @@ class DeviceClock(HostClock):
         if self.events is None:
             return super().mark(phase, note)
         before, mark = self._latest, _Pending(self._now(), phase, note)
-        self._latest, self.phase = mark, phase
+        self._latest, self.phase, self.at = mark, phase, mark.host_time
         self._eventless.append(mark)
         if phase is CALL and before and before.phase in _IDLE:
             self.follow_stream()
@@ -146,6 +157,15 @@ class DeviceClock(HostClock):
 
     def ahead(self) -> list[tuple[float, str]]:
         return [(mark.host_time, mark.phase) for mark in self._pending()]
+
+    def has_advanced(self) -> bool:
+        before, events = self._unreached, self.events
+        if events is not None:
+            self._unreached = self.at, events.count_unreached([event for event, _ in tuple(self._in_flight)])
+        return before[0] == self._unreached[0] and before[1] > self._unreached[1]
+
+    def is_behind(self) -> bool:
+        return self._unreached[1] > 0
 
     def release(self) -> int:
         """Events must be gone before a worker is forked, since CUDA aborts a child that frees one."""

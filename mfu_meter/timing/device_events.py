@@ -27,6 +27,11 @@ class _TorchEvents:
     def is_idle(self) -> bool:
         return bool(self._stream.query())
 
+    def count_unreached(self, events: list[Any]) -> int:
+        """With one for whatever follows them. A thread that chose no device would make a context on the first."""
+        with self._backend.device(self._device):
+            return sum(not event.query() for event in events) + (not self.is_idle())
+
     def is_capturing(self) -> bool:
         """CUDA forbids every thread to ask about an event while any of them captures a graph."""
         return bool(open_captures.users or self._is_stream_capturing())

@@ -10,7 +10,7 @@ from mfu_meter.timing.step_totals import StepTotals
 from mfu_meter.timing.sums import Sums
 
 _SHORTEST_BLOCK_SECONDS = 0.05  # a cut copies the sums, so quick steps share one
-_WINDOW_SECONDS = 10.0  # about one scrape interval, so that each scrape shows new steps
+WINDOW_SECONDS = 10.0  # about one scrape interval, so that each scrape shows new steps
 _ROUNDS_OF_PATIENCE = 3  # without a rollout, after which the loop is taken to have stopped making them
 _MOST_BLOCKS = 120  # as many as the report's chart can show, in about 15 kB of a ledger
 
@@ -94,7 +94,7 @@ class History:
     def _cut(self, at: float, sums: Sums) -> None:
         self._next_cut, end = at + _SHORTEST_BLOCK_SECONDS, at - self._started
         self._cuts.append(sums)
-        while len(self._cuts) > 2 and sums.timed_seconds - self._cuts[1].timed_seconds >= _WINDOW_SECONDS:
+        while len(self._cuts) > 2 and sums.timed_seconds - self._cuts[1].timed_seconds >= WINDOW_SECONDS:
             self._cuts.popleft()
         start, before = self._block_start = self._block_start or (end, sums)
         if end - start >= self._block_seconds and sums.known_seconds > before.known_seconds:

@@ -9,7 +9,7 @@ from mfu_meter.base.problems import Problems
 from mfu_meter.timing import device_events
 from mfu_meter.timing.clocks import DeviceClock, HostClock, Time
 from mfu_meter.timing.marks import AnyNote
-from mfu_meter.timing.phases import ASIDE
+from mfu_meter.timing.phases import ASIDE, OTHER
 from mfu_meter.timing.reading import Reading
 from mfu_meter.timing.sums import Sums
 from mfu_meter.timing.timeline import Timeline
@@ -24,6 +24,9 @@ class MarkLog:
         self.now = time.monotonic
         self.clock = HostClock(self.now, self.marks)
         self.mark = self.clock.mark
+        self.ending = (
+            OTHER  # the phase for a last step that overran and was abandoned: `stall` if the run failed
+        )
         self._time, self._problems = time, problems
         self._has_accelerator = self._is_folding = False
         self._lock = threading.RLock()
@@ -53,7 +56,7 @@ class MarkLog:
         def read() -> Reading:
             # Before the fold, so that a mark that the clock passes on meanwhile is in one or the other.
             ahead = self.clock.ahead()
-            return self.timeline.read(self._fold(), ahead, is_final=self._stopped_at is not None)
+            return self.timeline.read(self._fold(), ahead, self.ending if self._stopped_at else None)
 
         return locked(self._lock, read)
 

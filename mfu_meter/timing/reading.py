@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mfu_meter.base.pipeline import Pipeline
-from mfu_meter.timing.history import Block
+from mfu_meter.timing.history import WINDOW_SECONDS, Block
 from mfu_meter.timing.phases import DATA_WAIT
 from mfu_meter.timing.step import ROLLOUT_WAIT, TRAIN
 from mfu_meter.timing.sums import Sums, ratio
@@ -36,19 +36,37 @@ class Reading:
     blocks: list[Block] = field(default_factory=list)
     unpadded_share: float | None = None  # of the steps' tokens
     pipeline: Pipeline | None = None
+    open_seconds: dict[str, float] = field(
+        default_factory=dict
+    )  # of a long fetch or a hang, and not yet final
+    overdue_seconds: float = 0  # since the next step should have ended
+
+    @property
+    def rollouts(self) -> int:
+        return self.by_kind[ROLLOUT_WAIT].calls if ROLLOUT_WAIT in self.by_kind else 0
+
+    @property
+    def recent_share(self) -> float:
+        """Of the last seconds, those that `recent` stands for. In the rest, no work has ended."""
+        return max(1 - self.overdue_seconds / WINDOW_SECONDS, 0)
+
+    @property
+    def recent_mfu(self) -> float | None:
+        return self.recent.mfu and self.recent.mfu * self.recent_share
 
     @property
     def mean_step_seconds(self) -> float:
         return self.bucketed_seconds / max(sum(self.steps_by_bucket), 1)
 
-    def is_hung(self, step_age: float) -> bool:
-        """After so many seconds with no step or call. The alert `TrainingStalled` has the same limits."""
+    def is_stalled(self, step_age: float) -> bool:
+        """After so many seconds with no step or call, however busy. The alert `TrainingStalled` has the same limits."""
         allowed = _OVERDUE * self.mean_step_seconds
         if (waits := self.by_kind.get(ROLLOUT_WAIT)) is not None:
             mean_wait = waits.timed_step_seconds / max(waits.calls, 1)
             allowed = max(allowed, 3 * mean_wait, _LONGEST_PAUSE_SECONDS if waits.calls < 3 else 0)
         return step_age > allowed and (
-            self.pending_seconds > _HANG_SECONDS or step_age > _LONGEST_PAUSE_SECONDS
+            self.pending_seconds + sum(self.open_seconds.values()) > _HANG_SECONDS
+            or step_age > _LONGEST_PAUSE_SECONDS
         )
 
     @property

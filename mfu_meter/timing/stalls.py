@@ -39,7 +39,7 @@ class Baselines:
 
     def excess(self, step: Step, seconds: float) -> float:
         """How much of a step that took `seconds` was a stall."""
-        return _excess(seconds, self.expected(step)) if seconds > SHORTEST_STALL_SECONDS else 0.0
+        return excess_over(seconds, self.expected(step)) if seconds > SHORTEST_STALL_SECONDS else 0.0
 
 
 class WaitBaseline:
@@ -57,7 +57,7 @@ class WaitBaseline:
         excess = 0.0
         if seconds > SHORTEST_STALL_SECONDS and self._longest:
             longest = sorted(self._longest)
-            excess = _excess(seconds, longest[-2] if len(longest) > 2 else longest[-1])
+            excess = excess_over(seconds, longest[-2] if len(longest) > 2 else longest[-1])
         self._open_longest, self._open_waits = max(self._open_longest, seconds), self._open_waits + 1
         if ends_rollout or self._open_waits == _MOST_WAITS:
             self._longest.append(self._open_longest)
@@ -65,7 +65,7 @@ class WaitBaseline:
         return excess
 
 
-def _excess(seconds: float, expected: float | None) -> float:
+def excess_over(seconds: float, expected: float | None) -> float:
     if expected is None or seconds <= max(_TIMES_EXPECTED * expected, expected + SHORTEST_STALL_SECONDS):
         return 0.0
     return seconds - expected

@@ -9,17 +9,21 @@ from typing import NamedTuple
 from mfu_meter.base.work import Traffic
 from mfu_meter.timing import marks, phases
 from mfu_meter.timing.booking import WAITING, Booking, Span
+from mfu_meter.timing.cycles import Cycles
 from mfu_meter.timing.history import History
+from mfu_meter.timing.hung_time import HungTime, hung_seconds, take_hung_seconds
 from mfu_meter.timing.marks import Note, Purpose
 from mfu_meter.timing.phases import AFTER_CALL, ASIDE, CALL, COMPILE, EVAL, OTHER, STALL, STARTUP, STEP, WAIT
 from mfu_meter.timing.reading import Reading
+from mfu_meter.timing.stalls import SHORTEST_STALL_SECONDS, excess_over
 from mfu_meter.timing.step import DECODE, FORWARD_ONLY, PREFILL, ROLLOUT_WAIT, TRAIN, Step
 from mfu_meter.timing.step_parts import StepParts
-from mfu_meter.timing.sums import Sums
+from mfu_meter.timing.sums import Sums, ratio
 
 _OF_SPANS = frozenset({STEP, CALL, WAIT, AFTER_CALL})
 # Until the mark after these, it is not known what their time was.
 _UNSETTLED = _OF_SPANS | phases.IN_STEP | {OTHER, phases.DATA_WAIT, ASIDE, phases.AFTER_EVAL}
+_OVERDUE_STEPS = 3
 
 
 class Lead(NamedTuple):
@@ -39,6 +43,8 @@ class Timeline:
 
     def __init__(self, started: float) -> None:
         self.marks: deque[marks.Mark] = deque()
+        self.hangs: deque[HungTime] = deque()  # which any thread may append to
+        self.cycles = Cycles()
         self.leading_work: dict[str, Lead] = {}  # by model; it is replaced, so any thread may read it
         self.stage_seconds: dict[int, float] = defaultdict(float)  # of a pipeline, in the timed steps
         self._started = started
@@ -56,6 +62,9 @@ class Timeline:
         self._open: dict[str, float] = defaultdict(float)
         self._compiling: dict[str, float] = defaultdict(float)  # for the next STEP, and for the next CALL
         self._between = 0.0  # outside any span, and part of the next one's train time
+        self._fetched = 0.0  # the seconds of `data_wait` as the last step ended
+        self._hung = 0.0  # in the open step or call
+        self._cut_short = 0.0  # what the last step, if it was abandoned, took beyond all reason
         self._overrun = 0.0  # by which the open step was closed late, which is the next one's `_between`
         self._parts: StepParts | None = None  # None for a step that is not split
         self._slow_update: marks.SlowUpdate | None = None
@@ -74,6 +83,8 @@ class Timeline:
         try:
             for _ in range(len(self.marks)):
                 at, following, note = self.marks.popleft()
+                if self.hangs:
+                    since += self._book_hang(phase, take_hung_seconds(self.hangs, since, at))
                 if type(note) is marks.Saved:
                     saved = min(note.seconds, max(at - since, 0))
                     self._seconds[phases.CHECKPOINT] += saved
@@ -94,23 +105,38 @@ class Timeline:
         """The recent sums, the seconds of progress and the wall time, at a fraction of the cost of `read`."""
         return self._history.recent(self._totals.sums), self._seconds[STEP], now - self._started
 
-    def read(self, now: float, ahead: Iterable[tuple[float, str]] = (), *, is_final: bool = False) -> Reading:
-        """`ahead` is the times and phases of marks that the device has not reached. They count by the host's clock."""
+    def read(self, now: float, ahead: Iterable[tuple[float, str]] = (), ending: str | None = None) -> Reading:
+        """`ahead` is the times and phases of marks that the device has not reached. They count by the host's clock.
+
+        Once the meter has closed, `ending` is the phase of the time that an abandoned last step overran.
+        """
         seconds, totals = dict(self._seconds), self._totals
         pending = sum(self._open.values()) + _seconds_of(self._leads)
         seconds[EVAL] += (held := sum(map(_seconds_of, self._held.values())))
-        since, phase = self._at, self._phase
+        since, phase, unsettled = self._at, self._phase, {STALL: self._hung, phases.DATA_WAIT: 0.0}
+        pending -= self._hung
         for at, following in (*ahead, (now, OTHER)):
-            elapsed = max(min(at, now) - since, 0)
-            if phase in _UNSETTLED:
+            until = max(min(at, now), since)
+            unsettled[STALL] += (hung := hung_seconds(self.hangs, since, until))
+            elapsed, last_phase = until - since - hung, phase
+            if phase == phases.DATA_WAIT and elapsed > SHORTEST_STALL_SECONDS and not self._in_startup:
+                unsettled[phase] += elapsed
+            elif phase in _UNSETTLED:
                 pending += elapsed
             else:
                 seconds[phase] = seconds.get(phase, 0) + elapsed
-            since, phase = since + elapsed, following
+            since, phase = until, following
         seconds[STARTUP if self._in_startup else OTHER] += pending
-        if is_final and not self._in_startup:
-            seconds[phases.SHUTDOWN] += seconds[OTHER] - self._other_before
-            seconds[OTHER], pending = self._other_before, 0
+        for phase, taken in unsettled.items():
+            seconds[phase] += taken
+        usual = self._usual_seconds()
+        waited = unsettled[STALL] if last_phase == WAIT else sum(unsettled.values()) + pending
+        overdue = 0 if ending or self._in_startup else max(waited - _OVERDUE_STEPS * (usual or waited), 0)
+        if ending and not self._in_startup:
+            after = seconds[OTHER] - self._other_before
+            seconds[OTHER], pending, unsettled = self._other_before - self._cut_short, 0, {}
+            seconds[phases.SHUTDOWN] += after
+            seconds[ending] += self._cut_short
         by_kind = {kind: sums.copy() for kind, sums in totals.by_kind.items()}
         if self._phase == WAIT and self._holding is None:
             by_kind.setdefault(ROLLOUT_WAIT, Sums())  # so that alerts know of a first wait while it lasts
@@ -129,7 +155,27 @@ class Timeline:
             recompile_seconds=self._recompile_seconds,
             finished_compile_seconds=self._seconds[COMPILE],
             blocks=list(self._history.blocks),
+            open_seconds={phase: taken for phase, taken in unsettled.items() if taken},
+            overdue_seconds=overdue,
         )
+
+    def _usual_seconds(self) -> float | None:
+        """Of a step, or of an outermost call."""
+        return ratio(self._totals.bucketed_seconds, sum(self._totals.steps_by_bucket))
+
+    def _book_hang(self, phase: str, seconds: float) -> float:
+        """Returns the seconds that it has booked. In a span they stay, and are a stall as that ends."""
+        if phase in _OF_SPANS or phase in phases.IN_STEP or (self._gaps_hold_work and phase == OTHER):
+            self._hung += seconds
+            return 0
+        self._seconds[STALL] += seconds
+        self._between += seconds * (phase in (OTHER, phases.DATA_WAIT) and not self._in_startup)
+        return seconds
+
+    def _abandon(self, phase: str, seconds: float) -> None:
+        hung, self._hung = min(self._hung, seconds), 0
+        self._seconds[STALL] += hung
+        self._book(phase, seconds - hung)
 
     def _book(self, phase: str, elapsed: float, following: str = OTHER) -> None:
         if phase in (OTHER, phases.DATA_WAIT) and not self._in_startup:
@@ -179,9 +225,9 @@ class Timeline:
                     self._history.rollout_ended()
                 self._holding = None
             case Note.WAIT_ABANDONED:
-                self._book(ASIDE, self._close(WAIT))
+                self._abandon(ASIDE, self._close(WAIT))
             case Note.CALL_ABANDONED:
-                self._book(OTHER, self._close(CALL))
+                self._abandon(OTHER, self._close(CALL))
                 self._outermost = self._last_pass = None
             case Note.UPDATED:
                 self._totals.add_updates(1)
@@ -200,9 +246,10 @@ class Timeline:
                 self._open[STEP] -= self._overrun
                 self._seconds[OTHER] += self._overrun
             case Note.ABANDONED | Note.WAS_EVAL:  # what led up to the step goes with it
-                self._book(
-                    EVAL if note is Note.WAS_EVAL else OTHER, self._close(STEP) + _seconds_of(self._leads)
-                )
+                taken = self._close(STEP) + _seconds_of(self._leads)
+                is_other = note is Note.ABANDONED and not self._in_startup
+                self._cut_short = is_other * excess_over(taken - self._hung, self._usual_seconds())
+                self._abandon(EVAL if note is Note.WAS_EVAL else OTHER, taken)
                 self._parts, self._leads, self._other_before = None, [], self._seconds[OTHER]
 
     def _why_untimed(self, record: Step, phase: str) -> str | None:
@@ -226,6 +273,7 @@ class Timeline:
             self._book(OTHER, self._close(AFTER_CALL, OTHER))
         untimed, slow_update, self._slow_update = self._why_untimed(step, STEP), self._slow_update, None
         self._has_saved, self._other_before = False, self._seconds[OTHER] - self._overrun
+        self._hung = self._cut_short = 0
         if leads:
             untimed, self._leads = untimed or next((STALL for each in leads if each.untimed), None), []
             self._add_leads(leads, untimed, have_step=True)
@@ -233,11 +281,18 @@ class Timeline:
         self._totals.add_duration(seconds)
         span = Span(step, seconds, 0 if untimed == STARTUP else self._between, untimed)
         self._booking.add_with_slow_update(span, slow_update) if slow_update else self._booking.add(span)
-        if parts is not None and parts.has_backward and untimed is None:
+        if untimed is not None or (parts is not None and not parts.has_backward):
+            parts = None
+        if parts is not None:
             parts.seconds[phases.FORWARD_PART] += _seconds_of(leads)
             self._totals.by_kind[step.kind].add_split(seconds, parts.seconds)
             for stage, computed in parts.stage_seconds.items():
                 self.stage_seconds[stage] += computed
+        fetched, self._fetched = (
+            self._seconds[phases.DATA_WAIT] - self._fetched,
+            self._seconds[phases.DATA_WAIT],
+        )
+        self.cycles.step_ended(self._at, step, seconds, self._between, fetched, parts)
         self._parts, self._in_startup, self._between, self._overrun = None, False, self._overrun, 0.0
         self._history.step_ended(self._at, self._totals, updated=step.updated)
 
@@ -270,7 +325,7 @@ class Timeline:
             self._end_wait(ends_rollout=False)
         if self._open.get(AFTER_CALL):
             self._book(OTHER, self._close(AFTER_CALL, OTHER))
-        span = Span(call, seconds, self._take_between(), untimed)
+        span, self._hung, self._cut_short = Span(call, seconds, self._take_between(), untimed), 0, 0
         progress = self._add_to_rollout(span)
         self._last_pass = (span, progress) if call.kind == FORWARD_ONLY else None
         if self._outermost is not None:
@@ -285,6 +340,7 @@ class Timeline:
                 self._history.step_ended(self._at, self._totals, updated=False)
 
     def _end_wait(self, *, ends_rollout: bool) -> None:
+        self._hung = 0
         if self._in_startup and self._holding is None:
             self._seconds[STARTUP] += self._close(WAIT)
         else:

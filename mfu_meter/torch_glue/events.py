@@ -1,6 +1,8 @@
 """The moments inside torch that a meter listens for: backward, updates, compiles, fetches and saves."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from sys import _getframe
 from typing import Any
 
@@ -18,6 +20,25 @@ loader_start = Tap(torch.utils.data.DataLoader, "__iter__")  # which may start w
 save = Tap(torch, "save")
 # Its users are the captures of CUDA graphs that are under way, on any thread.
 open_captures = Shared(lambda until: None)
+# Another thread than the training thread holds it to ask the device, which would break a capture that began meanwhile.
+asking_device = threading.Lock()
+_ASKING_SECONDS = 1
+
+
+def keep_others_from_asking(until: Cleanup) -> None:
+    """For a capture. A question that is under way takes under a millisecond."""
+    if asking_device.acquire(timeout=_ASKING_SECONDS):
+        until.add(asking_device.release)
+
+
+@contextmanager
+def may_ask_device() -> Iterator[bool]:
+    may = asking_device.acquire(blocking=False)
+    try:
+        yield may and not open_captures.users
+    finally:
+        if may:
+            asking_device.release()
 
 
 @private.never_compiled

@@ -84,7 +84,7 @@ def test_the_bounded_counters_come_and_go_together():
     assert bounded_counters(after(no_bandwidth), bandwidth=None) == [None] * 4
 
 
-def test_a_rank_with_every_series_has_at_most_116_and_six_for_its_gpu_and_what_is_left(clock):
+def test_a_rank_with_every_series_has_at_most_119_and_six_for_its_gpu_and_what_is_left(clock):
     loop, policy = Loop(clock), Policy(clock.sleep)
     registry = CollectorRegistry()
     with Meter(
@@ -99,11 +99,13 @@ def test_a_rank_with_every_series_has_at_most_116_and_six_for_its_gpu_and_what_i
     assert value(samples, "phase_seconds_total", phase="other_phases") == 4
     assert all(value(samples, "kind_seconds_total", kind=kind) for kind in KINDS)
     assert value(samples, "kind_streaming_seconds_total", kind="decode")
-    assert len(samples) + 2 <= 116  # and `held_seconds` and `pipeline_bubble_ratio`
+    assert (
+        len(samples) + 4 <= 119
+    )  # and `held_seconds`, `pipeline_bubble_ratio`, and two of a hung rank in a group
     telemetry = Telemetry(1, "thermal", 1, joules=1, throttled_shares={"thermal": 0.5, "power_cap": 0.5})
     details = replace(meter._core.details(), forecast=Forecast(10, 5, 1), telemetry=telemetry)
-    # It has closed, which adds a series, and only a scraper is told of its wait.
-    assert len(samples_of(MeterCollector(lambda: details, {}, "1.0"))) == len(samples) + 6
+    # It has closed, so it has an end in place of an age. Only a scraper is told of its wait.
+    assert len(samples_of(MeterCollector(lambda: details, {}, "1.0"))) == len(samples) + 6 - 1
 
 
 def test_a_users_registry_finds_each_series_by_name(clock):

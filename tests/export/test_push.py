@@ -104,7 +104,7 @@ def test_a_failure_during_renames_leaves_no_group_behind(monkeypatch, failing):
         assert ("a" in names()) == (failing == "DELETE")  # in case that was the last push
         details = replace(details, run="d")
         push()
-        assert names() == {"d"}
+        eventually(lambda: names() == {"d"})  # the gateway deletes a group after it has answered
 
 
 @pytest.mark.parametrize(

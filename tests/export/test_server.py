@@ -78,7 +78,7 @@ def test_series_are_bounded_whatever_is_passed_to_phase(clock):
             Loop(clock).spend(meter, f"epoch {index}", 1)
         Loop(clock).spend(meter, "checkpoint", 1)
         samples = scrape(meter.port)
-    assert len(samples) <= 88 and len(meter.snapshot().seconds) < 50
+    assert len(samples) <= 89 and len(meter.snapshot().seconds) < 50
     assert sum(s.value for s in samples if s.name == "mfu_meter_phase_seconds_total") == 1001
 
 

@@ -13,7 +13,7 @@ from tests.support import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-BATCHES, ACCUMULATED = 8, 2
+BATCHES, ACCUMULATED = 16, 2  # first counts and samples may slow each of the first eight
 
 
 @pytest.fixture(autouse=True)

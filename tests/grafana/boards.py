@@ -14,7 +14,7 @@ BOARDS = {
 }
 (GENERATION_ROW,) = (each for each in BOARDS["run"]["panels"] if each["title"].startswith("Generation"))
 RULES_FILE = GRAFANA / "prometheus" / "rules.yml"
-RULES = yaml.safe_load(RULES_FILE.read_text())["groups"][0]["rules"]
+RULES = [rule for group in yaml.safe_load(RULES_FILE.read_text())["groups"] for rule in group["rules"]]
 
 
 def panels(board):

@@ -106,6 +106,7 @@ class Process:
         until = self.clock.now + seconds
         while self._next < SCRAPES and (due := self._offset + self._next * INTERVAL) <= until:
             self.clock.now = due
+            self.meter._core.measurement.hangs.look()
             self._scrape(self._targets, [self._next])
             self._next += 1
         self.clock.now = until

@@ -113,6 +113,28 @@ tests:
               summary: evaluating is alive, but its last step was 1h 10m 0s ago.
               description: *TrainingStalled
 
+  - name: a hang from minute 5
+    interval: 15s
+    input_series:
+      - {series: 'mfu_meter_finished{run="a",rank="0"}', values: 0+0x40}
+      - {series: 'mfu_meter_status{run="a",rank="0",status="hung"}', values: _x22 1+0x18}
+      - {series: 'mfu_meter_phase_age_seconds{run="a",rank="0",phase="step"}', values: 0+0x20 15+15x19}
+      - {series: 'mfu_meter_collectives_started{run="a",rank="0"}', values: 0+1x20 21+0x19}
+      - {series: 'mfu_meter_status{run="a",rank="1",status="hung"}', values: _x22 1+0x18}
+      - {series: 'mfu_meter_phase_age_seconds{run="a",rank="1",phase="data_wait"}', values: 0+0x20 15+15x19}
+      - {series: 'mfu_meter_collectives_started{run="a",rank="1"}', values: 0+1x20 20+0x19}
+    alert_rule_test:
+      - {alertname: TrainingHung, eval_time: 5m15s, exp_alerts: []}
+      - alertname: TrainingHung
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {run: a, rank: "1", phase: data_wait, severity: critical}
+            exp_annotations:
+              summary: a has made no progress for 1m 0s. Rank 1 holds it up, in the phase data_wait.
+              description: >-
+                Run `mfu-meter report` on the run's folder, or read that rank's log, for the line at which it
+                stands. A rank that is silent has been stopped or killed, or holds the GIL.
+
   - name: a start that never ends
     interval: 1m
     input_series:
@@ -342,7 +364,7 @@ tests:
       - {series: 'mfu_meter_phase_seconds_total{run="slow-gpu",rank="2",phase="step"}', values: 0+60x30}
       - {series: 'mfu_meter_split_steps_total{run="slow-gpu",rank="2"}', values: 0+10x30}
       - {series: 'mfu_meter_step_part_seconds_total{run="slow-gpu",rank="2",part="forward"}', values: 0+2x30}
-      # Rank 1 waits 0.4 s for data, and rank 0 waits for it in forward. The median of two is halfway: 0.2 s.
+      # Rank 1 waits 0.4 s for data, and rank 0 waits for it in forward. That is the whole delay.
       - {series: 'mfu_meter_finished{run="fsdp",rank="0"}', values: 0+0x30}
       - {series: 'mfu_meter_run_device_seconds{run="fsdp",rank="0"}', values: 0+60x30}
       - {series: 'mfu_meter_steps_total{run="fsdp",rank="0"}', values: 1+60x30}
@@ -405,7 +427,7 @@ tests:
                 drain it.
           - exp_labels: {run: fsdp, rank: "1", severity: warning}
             exp_annotations:
-              summary: fsdp waits for rank 1 20% of its train time.
+              summary: fsdp waits for rank 1 40% of its train time.
               description: *TrainingStraggler
 
   - name: low goodput

@@ -22,8 +22,8 @@ GPU_SERIES = {
     "gpu_memory_used_bytes": ("gauge", set()),
     "gpu_throttled": ("gauge", {"reason"}),
 }
-# Neither comes about here: nothing is held around `rollout()`, and the pipeline's row has a test of its own.
-UNSEEN_GAUGES = ("held_seconds", "pipeline_bubble_ratio")
+# None comes about here: nothing is held around `rollout()`, and pipelines and hangs have tests of their own.
+UNSEEN_GAUGES = ("held_seconds", "pipeline_bubble_ratio", "collectives_started", "waits_for_ranks")
 CLOSING_SERIES = {"end_timestamp_seconds": ("gauge", {"status"})}
 BUBBLE = ["Pipeline bubble"]
 

@@ -43,6 +43,7 @@ def test_on_the_history_only_the_troubled_runs_fire(recording, tmp_path):
 
     expected = [
         firing("TrainingStalled", "training", "hung"),
+        firing("TrainingHung", "training", "hung"),
         firing("TrainingVanished", "training", "crashed-scraped"),
         firing("TrainingVanished", "training", "never-stepped"),
         firing("TrainingVanished", "mfu_meter", "crashed-pushed"),

@@ -51,9 +51,10 @@ replays = Shared(lambda until: None)
 
 def _begin(graph: object) -> None:
     _captures.pop(graph, None)
+    until = _open[id(graph)] = Cleanup()
+    events.keep_others_from_asking(until)
     if private.is_inside_compiler(_getframe()):
         return
-    until = _open[id(graph)] = Cleanup()
     capture = _captures[graph] = Capture()
     events.open_captures.use(until, capture)
     for watcher in watchers.users:

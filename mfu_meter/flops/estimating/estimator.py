@@ -78,7 +78,7 @@ class Estimator:
         if not self.records.can_count or (self.records.are_blind and self.counts):
             return Depth.NONE
         is_quiet = self.number == QUIET_STEP and planner.is_of_steps and not planner.is_free
-        if is_quiet and any(map(self.model.has_counted, keys)):
+        if is_quiet and all(map(self.model.has_counted, keys)):
             return Depth.NONE
         is_new = any(map(self._is_new, keys))
         self._is_blind_count = not is_whole
