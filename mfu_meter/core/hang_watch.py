@@ -18,7 +18,7 @@ from mfu_meter.hardware import launch
 from mfu_meter.timing import phases
 from mfu_meter.timing.clocks import Time
 from mfu_meter.timing.hung_time import HungTime
-from mfu_meter.timing.phases import CHECKPOINT, COMPILE, DATA_WAIT, OTHER, STEP
+from mfu_meter.timing.phases import CHECKPOINT, COMPILE, DATA_WAIT, OTHER, STARTUP, STEP
 from mfu_meter.timing.step import ROLLOUT_WAIT
 from mfu_meter.torch_glue import private_collectives
 from mfu_meter.torch_glue.events import may_ask_device
@@ -27,7 +27,7 @@ _SHORTEST_SECONDS, _TIMES_LONGEST = 30, 10  # of a hang under `hang_seconds="aut
 _TIMES_UNKNOWN = 10  # the shortest hang, for a wait whose length nothing foretells
 _HOUR = 3600  # beyond which a long wait only doubles the limit, and a busy rank no longer excuses the others
 _FEWEST_SAVED_BYTES = 2**20  # between two looks; fewer may be the lines of a log
-_MOST_LOGGED = 5
+_EARLY_UPDATES, _MOST_LOGGED = 3, 5
 
 
 @dataclass
@@ -36,6 +36,7 @@ class _Wait:
 
     began: float
     phase: str
+    is_first: bool  # no step has ended before it
     seconds: float = 0
     stack: Stack | None = None
     written: int | None = None
@@ -58,10 +59,10 @@ class HangWatch:
         self._recorder, self._loop, self._log, self._passes = recorder, recorder.loop, recorder.log, passes
         self._run, self._time, self._is_fixed = run, time, not isinstance(hang_seconds, str)
         self._shortest = _SHORTEST_SECONDS if isinstance(hang_seconds, str) else hang_seconds
-        self._period = min(1, self._shortest / 10)
+        self._period = min(0.5, self._shortest / 10)
         self._looked_at = self._asked_at = self._opened_at = time.monotonic()
         self._signs = (self._log.clock.at, OTHER, 0, 0)  # of progress, at the last look
-        self._wait = _Wait(self._opened_at, OTHER)
+        self._wait = _Wait(self._opened_at, OTHER, is_first=True)
         self._longest: dict[str, float] = {}  # the waits that have ended, by phase
         self._past: Stillness | None = None  # the latest hang that is over
         self._last: tuple[Stillness, float | None] | None = (
@@ -97,7 +98,7 @@ class HangWatch:
         if signs != self._signs or was_frozen or self._is_idle():
             is_marked, self._signs = at != self._signs[0] and not was_frozen, signs
             self._begin_wait(at if is_marked else now, phase)
-        elif now - wait.began > 2 * self._period and self._has_moved(wait, Stack.of(thread)):
+        elif now - wait.began > 4 * self._period and self._has_moved(wait, Stack.of(thread)):
             self._begin_wait(now, phase, wait.stack, wait.written)
         wait = self._wait
         wait.seconds = now - wait.began
@@ -151,9 +152,10 @@ class HangWatch:
     def _begin_wait(
         self, at: float, phase: str, stack: Stack | None = None, written: int | None = None
     ) -> None:
-        ended, self._wait = self._wait, _Wait(at, phase, 0, stack, written)
+        ended, self._wait = self._wait, _Wait(at, phase, self._loop.last_step_at is None, 0, stack, written)
         if ended.excused_at is None:
-            self._longest[ended.phase] = max(self._longest.get(ended.phase, 0), ended.seconds)
+            kind = STARTUP if ended.is_first else ended.phase
+            self._longest[kind] = max(self._longest.get(kind, 0), ended.seconds)
         if ended.hung_time is not None:
             ended.hung_time.ended = at
         if (record := ended.record) is not None:
@@ -189,7 +191,8 @@ class HangWatch:
     def _limit(self, wait: _Wait) -> float:
         loop, phase = self._loop, wait.phase
         is_unknown = loop.last_step_at is None or phase == COMPILE
-        longest = self._longest.get(phase, 0)
+        # A first step may tune or compile for minutes, so its time stands only until later ones have shown theirs.
+        longest = max(self._longest.get(phase, 0), self._longest.get(STARTUP, 0) * self._is_early())
         if phase == CHECKPOINT:
             is_unknown |= loop.last_checkpoint_at is None
         elif phase == ROLLOUT_WAIT:
@@ -198,6 +201,9 @@ class HangWatch:
             is_unknown |= self._passes.listener is None
         learned = 0 if self._is_fixed else min(_TIMES_LONGEST * longest, max(_HOUR, 2 * longest))
         return max(learned, self._shortest * (_TIMES_UNKNOWN if is_unknown else 1))
+
+    def _is_early(self) -> bool:
+        return self._loop.steps_begun <= _EARLY_UPDATES * self._loop.steps_per_update
 
     def _evidence(self, wait: _Wait, stack: Stack) -> Stillness:
         started, self._stepped_before = private_collectives.started_by_group(), self._loop.last_step_at

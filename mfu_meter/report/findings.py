@@ -338,7 +338,7 @@ def _hang(job: Job) -> Finding | None:
             f"See whether the process of rank {hang.ranks[0]} still exists, and if so, run py-spy dump on it."
         )
     title, has = ("The job hangs", "has") if hang.ongoing else ("The job has hung", "had")
-    cause = f", because of {rank_names(hang.ranks)}" if hang.ranks else ""
+    cause = f", because of {rank_names(hang.ranks)}" if hang.ranks and job.first.world_size > 1 else ""
     evidence = f"It {has} made no progress for {format_seconds(hang.seconds)}{cause}."
     return Finding("hang", title, evidence, _hung_share(job), action)
 

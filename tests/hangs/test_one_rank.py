@@ -24,14 +24,14 @@ from tests.support.time import eventually
 class Watched:
     """It begins with eleven steps."""
 
-    def __init__(self, clock, way=attach, step_seconds=1, **options):
+    def __init__(self, clock, way=attach, step_seconds=1, first_seconds=None, **options):
         self.clock, self.model, self.registry = clock, layer(), CollectorRegistry()
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
         given = (self.model, self.optimizer) if way is attach else (self.model,)
         self.meter = way(*given, peak_flops=10 * LIN, registry=self.registry, **options)
         self.hung_after, self._way = None, way
-        for _ in range(11):
-            self.step(step_seconds)
+        for seconds in (first_seconds or step_seconds, *[step_seconds] * 10):
+            self.step(seconds)
 
     def step(self, seconds=1, inside=lambda: None):
         with self.meter.step() if self._way is Meter else nullcontext():
@@ -65,7 +65,8 @@ class Watched:
 
 @pytest.mark.parametrize("way", [attach, Meter])
 @pytest.mark.parametrize(
-    ("step_seconds", "options", "limit"), [(1, {}, 30), (12, {}, 120), (12, {"hang_seconds": 20}, 20)]
+    ("step_seconds", "options", "limit"),
+    [(1, {}, 30), (1, {"first_seconds": 200}, 30), (12, {}, 120), (12, {"hang_seconds": 20}, 20)],
 )
 def test_a_step_hangs_after_ten_times_the_longest_and_at_least_30_s(clock, way, step_seconds, options, limit):
     run = Watched(clock, way, step_seconds, **options)
