@@ -153,8 +153,9 @@ groups:
             and run:mfu_meter_training_ranks:count
             unless time() - max by (job, namespace, run) (mfu_meter_last_step_timestamp_seconds)
               <= run:mfu_meter_allowed_wait_seconds:max
-            unless run:mfu_meter_trains:bool == 0
-              and on (job, namespace, run) mfu_meter_phase_age_seconds{phase="other"}
+            unless (
+              run:mfu_meter_trains:bool == 0 and on (job, namespace, run) mfu_meter_phase_age_seconds{phase="other"}
+            )
           )
           * on (job, namespace, run) group_right () run:mfu_meter_labels:info
         for: 5m
@@ -537,7 +538,8 @@ groups:
           )
           and on (job, namespace, run) run:mfu_meter_hung_seconds:min
 
-      # Where several ranks hold the run up, it names one. Where the evidence names none, it has no `rank`.
+      # Where several ranks hold the run up, it names one. Where the evidence names none, it has no `rank`. It
+      # goes by the seconds that the meter has counted, and so needs no `for`.
       - alert: TrainingHung
         expr: |
           (
@@ -545,8 +547,7 @@ groups:
               * on (job, namespace, run) group_right () topk by (job, namespace, run) (1, rank:mfu_meter_holds_up:info)
             or on (job, namespace, run) run:mfu_meter_hung_seconds:min
           )
-          * on (job, namespace, run) group_right (rank, phase) run:mfu_meter_labels:info
-        for: 15s
+          * on (job, namespace, run) group_right (rank, phase) run:mfu_meter_labels:info > 45
         labels:
           severity: critical
         annotations:

@@ -18,13 +18,13 @@ from mfu_meter.export.exporters import Exporters
 from mfu_meter.export.trackers import tracker_figures
 from mfu_meter.flops.models import Models
 from mfu_meter.goodput.run import Run
-from mfu_meter.goodput.status import FAILED, FINISHED
+from mfu_meter.goodput.status import ENDED, FAILED, FINISHED
 from mfu_meter.options import Options
 from mfu_meter.report.job import Job
 from mfu_meter.report.text import job_text, print_report
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import clocks
-from mfu_meter.timing.phases import STALL
+from mfu_meter.timing.timeline import Closing
 
 _CLOSING_SECONDS = 3  # for the last writes and pushes: longer than a push's timeout
 _MOST_STEPS_TO_AN_UPDATE = 256  # for which a resume waits to see the optimizer
@@ -193,8 +193,9 @@ class Core:
         if self.storage.writer:
             self.storage.writer.catch_up_with_leader()
         status = self.exit_status.status_of(how, self.measurement.has_reached_total(self.details()))
-        if status == FAILED:
-            self.recorder.log.ending = STALL
+        self.recorder.log.ending = Closing(has_failed=status == FAILED, is_done=status in (FINISHED, ENDED))
+        if self.recorder.log.ending.is_done:
+            self.measurement.hangs.withdraw_trailing_hang()
         ending = None if status == FINISHED else status
         self._final = replace(self.details(), closed=True, finished=not ending, ending=ending, activity=None)
 

@@ -27,7 +27,9 @@ _SHORTEST_SECONDS, _TIMES_LONGEST = 30, 10  # of a hang under `hang_seconds="aut
 _TIMES_UNKNOWN = 10  # the shortest hang, for a wait whose length nothing foretells
 _HOUR = 3600  # beyond which a long wait only doubles the limit, and a busy rank no longer excuses the others
 _FEWEST_SAVED_BYTES = 2**20  # between two looks; fewer may be the lines of a log
-_EARLY_UPDATES, _MOST_LOGGED = 3, 5
+_TIMES_USUAL = 1.5  # the longest wait so far, beyond which one is recorded
+_PARTS_OF_A_STEP = _EARLY_UPDATES = 3
+_MOST_LOGGED = 5
 
 
 @dataclass
@@ -36,7 +38,7 @@ class _Wait:
 
     began: float
     phase: str
-    is_first: bool  # no step has ended before it
+    after_step_at: float | None  # when the step before it ended, if there was one
     seconds: float = 0
     stack: Stack | None = None
     written: int | None = None
@@ -56,19 +58,18 @@ class HangWatch:
     ) -> None:
         self.when_changed: Callable[[], object] = lambda: None
         self.is_saving: Callable[[], bool] = bool
-        self._recorder, self._loop, self._log, self._passes = recorder, recorder.loop, recorder.log, passes
+        self.has_taken_all_steps: Callable[[], object] = bool
+        self._loop, self._log, self._passes = recorder.loop, recorder.log, passes
         self._run, self._time, self._is_fixed = run, time, not isinstance(hang_seconds, str)
         self._shortest = _SHORTEST_SECONDS if isinstance(hang_seconds, str) else hang_seconds
         self._period = min(0.5, self._shortest / 10)
         self._looked_at = self._asked_at = self._opened_at = time.monotonic()
         self._signs = (self._log.clock.at, OTHER, 0, 0)  # of progress, at the last look
-        self._wait = _Wait(self._opened_at, OTHER, is_first=True)
+        self._wait = _Wait(self._opened_at, OTHER, None)
         self._longest: dict[str, float] = {}  # the waits that have ended, by phase
         self._past: Stillness | None = None  # the latest hang that is over
-        self._last: tuple[Stillness, float | None] | None = (
-            None  # an overdue wait, and the last step before it
-        )
-        self._stepped_before: float | None = None  # the last step before the latest record
+        self._last: _Wait | None = None  # the latest other wait that was overdue
+        self._stepped = 0, self._opened_at  # how many steps had begun, and when that was first seen
         self._busy = launch.BusyCount()
         self._hangs = 0
 
@@ -84,7 +85,9 @@ class HangWatch:
 
     def stillnesses(self) -> tuple[Stillness, ...]:
         """The latest hang that is over, and then a wait that no step has followed, which may yet end the job."""
-        last = self._last[0] if self._last and self._last[1] == self._loop.last_step_at else None
+        last = (
+            self._last.record if self._last and self._last.after_step_at == self._loop.last_step_at else None
+        )
         return tuple(filter(None, (self._past, self._wait.record or last)))
 
     def look(self) -> None:
@@ -102,21 +105,37 @@ class HangWatch:
             self._begin_wait(now, phase, wait.stack, wait.written)
         wait = self._wait
         wait.seconds = now - wait.began
-        if wait.seconds >= self._shortest / 2:
+        # Evidence comes well before the verdict, but not for a wait that is usual in this job.
+        usual = 0 if self._is_fixed else self._longest_in(wait.phase)
+        if wait.seconds >= max(self._shortest / 2, _TIMES_USUAL * usual):
             self._judge(wait, now, thread)
-        is_pausing = now - (self._loop.last_step_at or self._opened_at) > self._shortest / 3
-        if (
-            is_pausing
-            and now - self._asked_at >= self._shortest / 6
-            and (info := self._run.rank_info).launch_key
-        ):
-            record, self._asked_at = wait.record, now
-            if record is None or not record.is_hang:
-                self._busy.exchange(info.launch, is_busy=record is None or record.waits_for != RANKS)
+        self._tell_other_ranks(wait.record, now)
 
     def finish(self) -> None:
         """As the meter closes."""
         self._begin_wait(self._time.monotonic(), OTHER)
+
+    def withdraw_trailing_hang(self) -> None:
+        """The run has finished, so what followed its last step was its shutdown."""
+        if self._past and (self._past.phase, self._past.step) == (OTHER, self._loop.steps_begun):
+            self._past = None
+
+    def _tell_other_ranks(self, record: Stillness | None, now: float) -> None:
+        """Only in a pause that is unusual, so that a large job's steady steps leave the store alone."""
+        loop, info = self._loop, self._run.rank_info
+        if self._stepped[0] != loop.steps_begun:
+            self._stepped = loop.steps_begun, now
+        usual = 0 if self._is_fixed else _PARTS_OF_A_STEP * self._longest_in(STEP)
+        is_pausing = record is not None or now - self._stepped[1] > max(self._shortest / 3, usual)
+        takes_part = info.launch_key and (loop.trains or loop.last_step_at is None)
+        if (
+            is_pausing
+            and takes_part
+            and now - self._asked_at >= self._shortest / 6
+            and not (record and record.is_hang)
+        ):
+            self._asked_at = now
+            self._busy.exchange(info.launch, is_busy=record is None or record.waits_for != RANKS)
 
     def _phase(self) -> str:
         phase = self._loop.phase
@@ -132,7 +151,8 @@ class HangWatch:
         if loop.phase not in (OTHER, phases.AFTER_CALL, phases.AFTER_EVAL) or loop.in_step:
             return False
         threads = (each.ident for each in threading.enumerate())
-        return not loop.trains or hasattr(sys, "ps1") or loop.thread not in threads
+        only_serves = not loop.trains and loop.last_step_at is not None
+        return only_serves or self._run.is_tentative or hasattr(sys, "ps1") or loop.thread not in threads
 
     def _has_moved(self, wait: _Wait, stack: Stack) -> bool:
         """With no mark: the device has got further, a pass has, or outside steps and fetches the thread has."""
@@ -152,18 +172,18 @@ class HangWatch:
     def _begin_wait(
         self, at: float, phase: str, stack: Stack | None = None, written: int | None = None
     ) -> None:
-        ended, self._wait = self._wait, _Wait(at, phase, self._loop.last_step_at is None, 0, stack, written)
+        ended, self._wait = self._wait, _Wait(at, phase, self._loop.last_step_at, 0, stack, written)
         if ended.excused_at is None:
-            kind = STARTUP if ended.is_first else ended.phase
+            kind = STARTUP if ended.after_step_at is None else ended.phase
             self._longest[kind] = max(self._longest.get(kind, 0), ended.seconds)
         if ended.hung_time is not None:
             ended.hung_time.ended = at
         if (record := ended.record) is not None:
-            record = replace(record, is_over=True)
+            ended.record = record = replace(record, is_over=True)
             if record.is_hang:
                 self._past = record
             elif record.is_overdue:
-                self._last = record, self._stepped_before
+                self._last = ended
             self.when_changed()
 
     def _judge(self, wait: _Wait, now: float, thread: int) -> None:
@@ -172,10 +192,13 @@ class HangWatch:
         if record.waits_for == RANKS and not record.is_hang and self._busy.has_another_been_busy():
             wait.excused_at = now
         is_excused = wait.excused_at is not None and now - wait.excused_at < self._shortest / 2
-        is_hang = record.is_hang or (
-            wait.seconds >= self._limit(wait) and not (is_excused and wait.seconds < _HOUR)
+        is_due = (
+            not record.is_hang
+            and wait.seconds >= self._limit(wait)
+            and not (is_excused and wait.seconds < _HOUR)
         )
-        is_new = is_hang and not record.is_hang
+        is_new = is_due and not (wait.phase == OTHER and self.has_taken_all_steps())
+        is_hang = record.is_hang or is_new
         if is_new and before:
             record = self._evidence(wait, Stack.of(thread))
         wait.record = record = replace(
@@ -184,15 +207,15 @@ class HangWatch:
         if is_new:
             wait.hung_time = HungTime(wait.began, now)
             self._log.timeline.hangs.append(wait.hung_time)
-            self._say(record)
         if is_new or before is None or record.is_overdue != before.is_overdue:
             self.when_changed()
+        if is_new:  # last, since the training thread may be stuck with the log's lock
+            self._say(record)
 
     def _limit(self, wait: _Wait) -> float:
         loop, phase = self._loop, wait.phase
         is_unknown = loop.last_step_at is None or phase == COMPILE
-        # A first step may tune or compile for minutes, so its time stands only until later ones have shown theirs.
-        longest = max(self._longest.get(phase, 0), self._longest.get(STARTUP, 0) * self._is_early())
+        longest = self._longest_in(phase)
         if phase == CHECKPOINT:
             is_unknown |= loop.last_checkpoint_at is None
         elif phase == ROLLOUT_WAIT:
@@ -202,11 +225,13 @@ class HangWatch:
         learned = 0 if self._is_fixed else min(_TIMES_LONGEST * longest, max(_HOUR, 2 * longest))
         return max(learned, self._shortest * (_TIMES_UNKNOWN if is_unknown else 1))
 
-    def _is_early(self) -> bool:
-        return self._loop.steps_begun <= _EARLY_UPDATES * self._loop.steps_per_update
+    def _longest_in(self, phase: str) -> float:
+        """A first step may tune or compile for minutes, so its time stands only until later ones have shown theirs."""
+        is_early = self._loop.steps_begun <= _EARLY_UPDATES * self._loop.steps_per_update
+        return max(self._longest.get(phase, 0), self._longest.get(STARTUP, 0) * is_early)
 
     def _evidence(self, wait: _Wait, stack: Stack) -> Stillness:
-        started, self._stepped_before = private_collectives.started_by_group(), self._loop.last_step_at
+        started = private_collectives.started_by_group()
         with may_ask_device() as may:  # NCCL's recorder does
             recorded = private_collectives.recorded() if started and may else None
         done, unfinished = recorded or ([], None)

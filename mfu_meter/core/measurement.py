@@ -65,6 +65,7 @@ class Measurement:
         self._pipelines = Pipelines(recorder, self.rollouts, problems, self._cleanup)
         self.torch = TorchListener(recorder, passes, problems)
         self.hangs = HangWatch(recorder, passes, run, options.hang_seconds, time)
+        self.hangs.has_taken_all_steps = lambda: self.has_reached_total(self.details())
         self._hostname = as_text(socket.gethostname())
         self._total_steps = options.total_steps
         self._steps_before: int | None = None  # as a Trainer has counted them

@@ -68,7 +68,7 @@ class Run:
         self._at_last_checkpoint: Progress | None = None
         self._saves_state = False
         self._retried_name: str | None = None
-        self._is_tentative = is_tentative
+        self.is_tentative = is_tentative
 
     @property
     def name(self) -> str:
@@ -91,7 +91,7 @@ class Run:
     @property
     def has_its_name(self) -> bool:
         """For good. A tentative meter may turn out to have no run at all."""
-        return self.is_settled or bool(self._options.run and not self._is_tentative)
+        return self.is_settled or bool(self._options.run and not self.is_tentative)
 
     @property
     def has_own_ledger(self) -> bool:
@@ -115,7 +115,7 @@ class Run:
         return self._leader is not None
 
     def join_job(self) -> None:
-        self._is_tentative = False
+        self.is_tentative = False
         if (info := detect_rank()).world_size > 1:
             self.rank_info = info
 

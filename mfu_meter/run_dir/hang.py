@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from mfu_meter.base.hangs import (
     DEVICE,
@@ -44,9 +45,10 @@ def latest_hang(ranks: Sequence[Details], stale: Sequence[Details], *, is_alive:
     return None
 
 
-def _overlap(one: Stillness, other: Stillness) -> bool:
+def _overlap(one: Stillness, other: Stillness) -> float:
+    """In seconds, and generously, since hosts' clocks differ."""
     ends = (each.began_at + each.seconds for each in (one, other))
-    return max(one.began_at, other.began_at) <= min(ends) + _CLOCK_SKEW_SECONDS
+    return max(min(ends) - max(one.began_at, other.began_at) + _CLOCK_SKEW_SECONDS, 0)
 
 
 def _hang_around(
@@ -55,7 +57,7 @@ def _hang_around(
     records = {
         rank.rank: record
         for rank in (*ranks, *stale)
-        for record in rank.stillnesses
+        for record in sorted(rank.stillnesses, key=partial(_overlap, anchor))
         if _overlap(record, anchor)
     }
     ongoing = is_alive and any(

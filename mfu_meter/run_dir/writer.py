@@ -87,7 +87,7 @@ class RunDirWriter:
 
     def write_soon(self) -> None:
         """This rank's file too, though it is not due. The ranks of a large job spread that over a few seconds."""
-        spread = min(self._run.rank_info.rank / _HURRIED_FILES_PER_SECOND, _LONGEST_HURRY_SECONDS)
+        spread = min(self._run.rank_info.rank // _HURRIED_FILES_PER_SECOND, _LONGEST_HURRY_SECONDS)
         self._rank_due = min(self._rank_due, time.monotonic() + spread)
         self.worker.nudge()
 

@@ -9,10 +9,10 @@ from mfu_meter.base.problems import Problems
 from mfu_meter.timing import device_events
 from mfu_meter.timing.clocks import DeviceClock, HostClock, Time
 from mfu_meter.timing.marks import AnyNote
-from mfu_meter.timing.phases import ASIDE, OTHER
+from mfu_meter.timing.phases import ASIDE
 from mfu_meter.timing.reading import Reading
 from mfu_meter.timing.sums import Sums
-from mfu_meter.timing.timeline import Timeline
+from mfu_meter.timing.timeline import Closing, Timeline
 
 
 class MarkLog:
@@ -24,9 +24,7 @@ class MarkLog:
         self.now = time.monotonic
         self.clock = HostClock(self.now, self.marks)
         self.mark = self.clock.mark
-        self.ending = (
-            OTHER  # the phase for a last step that overran and was abandoned: `stall` if the run failed
-        )
+        self.ending = Closing()  # for the readings after `stop`
         self._time, self._problems = time, problems
         self._has_accelerator = self._is_folding = False
         self._lock = threading.RLock()

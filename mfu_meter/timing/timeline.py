@@ -34,6 +34,13 @@ class Lead(NamedTuple):
     timed_seconds: float = 0
 
 
+class Closing(NamedTuple):
+    """How the run ended, which tells what the time after its last step was."""
+
+    has_failed: bool = False  # so a step that overran and was abandoned had stalled
+    is_done: bool = False  # so what looked like a hang was its shutdown
+
+
 class Timeline:
     """Any thread may append to `marks`, and one thread at a time may call the methods.
 
@@ -64,6 +71,7 @@ class Timeline:
         self._between = 0.0  # outside any span, and part of the next one's train time
         self._fetched = 0.0  # the seconds of `data_wait` as the last step ended
         self._hung = 0.0  # in the open step or call
+        self._hung_after = 0.0  # in `other`, since the last step
         self._cut_short = 0.0  # what the last step, if it was abandoned, took beyond all reason
         self._overrun = 0.0  # by which the open step was closed late, which is the next one's `_between`
         self._parts: StepParts | None = None  # None for a step that is not split
@@ -105,11 +113,10 @@ class Timeline:
         """The recent sums, the seconds of progress and the wall time, at a fraction of the cost of `read`."""
         return self._history.recent(self._totals.sums), self._seconds[STEP], now - self._started
 
-    def read(self, now: float, ahead: Iterable[tuple[float, str]] = (), ending: str | None = None) -> Reading:
-        """`ahead` is the times and phases of marks that the device has not reached. They count by the host's clock.
-
-        Once the meter has closed, `ending` is the phase of the time that an abandoned last step overran.
-        """
+    def read(
+        self, now: float, ahead: Iterable[tuple[float, str]] = (), ending: Closing | None = None
+    ) -> Reading:
+        """`ahead` is the times and phases of marks that the device has not reached. They count by the host's clock."""
         seconds, totals = dict(self._seconds), self._totals
         pending = sum(self._open.values()) + _seconds_of(self._leads)
         seconds[EVAL] += (held := sum(map(_seconds_of, self._held.values())))
@@ -133,10 +140,8 @@ class Timeline:
         waited = unsettled[STALL] if last_phase == WAIT else sum(unsettled.values()) + pending
         overdue = 0 if ending or self._in_startup else max(waited - _OVERDUE_STEPS * (usual or waited), 0)
         if ending and not self._in_startup:
-            after = seconds[OTHER] - self._other_before
-            seconds[OTHER], pending, unsettled = self._other_before - self._cut_short, 0, {}
-            seconds[phases.SHUTDOWN] += after
-            seconds[ending] += self._cut_short
+            self._book_ending(seconds, ending, unsettled[STALL] * (last_phase == OTHER))
+            pending, unsettled = 0, {}
         by_kind = {kind: sums.copy() for kind, sums in totals.by_kind.items()}
         if self._phase == WAIT and self._holding is None:
             by_kind.setdefault(ROLLOUT_WAIT, Sums())  # so that alerts know of a first wait while it lasts
@@ -159,6 +164,12 @@ class Timeline:
             overdue_seconds=overdue,
         )
 
+    def _book_ending(self, seconds: dict[str, float], ending: Closing, still_hung: float) -> None:
+        overrun, idle = self._cut_short * ending.has_failed, (self._hung_after + still_hung) * ending.is_done
+        seconds[phases.SHUTDOWN] += seconds[OTHER] - self._other_before + idle
+        seconds[OTHER] = self._other_before - overrun
+        seconds[STALL] += overrun - idle
+
     def _usual_seconds(self) -> float | None:
         """Of a step, or of an outermost call."""
         return ratio(self._totals.bucketed_seconds, sum(self._totals.steps_by_bucket))
@@ -169,6 +180,7 @@ class Timeline:
             self._hung += seconds
             return 0
         self._seconds[STALL] += seconds
+        self._hung_after += seconds * (phase == OTHER)
         self._between += seconds * (phase in (OTHER, phases.DATA_WAIT) and not self._in_startup)
         return seconds
 
@@ -273,7 +285,7 @@ class Timeline:
             self._book(OTHER, self._close(AFTER_CALL, OTHER))
         untimed, slow_update, self._slow_update = self._why_untimed(step, STEP), self._slow_update, None
         self._has_saved, self._other_before = False, self._seconds[OTHER] - self._overrun
-        self._hung = self._cut_short = 0
+        self._hung = self._hung_after = self._cut_short = 0
         if leads:
             untimed, self._leads = untimed or next((STALL for each in leads if each.untimed), None), []
             self._add_leads(leads, untimed, have_step=True)
@@ -325,7 +337,8 @@ class Timeline:
             self._end_wait(ends_rollout=False)
         if self._open.get(AFTER_CALL):
             self._book(OTHER, self._close(AFTER_CALL, OTHER))
-        span, self._hung, self._cut_short = Span(call, seconds, self._take_between(), untimed), 0, 0
+        span = Span(call, seconds, self._take_between(), untimed)
+        self._hung = self._hung_after = self._cut_short = 0
         progress = self._add_to_rollout(span)
         self._last_pass = (span, progress) if call.kind == FORWARD_ONLY else None
         if self._outermost is not None:

@@ -92,7 +92,9 @@ def _troubled(recording):
     with recording.process(run="evaluating") as process:
         process.sleep(55)
         process.train(2700, flops=2.5e15)
-        process.spend("eval", END - 2700)
+        with process.meter.phase("eval"):
+            for _ in process.meter.batches(range((END - 2700) // 5)):
+                process.sleep(5)
     with recording.process(run="no-peak", peak_flops={"fp8": 2e15}, strict=False) as process:
         process.meter.load_state_dict({"not": "the meter's"})  # one error
         process.sleep(55)

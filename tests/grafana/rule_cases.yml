@@ -82,6 +82,15 @@ tests:
       - {series: 'mfu_meter_step_duration_seconds_sum{run="finished",rank="0"}', values: 0+60x10 600+0x69}
       - {series: 'mfu_meter_step_duration_seconds_count{run="finished",rank="0"}', values: 0+60x10 600+0x69}
       - {series: 'mfu_meter_phase_seconds_total{run="finished",rank="0",phase="step"}', values: 0+60x10 600+0x69}
+      # A server that has had no request since minute 10.
+      - {series: 'mfu_meter_finished{run="idle",rank="0"}', values: 0+0x80}
+      - {series: 'mfu_meter_run_device_seconds{run="idle",rank="0"}', values: 0+60x80}
+      - {series: 'mfu_meter_last_step_timestamp_seconds{run="idle",rank="0"}', values: 0+60x10 600+0x69}
+      - {series: 'mfu_meter_step_duration_seconds_sum{run="idle",rank="0"}', values: 0+60x10 600+0x69}
+      - {series: 'mfu_meter_step_duration_seconds_count{run="idle",rank="0"}', values: 0+60x10 600+0x69}
+      - {series: 'mfu_meter_phase_seconds_total{run="idle",rank="0",phase="step"}', values: 0+60x10 600+0x69}
+      - {series: 'mfu_meter_kind_seconds_total{run="idle",rank="0",kind="decode"}', values: 0+60x10 600+0x69}
+      - {series: 'mfu_meter_phase_age_seconds{run="idle",rank="0",phase="other"}', values: 0+0x80}
       # A step takes 20 minutes here, so 80 minutes are not yet five of them.
       - {series: 'mfu_meter_finished{run="slow",rank="0"}', values: 0+0x80}
       - {series: 'mfu_meter_run_device_seconds{run="slow",rank="0"}', values: 0+60x80}

@@ -208,3 +208,12 @@ def test_a_stuck_stream_is_a_hang_and_a_long_queue_is_none(card_clock):
     assert after_queueing(*[15] * 8) is None
     hang = after_queueing(1000)
     assert (hang.ongoing, hang.ranks, "waiting for the device" in hang.reason) == (True, (), True)
+
+
+@pytest.mark.parametrize(("total_steps", "hung_after"), [(None, 30), (11, None)])
+def test_a_wait_after_the_last_step_of_a_run_that_finishes_was_its_shutdown(clock, total_steps, hung_after):
+    run = Watched(clock, total_steps=total_steps)
+    run.wait(100)
+    run.meter.close()
+    assert (run.hung_after, run.seconds["shutdown"], run.seconds["stall"]) == (hung_after, 100, 0)
+    assert Job([run.meter._core.details()]).hang is None

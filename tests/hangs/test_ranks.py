@@ -148,8 +148,8 @@ def test_the_evidence_outlives_a_timeout_and_two_restarts(capsys, fault):
     ],
 )
 def test_prometheus_alone_names_the_rank_and_its_phase(tmp_path, scheme, fault, rank, phase):
-    """The rules are the shipped ones, but evaluated more often."""
-    rules, port = yaml.safe_load(RULES_FILE.read_text()), free_port()
+    """The rules are the shipped ones, but evaluated more often, and quicker to fire."""
+    rules, port = yaml.safe_load(RULES_FILE.read_text().replace("info > 45", "info > 6")), free_port()
     for group in rules["groups"]:
         group["interval"] = "500ms"
     Path("rules.yml").write_text(json.dumps(rules))
