@@ -38,7 +38,10 @@ _MOST_PLACES = 256
 class _Save:
     """One that may be under way. Its own thread and the training thread both look, and no figure of it falls."""
 
-    def __init__(self, caller: FrameType, now: Callable[[], float], needed_bytes: float) -> None:
+    def __init__(
+        self, caller: FrameType, now: Callable[[], float], needed_bytes: float, is_rest: bool
+    ) -> None:
+        self.is_rest = is_rest  # of one that has been booked
         self.began = self.read_until = self.until = now()
         self.has_handed_over = False  # the weights, to a new thread
         self.is_over = threading.Event()
@@ -49,7 +52,7 @@ class _Save:
         self._threads = set(frames_by_thread())
         self._first_bytes = self._bytes = _written()[1]
         self._place: Place | None = caller.f_code, caller.f_lasti
-        self._is_saving = True  # at that place
+        self._is_saving = not is_rest  # at that place
 
     @property
     def has_written(self) -> bool:
@@ -70,7 +73,7 @@ class _Save:
         new_threads = frames.keys() & {
             each.ident for each in threading.enumerate() if each.name != "mfu_meter"
         }
-        has_new_thread = not new_threads <= self._threads
+        has_new_thread = not (self.is_rest or new_threads <= self._threads)
         self._threads |= new_threads
         # Once another thread has the weights, what is written is no longer this one's doing.
         has_grown = (
@@ -105,7 +108,7 @@ class SaveWatcher:
 
     @property
     def is_open(self) -> bool:
-        return self._save is not None
+        return self._save is not None and not self._save.is_rest
 
     @property
     def has_written(self) -> bool:
@@ -127,6 +130,9 @@ class SaveWatcher:
             return
         with self._problems.guard("following a save"):
             save.look()
+            if save.is_rest:
+                self._log.note(Saved(save.until - save.began, is_whole=False))
+                return
             if save.has_handed_over and len(self._handing_over) < _MOST_PLACES:
                 self._handing_over.add(self._stack)
             is_whole = save.has_written or self._stack in self._handing_over
@@ -136,6 +142,19 @@ class SaveWatcher:
                 self._log.note(Saved(seconds, is_whole))
             if is_whole:
                 self._recorder.after_checkpoint(False)
+
+    def follow_rest(self) -> None:
+        """After a call that has been booked as a save. The next ones may be part of it, as an `fsync` is."""
+        with self._problems.guard("following a save"):
+            self._follow(_getframe(1), is_rest=True)
+
+    def _follow(self, caller: FrameType, *, is_rest: bool) -> None:
+        self.end()
+        needed_bytes = _smallest_checkpoint(self._recorder.records.models) / self._ranks()
+        self._save = save = _Save(caller, self._log.now, max(needed_bytes, _FEWEST_BYTES), is_rest)
+        self._log.mark = self._end_and_mark
+        with suppress(RuntimeError):  # the process is exiting, or has no thread to spare
+            threading.Thread(target=save.follow, name="mfu_meter", daemon=True).start()
 
     def _reading(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def read(*args: Any, **kwargs: Any) -> Any:
@@ -153,18 +172,14 @@ class SaveWatcher:
     def _before_read(self, caller: FrameType) -> None:
         loop = self._loop
         is_here = threading.get_ident() == loop.thread and loop.steps_begun and not in_backward()
-        if self._save is not None or not is_here or loop.phase in (COMPILE, DATA_WAIT):
+        if self.is_open or not is_here or loop.phase in (COMPILE, DATA_WAIT):
             return
         with self._problems.guard("following a save"):
             if loop.phase == CHECKPOINT:
                 self._when_read()
             elif not self._is_idle(tuple((each.f_code, each.f_lasti) for each in frames_from(caller))):
                 self._when_read()
-                needed_bytes = _smallest_checkpoint(self._recorder.records.models) / self._ranks()
-                self._save = save = _Save(caller, self._log.now, max(needed_bytes, _FEWEST_BYTES))
-                self._log.mark = self._end_and_mark
-                with suppress(RuntimeError):  # the process is exiting, or has no thread to spare
-                    threading.Thread(target=save.follow, name="mfu_meter", daemon=True).start()
+                self._follow(caller, is_rest=False)
 
     def _is_idle(self, stack: tuple[Place, ...]) -> bool:
         if len(self._last_reads) >= _MOST_PLACES:

@@ -1,6 +1,7 @@
 """Reads what a checkpoint restores, whatever wrote it: a few weights, and the optimizer's and scheduler's counts."""
 
 import gc
+import math
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -14,9 +15,10 @@ from torch.nn.parameter import is_lazy
 from mfu_meter.base.files import digest
 from mfu_meter.flops.models import Models
 from mfu_meter.goodput.points import Point
+from mfu_meter.goodput.totals import Progress
 from mfu_meter.torch_glue import private
 
-_SAMPLED_WEIGHTS, _SAMPLED_VALUES = 4, 32
+_SAMPLED_WEIGHTS, _SAMPLED_VALUES = 3, 64
 _SAMPLED_STATES = 8  # of an optimizer; one of a weight that seldom gets a gradient has counted fewer updates
 
 
@@ -54,12 +56,13 @@ class TrainingState:
                 self._scheduler = weakref.ref(each)
 
     def read(self) -> Point:
-        samples = sorted(filter(None, map(_sample_of, self._models.alive())))
-        return Point(
-            weights=digest(repr(samples), 16) if samples else None,
-            updates=self._updates(),
-            schedule=self.schedule,
-        )
+        picked = [
+            (each.ndim, list(_values_of(each))) for model in self._models.alive() for each in _picked(model)
+        ]
+        digests = sorted(digest(repr(values), 8) for _, values in picked if values)
+        # Vectors, such as a norm's, keep their signs from one start to the next.
+        signs = "".join("+" if value > 0 else "-" for ndim, values in picked if ndim > 1 for value in values)
+        return Point(Progress(), " ".join(digests) or None, self._updates(), self.schedule, signs or None)
 
     def _updates(self) -> float | None:
         if (optimizer := self._optimizer()) is None:
@@ -74,11 +77,11 @@ class TrainingState:
         )
 
 
-def _sample_of(model: nn.Module) -> str:
-    """Of the weights that it trains, spread over its depth."""
-    trained = [each for each in model.parameters() if each.requires_grad]
-    picked = trained[:: -max(len(trained) // _SAMPLED_WEIGHTS, 1)]
-    return " ".join(repr(value) for each in picked for value in _values_of(each))
+def _picked(model: nn.Module) -> list[nn.Parameter]:
+    """A few of the weights that it trains, spread over its depth: matrices, and others."""
+    trained = [each for each in model.parameters() if each.requires_grad and not is_lazy(each)]
+    kinds = ([each for each in trained if (each.ndim > 1) == is_matrix] for is_matrix in (True, False))
+    return [each for kind in kinds for each in kind[:: -math.ceil(len(kind) / _SAMPLED_WEIGHTS) or -1]]
 
 
 def _values_of(tensor: Tensor) -> Iterable[float]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import eq
 
 from mfu_meter.goodput.totals import Progress
 
 MOST_POINTS = 48  # in a ledger; between and before them, progress is taken to have been even
+_FEWEST_SIGNS, _ALIKE_SHARE = 64, 0.75  # which chance passes less than once in 10,000 times
 
 
 @dataclass(frozen=True)
@@ -13,14 +15,17 @@ class Point:
     """The run's progress at some moment, and what a checkpoint of that moment would restore."""
 
     kept: Progress = field(default_factory=Progress)
-    weights: str | None = None  # a digest of a few of them
+    weights: str | None = None  # digests of a few of them
     updates: float | None = None  # as the optimizer counts them
     schedule: float | None = None  # the scheduler's count, which may be of epochs
+    signs: str | None = None  # of some of their values, which outlast rounding and further training
 
 
 def with_weights(points: Sequence[Point], weights: str | None) -> Progress | None:
-    """None also if the weights have stood still over several points."""
-    found = [each.kept for each in points if weights is not None and each.weights == weights]
+    """Of the point with the most digests in common. None also if those have stood still over several points."""
+    own = set((weights or "").split())
+    shared = [len(own.intersection((each.weights or "").split())) for each in points]
+    found = [each.kept for each, count in zip(points, shared, strict=True) if 0 < count == max(shared)]
     return found[-1] if len({each.optimizer_steps for each in found}) == 1 else None
 
 
@@ -30,6 +35,17 @@ def progress_at(points: Sequence[Point], restored: Point) -> Progress | None:
         with_weights(points, restored.weights)
         or _between(points, lambda each: each.updates, restored.updates)
         or _between(points, lambda each: each.schedule, restored.schedule)
+        or (Progress() if _are_new(points, restored.signs) else None)
+    )
+
+
+def _are_new(points: Sequence[Point], signs: str | None) -> bool:
+    """Whether the weights were drawn anew. About half of their signs then agree with those of any save."""
+    saved = [each.signs for each in points if each.signs and each.kept.spend.seconds]
+    if not signs or len(signs) < _FEWEST_SIGNS or not saved:
+        return False
+    return all(
+        len(each) == len(signs) and sum(map(eq, each, signs)) < _ALIKE_SHARE * len(signs) for each in saved
     )
 
 

@@ -51,6 +51,7 @@ class PointRecord:
     weights: str | None
     updates: float | None
     schedule: float | None
+    signs: str | None
 
 
 @dataclass(frozen=True)

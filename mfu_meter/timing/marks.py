@@ -67,7 +67,7 @@ class Saved(NamedTuple):
     """Of the time since the last mark, so much was spent on a checkpoint."""
 
     seconds: float
-    is_whole: bool  # otherwise the phase `checkpoint` follows
+    is_whole: bool  # otherwise the phase `checkpoint` follows, or came just before
 
 
 class SlowUpdate(NamedTuple):

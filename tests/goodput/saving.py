@@ -4,6 +4,7 @@ With `attach` it has that one line, and otherwise it is for `mfu-meter run`. Its
 """
 
 import json
+import os
 import pickle
 import sys
 import time
@@ -30,7 +31,15 @@ def load_distributed(path):
     model.load_state_dict(state)
 
 
+def save_synced(path):
+    with open(path, "wb") as file:
+        torch.save(model.state_dict(), file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 save, load = {
+    "synced": (save_synced, lambda path: model.load_state_dict(torch.load(path))),
     "torch": (
         lambda path: torch.save(model.state_dict(), path),
         lambda path: model.load_state_dict(torch.load(path)),

@@ -20,7 +20,7 @@ SCRIPT = Path(__file__).with_name("saving.py")
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["attach", "run"])
 @pytest.mark.parametrize(
-    "library", ["torch", "safetensors", "distributed", "asynchronous", "accelerate", "pickle"]
+    "library", ["torch", "synced", "safetensors", "distributed", "asynchronous", "accelerate", "pickle"]
 )
 def test_save_time_and_lost_time_match_a_stopwatch(library, way):
     command = *(("-m", "mfu_meter", "run") if way == "run" else ()), SCRIPT, library, way
@@ -100,6 +100,17 @@ def test_a_save_that_was_not_seen_is_placed_by_the_optimizers_count(clock):
     saved = first.steps(40).saved("optimizer")
     first.steps(60).ending()
     assert Job(clock).loading(saved).steps(1, 0).ending() == approx((1, 40, 60), abs=1)
+
+
+@pytest.mark.parametrize(("restore", "kept"), [(None, 0), (torch.bfloat16, 10)])
+def test_weights_that_match_no_save_were_drawn_anew_or_rounded(clock, restore, kept):
+    first = Job(clock).steps(1, 0)
+    weights = pickle.loads(first.steps(10).saved("model"))["model"]
+    first.steps(5).ending()
+    second = Job(clock)
+    if restore:
+        second.model.load_state_dict({name: each.to(restore) for name, each in weights.items()})
+    assert second.steps(1, 0).ending() == (1, kept, 15 - kept)
 
 
 def test_a_later_launch_can_go_back_past_an_earlier_resume(clock):

@@ -31,9 +31,8 @@ class SaveFinder:
             return
         saved = call.args[0] if call.args else call.kwargs.get("obj")
         saves = self._core.storage.saves
-        if saves.is_open and (
-            isinstance(saved, Tensor) or saves.has_written
-        ):  # a part of some library's save
+        is_part_of_a_save = saves.is_open and (isinstance(saved, Tensor) or saves.has_written)
+        if is_part_of_a_save:
             return
         if not self._core.storage.awaits_save and not _holds_weights(saved, self._steps.trained.by_model()):
             return
@@ -46,6 +45,8 @@ class SaveFinder:
         if self._saving is call:
             if self._core.loop.phase == CHECKPOINT:
                 self._core.recorder.leave(CHECKPOINT, has_raised)
+                if not has_raised:
+                    self._core.storage.saves.follow_rest()
             self._saving = None
 
 

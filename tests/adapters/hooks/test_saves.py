@@ -45,8 +45,11 @@ SAVES = {
 
 
 def lost_after(job):
+    """The weights are like the last save's, but match none exactly."""
     job.meter.close(failed=True)
+    rounded = {name: each.bfloat16() for name, each in job.model.state_dict().items()}
     resumed = Job(job.clock)
+    resumed.model.load_state_dict(rounded)
     resumed.steps(1)
     return resumed.meter.snapshot().seconds["lost"]
 
