@@ -2,6 +2,8 @@
 
 import csv
 import pickle
+import time
+from contextlib import suppress
 
 import lightning
 import pytest
@@ -13,6 +15,7 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from pytest import approx
 
+from mfu_meter.core.process import open_cores
 from mfu_meter.lightning import MFUCallback
 from tests.support.device import pretend_card
 from tests.support.lin import LIN, layer
@@ -360,3 +363,31 @@ def test_a_teacher_that_a_callback_runs_before_each_step_is_counted(callback):
 
     trainer(callback, Teaching()).fit(Lit(), batches(10))
     assert callback.meter.snapshot().model_flops == 10 * (LIN + LIN / 3)
+
+
+def test_early_stopping_is_a_finish_though_steps_are_left(clock, callback):
+    class Stopping(lightning.Callback):
+        def on_train_batch_end(self, trainer, *args):
+            trainer.should_stop = trainer.global_step == 3
+
+    trainer(callback, Stopping()).fit(Lit(clock.sleep), batches(100))
+    assert (callback.meter.snapshot().steps, callback.meter._core.details().status) == (3, "finished")
+
+
+def test_a_crash_before_the_first_checkpoint_is_a_restart_of_the_same_command(clock, monkeypatch):
+    class Crashing(lightning.Callback):
+        def on_train_batch_end(self, trainer, *args):
+            assert trainer.global_step < 4
+
+    def fit(*others, is_new_process):
+        monkeypatch.setattr(open_cores, "has_had_a_run", not is_new_process)
+        with suppress(AssertionError):
+            trainer(callback := MFUCallback(peak_flops=1e9), *others).fit(Lit(clock.sleep), batches(10))
+        clock.sleep(1)
+        time.sleep(0.02)  # so that the ledgers' files differ in their times
+        return callback.meter.snapshot()
+
+    crashed, next_trial = fit(Crashing(), is_new_process=True), fit(Crashing(), is_new_process=False)
+    retried, new = fit(is_new_process=True), fit(is_new_process=True)
+    assert (retried.run, retried.restarts, retried.seconds["lost"]) == (next_trial.run, 1, 3)
+    assert (len({crashed.run, next_trial.run, new.run}), next_trial.restarts, new.restarts) == (3, 0, 0)

@@ -64,6 +64,7 @@ class Core:
         self.exit_status = ExitStatus(self.loop)
         late_folder = None if options.run_dir else late_folder
         self.storage = Storage(self._run, self.measurement, self.details, self.problems, late_folder)
+        self.storage.is_new_launch = is_first
         self.storage.when_resolved = lambda: self._exporters.refresh() if self._exporters else None
         self.measurement.hangs.when_changed = self._tell_of_stillness
         self.measurement.hangs.is_saving = lambda: self.storage.saves.is_open

@@ -39,6 +39,7 @@ class Storage:
         late_folder: Callable[[str], Path] | None,
     ) -> None:
         self.writer: RunDirWriter | None = None
+        self.is_new_launch = False  # and not the next trial of a sweep in this process
         self.when_resolved: Callable[[], object] = lambda: None
         self._run, self._measurement, self._details = run, measurement, details
         self._problems, self._late_folder = problems, late_folder
@@ -136,7 +137,7 @@ class Storage:
         run.resolve_resume()
         if self.writer is None and (folder_of := self._late_folder):
             run.skip_finished_names(lambda name: within(_READ_SECONDS, Folder(folder_of(name)).read_ledger))
-            if run.rank_info.program is None and run.has_default_name:
+            if run.rank_info.program is None and run.has_default_name and self.is_new_launch:
                 ledgers = Folder(folder_of(run.name)).beside_it(run.identity.command)
                 run.retry_name(within(_READ_SECONDS, lambda: list(ledgers)) or ())
             self.open_folder(folder_of(run.name))

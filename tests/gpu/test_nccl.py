@@ -5,8 +5,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from mfu_meter.torch_glue import private_collectives
 from tests.gpu.comparison import Comparison, assert_counted
 from tests.gpu.models import MLP, mlp, rows
+from tests.support.time import eventually
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]
 
@@ -30,3 +32,22 @@ def test_ddp(one_rank, way, record_property):
     )
     assert_counted(snapshot, MLP, steps=70)
     assert snapshot.device == torch.cuda.get_device_name() and snapshot.mfu > 0
+
+
+def test_a_collective_behind_a_stuck_stream_is_started_and_unfinished(monkeypatch, request):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "100")
+    request.getfixturevalue("one_rank")
+    dist.all_reduce(ones := torch.ones(4, device="cuda"))
+    torch.cuda.synchronize()
+    (before,) = private_collectives.started_by_group().values()
+    torch.cuda._sleep(4_000_000_000)  # 2 s at an H100's top clock
+    dist.all_reduce(ones)
+    unfinished = eventually(
+        lambda: (found := private_collectives.recorded()[1]) and found.number == before + 1 and found, 1.5
+    )
+    assert (unfinished.name, list(private_collectives.started_by_group().values())) == (
+        "all-reduce",
+        [before + 1],
+    )
+    torch.cuda.synchronize()
+    eventually(lambda: private_collectives.recorded()[1] is None)

@@ -29,7 +29,7 @@ def launched(ranks, *arguments, **variables):
         "MEETING": Path(os.urandom(4).hex()).absolute(),
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    shared |= {"MFU_METER_HANG_SECONDS": HANG_SECONDS, **variables}
+    shared |= {"MFU_METER_HANG_SECONDS": HANG_SECONDS, "TORCH_FR_BUFFER_SIZE": 2000, **variables}
     with ExitStack() as cleanup:
         processes = []
         for rank in range(ranks):
