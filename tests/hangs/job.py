@@ -57,7 +57,7 @@ elif scheme == "fsdp":
         fully_shard(part)
 elif scheme == "pipeline":
     stage = PipelineStage(model, rank, ranks, torch.device("cpu"))
-    schedule = ScheduleGPipe(stage, 2, nn.functional.mse_loss)
+    schedule = ScheduleGPipe(stage, 4, nn.functional.mse_loss)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
 with mfu_meter.attach(model, optimizer, run_dir="run", peak_flops=1e9, memory_bandwidth=1e9):
