@@ -29,6 +29,7 @@ from mfu_meter.torch_glue.private import in_backward, is_compiling, never_compil
 Place = tuple[CodeType, int]  # a function, and the instruction that it is at
 
 _SHORTEST_LOOK_SECONDS, _LOOK_SHARE = 0.001, 0.01  # between looks: that share of the time so far
+_BRIEF_LOOKS = 5  # of a call between two parts of a save
 _FEWEST_BYTES = 1024  # fewer are a line of a log
 # A place that reads the weights this often and saves nothing, as for an average of them, is no longer followed.
 _MOST_IDLE_READS, _OFTEN_STEPS = 3, 100
@@ -53,6 +54,8 @@ class _Save:
         self._first_bytes = self._bytes = _written()[1]
         self._place: Place | None = caller.f_code, caller.f_lasti
         self._is_saving = not is_rest  # at that place
+        self._is_next = True  # that place follows the save at once
+        self._looks = 0  # that have found the loop there
 
     @property
     def has_written(self) -> bool:
@@ -84,11 +87,14 @@ class _Save:
         self.has_handed_over |= has_new_thread
         if place == self._place:
             self._is_saving |= has_grown or has_new_thread
+            self._looks += 1
         else:
+            # By looks and not by the clock, since on a busy host this thread may be late.
+            self._is_next = self.until == now or (self._is_next and self._looks <= _BRIEF_LOOKS)
+            self._looks = 0
             self._is_saving, self._place, self._bytes = False, place, most
-        is_next = now - self.until < 10 * _SHORTEST_LOOK_SECONDS
-        if is_next and process_facts.waits_for_disk(self._native_thread):  # as in `fsync`
-            self._is_saving = True
+        if self._is_next and process_facts.waits_for_disk(self._native_thread):  # as in `fsync`
+            self._is_saving, self.until = True, max(self.until, now)
 
 
 class SaveWatcher:
