@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from mfu_meter.explain.traces.shapes import Shape, shape_of
+from mfu_meter.explain.traces.shapes import Shape, shape_of, whole
 
 
 class Role(Enum):
@@ -83,7 +83,7 @@ def compact(fields: dict[str, Any]) -> Event | dict[str, Any] | None:
         start + max(duration, 0),  # a host op that outlived the profiler has no end
         sys.intern(str(fields.get("pid"))),
         sys.intern(str(fields.get("tid"))),
-        _whole(arguments.get("correlation")),
+        whole(arguments.get("correlation")),
         shape_of(name, arguments.get("Input Dims"), arguments.get("Input type")),
     )
 
@@ -103,11 +103,11 @@ def trace_from(document: object) -> Trace:
         ops=[event for event in events if event.role is Role.OP],
         annotations=[event for event in events if event.role is Role.ANNOTATION],
         device_name=str(device.get("name") or "").strip() or None,
-        sm_count=_whole(device.get("numSms")) or None,
+        sm_count=whole(device.get("numSms")) or None,
         architecture=_architecture_of(device),
-        memory_bytes=_whole(device.get("totalGlobalMem")),
-        rank=_whole(job.get("rank")),
-        world_size=_whole(job.get("world_size")),
+        memory_bytes=whole(device.get("totalGlobalMem")),
+        rank=whole(job.get("rank")),
+        world_size=whole(job.get("world_size")),
     )
 
 
@@ -127,16 +127,8 @@ def _object(value: object) -> dict[str, Any]:
 def _architecture_of(device: dict[str, Any]) -> str:
     """A trace gives it as a compute capability. The size of a warp tells AMD's 9.0 from NVIDIA's."""
     is_instinct = (device.get("warpSize"), device.get("computeMajor")) == (64, 9)
-    minor = _whole(device.get("computeMinor")) if is_instinct else None
+    minor = whole(device.get("computeMinor")) if is_instinct else None
     return {0: "gfx90a", 4: "gfx942", 5: "gfx950"}.get(-1 if minor is None else minor, "")
-
-
-def _whole(value: Any) -> int | None:
-    """Tools that rewrite a trace may quote its whole numbers, or give them a decimal point."""
-    is_quoted = isinstance(value, str) and value.isdecimal() and len(value) < 20
-    if is_quoted or (isinstance(value, float) and value.is_integer()):
-        value = int(value)
-    return value if type(value) is int and 0 <= value < 2**64 else None
 
 
 def _time(value: Any) -> float:

@@ -20,6 +20,13 @@ _COMPILED_GRAPH = re.compile(r"## Call CompiledFxGraph|graph_\d+_cpp_|cpp_fused"
 
 # Inductor names a pointwise or reduction kernel after the ops around it, which may include a matmul.
 _POINTWISE_KERNEL = re.compile(r"triton_(poi|red|per)_")
+# The libraries that only communicate, and the operations' own names. It is held against a kernel's name without
+# its template arguments, in which a reduction within one block may be called an all-reduce too.
+_COMMUNICATION_KERNEL = re.compile(
+    r"nccl|rccl|mscclpp|oneccl|nvshmem|rocshmem|symmetric_memory|multimem_|userbuffers|quickreduce"
+    r"|(deep_ep|hybrid_ep|pplx)\w*::(?!layout)|(intra|inter)node|cross_device_reduce"
+    r"|all_?reduce|all_?gather|reduce_?scatter|all_?(to_?|2)all|a2a(dispatch|combine)"
+)
 # The first that matches is taken: attention kernels are built from GEMM templates, and say so.
 # `fbgemm` is a library of embedding and quantizing kernels, and a Hadamard transform is no optimizer.
 _KERNELS = (
@@ -29,6 +36,8 @@ _KERNELS = (
         MATMUL,
         re.compile(
             r"(?<!fb)gemm|gemv|matmul|xmma|nvjet|cijk_|splitkreduce|triton_tem_|wvsplitk"
+            r"|(\b|_)(b|addb?|baddb|scaled_|grouped_|scaled_grouped_|int_)mm(\b|_)|triton_mm|wgmma|marlin(?!_repack)"
+            r"|machete(?!::prepack)|fused_moe_kernel|f8f8bf16"
             r"|conv(olve|olution|[123]d|_|fwd|bwd)|fprop|dgrad|wgrad|winograd|scudnn"
         ),
     ),
@@ -55,11 +64,12 @@ def kind_of_op(name: str) -> str:
 @lru_cache(_CACHED_NAMES)
 def kind_of_kernel(name: str) -> str:
     name = name.lower()
-    if "nccl" in name or "rccl" in name:
-        return COMMUNICATION
     if _POINTWISE_KERNEL.match(name):
         return OTHER
-    return next((kind for kind, pattern in _KERNELS if pattern.search(name)), OTHER)
+    kind = next((kind for kind, pattern in _KERNELS if pattern.search(name)), OTHER)
+    # A matmul with a collective fused in hides that behind its own work.
+    is_collective = kind != MATMUL and _COMMUNICATION_KERNEL.search(name.partition("<")[0])
+    return COMMUNICATION if is_collective else kind
 
 
 def is_compiled_graph(name: str) -> bool:

@@ -58,19 +58,30 @@ def shape_of(op: str, dims: object, types: object) -> Shape | None:
     place = _LEFT_MATRIX.get(op)
     if place is None or not isinstance(dims, list) or not isinstance(types, list):
         return None
-    if min(len(dims), len(types)) < place + 2 or not all(map(_are_sizes, dims[: place + 2])):
+    inputs = [sizes for each in dims[: place + 2] if (sizes := _sizes(each)) is not None]
+    if min(len(inputs), len(types)) < place + 2:
         return None
-    left, right = dims[place : place + 2]
+    left, right = inputs[place:]
     if len(left) not in (2, 3) or len(right) != len(left) or [*left[:-2], left[-1]] != right[:-1]:
         return None
     precision = _PRECISIONS.get(re.sub(r"_e\dm\d\w*", "", str(types[place])))
     if precision is None:
         return None
-    bias_elements = math.prod(dims[0]) if place else 0
+    bias_elements = math.prod(inputs[0]) if place else 0
     return Shape(op, precision, math.prod(left[:-2]), left[-2], left[-1], right[-1], bias_elements)
 
 
-def _are_sizes(dims: object) -> bool:
+def whole(value: object) -> int | None:
+    """Tools that rewrite a trace may quote its whole numbers, or give them a decimal point."""
+    if isinstance(value, str) and (quoted := re.fullmatch(r"([0-9]{1,19})(\.0*)?", value)):
+        value = int(quoted[1])
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and 0 <= value < 2**64 else None
+
+
+def _sizes(dims: object) -> list[int] | None:
     if not isinstance(dims, list) or len(dims) > 3:
-        return False
-    return all(type(size) is int and 0 < size < 2**63 for size in dims)
+        return None
+    sizes = [size for each in dims if (size := whole(each))]
+    return sizes if len(sizes) == len(dims) else None

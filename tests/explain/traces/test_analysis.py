@@ -79,12 +79,43 @@ def test_forward_and_backward_in_an_optimizers_closure_are_not_the_optimizer():
         ("multi_tensor_apply_kernel<FusedAdamMathFunctor<float>>", "optimizer"),
         ("triton_poi_fused__scaled_dot_product_flash_attention_convolution_1", "other"),
         ("fbgemm_gpu::permute_2D_lengths_kernel<int>", "other"),
+        ("bmm_Bfloat16_E4m3E4m3_Fp32_t128x64x128_s6_et128x64_m128x64x32_sm100a", "matmul"),
+        ("void deep_gemm::sm100_fp8_gemm_1d1d_impl<128u>(int*)", "matmul"),
+        ("void marlin::Marlin<__half, 256>(int4 const*)", "matmul"),
+        ("fused_moe_kernel", "matmul"),
+        ("_grouped_mm_kernel", "matmul"),
+        ("all_gather_matmul_kernel", "matmul"),
+        ("SubTensorOpWithScalar1d", "other"),
+        ("flash_fwd_mla_combine_kernel", "attention"),
+        ("void softmax_kernel<flash::Allreduce<4>>(float*)", "other"),
+        ("triton_poi_fused_all_gather_into_tensor_3", "other"),
+        ("void deep_ep::layout::get_dispatch_layout<256>(long const*)", "other"),
         ("convert_to_half", "other"),
         ("fast_hadamard_transform_kernel", "other"),
     ],
 )
 def test_a_kernel_with_no_launch_or_from_a_graph_has_the_kind_of_its_name(name, kind):
     assert microseconds_by_kind([kernel(name, 0, 3), *launched(name, 5, 9, at=0)]) == {kind: 3 + 4}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ncclDevKernel_AllReduce_Sum_bf16_RING_LL(ncclDevKernelArgsStorage<4096ul>)",
+        "void deep_ep::intranode::dispatch<8, 768>(int4*, float*)",
+        "void deep_ep::internode_ll::combine<false, 7168>(void*)",
+        "void vllm::cross_device_reduce_2stage<__nv_bfloat16, 8>(vllm::RankData*)",
+        "void (anonymous namespace)::two_shot_all_reduce_kernel_inplace<c10::BFloat16, 16, 8>(c10::BFloat16**)",
+        "void (anonymous namespace)::multimem_one_shot_reduce_kernel<float, 16>(float*)",
+        "c10d::symmetric_memory::barrier_kernel(unsigned int**, int, int, int, unsigned long)",
+        "c10d::nvshmem_extension::allToAllV_2d(void*, void*, long*)",
+        "moeA2ADispatchKernel",
+        "EpDispatchIntraNodeKernel",
+    ],
+)
+def test_communication_is_known_whichever_library_runs_it(name):
+    profile = analysis_of([kernel("gemm", 0, 3), kernel(name, 3, 10)]).profile
+    assert (profile.exposed_communication_seconds, profile.verdict) == (approx(7e-6), "communication-bound")
 
 
 def test_top_kernels_are_summed_by_name_with_the_op_that_launched_them():

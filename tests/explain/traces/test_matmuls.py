@@ -11,6 +11,13 @@ CUBE = 2 * 4096**3
     ("name", "dims", "dtype", "flops", "bytes_moved"),
     [
         ("mm", [[2, 3], [3, 5]], "float", 2 * 30, 4 * (6 + 15 + 10)),
+        (
+            "addmm",
+            [[5.0], [2.0, "3"], ["3.0", 5e0]],
+            "float",
+            2 * 30 + 10,
+            4 * (5 + 6 + 15 + 10),
+        ),  # rewritten
         ("mm", [[2, 3], [3, 5], [2, 5]], "c10::Half", 2 * 30, 2 * (6 + 15 + 10)),  # with `out=`
         ("addmm", [[5], [2, 3], [3, 5], [], []], "double", 2 * 30 + 10, 8 * (5 + 6 + 15 + 10)),
         ("bmm", [[7, 2, 3], [7, 3, 5]], "float", 7 * 2 * 30, 7 * 4 * (6 + 15 + 10)),
@@ -25,7 +32,17 @@ def test_flops_and_bytes_of_a_shape(name, dims, dtype, flops, bytes_moved):
 
 @pytest.mark.parametrize(
     "dims",
-    [None, "[[2, 3], [3, 5]]", [[2, 3]], [[], []], [[2, 3], [4, 5]], [[2, 0], [0, 5]], [["s0", 3], [3, 5]]],
+    [
+        None,
+        "[[2, 3], [3, 5]]",
+        [[2.5, 3], [3, 5]],
+        [[True, 3], [3, 5]],
+        [[2, 3]],
+        [[], []],
+        [[2, 3], [4, 5]],
+        [[2, 0], [0, 5]],
+        [["s0", 3], [3, 5]],
+    ],
 )
 def test_sizes_that_make_no_product_give_no_shape(dims):
     assert shape_of("aten::mm", dims, ["float", "float"]) is None
