@@ -68,6 +68,7 @@ class Details:
     stillnesses: tuple[Stillness, ...] = ()  # the oldest first
     earlier_hang: Hang | None = None  # the latest of the run's earlier attempts
     cycles: str = ""  # a sample of its updates, packed
+    model: str | None = None  # a digest of its weights' shapes
 
     @property
     def status(self) -> str:
@@ -149,6 +150,7 @@ class Snapshot:
     # Its timed steps.
     flops_per_second: float | None
     tokens_per_second: float | None
+    samples_per_second: float | None
     mfu: float | None
     compute_mfu: float | None
     bf16_mfu: float | None
@@ -205,6 +207,7 @@ def snapshot_of(details: Details) -> Snapshot:
         recomputed_flops=None if sums.calls and sums.model_flops is None else _tidy(sums.recomputed_flops),
         flops_per_second=sums.flops_per_second,
         tokens_per_second=sums.tokens_per_second,
+        samples_per_second=sums.samples_per_second,
         mfu=sums.mfu,
         compute_mfu=sums.compute_mfu,
         bf16_mfu=sums.bf16_mfu,

@@ -6,9 +6,10 @@ import types
 import typing
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NewType, TypeVar
 
 Record = TypeVar("Record")
+Signed = NewType("Signed", float)  # a field that may be below zero
 # From a whole file's JSON in one version to the same in the next.
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -76,10 +77,12 @@ def _checked(kind: Any, value: Any, name: str) -> Any:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, Mapping):
         fields = {key: _checked(hint, value[key], key) for key, hint in _hints(kind).items() if key in value}
         for field in dataclasses.fields(kind):
-            if field.name not in fields and field.default is dataclasses.MISSING:
+            if field.name not in fields and field.default is field.default_factory is dataclasses.MISSING:
                 raise Unreadable(f"is damaged: the field {field.name} is missing")
         return kind(**fields)
-    # No stored number is below zero, except by rounding.
+    if kind is Signed and type(value) in (float, int) and abs(value) < _LARGEST_NUMBER:
+        return value
+    # No other number is below zero, except by rounding.
     if kind in (float, int) and type(value) in (kind, int) and -1e-6 < value < _LARGEST_NUMBER:
         return value if value == 0 or value > _SMALLEST_NUMBER else 0
     if kind in (str, bool) and type(value) is kind:

@@ -2,14 +2,18 @@
 
 import argparse
 import json
+import math
 import sys
 from pathlib import Path
 
+from mfu_meter.base.quantities import parse_fraction
 from mfu_meter.base.text import printable
-from mfu_meter.cli.arguments import BadInput, read_job
+from mfu_meter.cli.arguments import BadInput, read_job, typed
 from mfu_meter.cli.run_folders import runs_under
 from mfu_meter.cli.tables import print_table
+from mfu_meter.goodput.status import FAILED, HUNG, SILENT
 from mfu_meter.report.as_json import report_data, runs_data
+from mfu_meter.report.job import Job
 from mfu_meter.report.runs import Runs
 from mfu_meter.report.text import job_text, print_report
 
@@ -26,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for flag, about in (("--json", "versioned JSON"), ("--html", "one self-contained page")):
         parser.add_argument(flag, nargs="?", const="-", metavar="FILE", help=f"{about}, to FILE or to stdout")
+    parser.add_argument(
+        "--min-mfu",
+        type=typed(parse_fraction),
+        metavar="SHARE",
+        help="exit with 1 if MFU is below this, such as 35%%, or if the run has crashed",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -49,7 +59,19 @@ def main(arguments: argparse.Namespace) -> int:
         _write(arguments.html, report_html(job, runs).encode("ascii", "xmlcharrefreplace").decode())
     if "-" not in (arguments.json, arguments.html):
         _print_runs(runs) if runs else print_report(job_text(job))
+    if arguments.min_mfu is not None and (failure := _failure(job, arguments.min_mfu)):
+        print(f"mfu-meter: {failure}", file=sys.stderr)
+        return 1
     return 0
+
+
+def _failure(job: Job, least: float) -> str | None:
+    if job.status in (FAILED, SILENT, HUNG):
+        return f"the run's status is {job.status}, so it does not pass --min-mfu"
+    if (mfu := job.sums.mfu) is None:
+        return "the run's MFU is unknown, so it does not pass --min-mfu"
+    is_below = mfu < least and not math.isclose(mfu, least)
+    return f"MFU is {100 * mfu:.4g}%, below --min-mfu {100 * least:g}%" if is_below else None
 
 
 def _print_runs(runs: Runs) -> None:

@@ -115,6 +115,7 @@ class Core:
     def recent(self) -> dict[str, float]:
         """The figures for a progress bar or an experiment tracker. It is quick, and never waits for the device."""
         sums, step_seconds, wall_seconds = self.recorder.log.glance()
+        sums = replace(sums, samples=None) if self.recorder.values.hides_samples else sums
         return tracker_figures(sums, self._run.goodput(step_seconds, wall_seconds))
 
     def details(self) -> Details:

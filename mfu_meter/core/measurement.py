@@ -188,6 +188,7 @@ class Measurement:
             stillnesses=self.hangs.stillnesses(),
             earlier_hang=self._run.earlier_hang,
             cycles=self._log.timeline.cycles.packed(rank_info.world_size),
+            model=self._run.identity.model,
             errors=self._problems.errors,
             device=peaks.device_info.name if peaks.device_info else None,
             gpu_uuid=peaks.device_info.uuid if peaks.device_info else "",

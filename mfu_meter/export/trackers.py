@@ -12,6 +12,7 @@ def tracker_figures(recent: Sums, goodput: float | None) -> dict[str, float]:
         "mfu": recent.mfu,
         "tflops_per_second": recent.flops_per_second and recent.flops_per_second / 1e12,
         "tokens_per_second": recent.tokens_per_second,
+        "samples_per_second": recent.samples_per_second,
         "generated_tokens_per_second": generated and ratio(generated, seconds),
         "goodput": goodput,
     }

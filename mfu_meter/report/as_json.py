@@ -9,19 +9,37 @@ from mfu_meter.report.rest_of_step import parts_of_rest
 from mfu_meter.report.runs import Runs
 from mfu_meter.report.verdict import verdict
 from mfu_meter.snapshot import figures_by_kind, figures_by_name, snapshot_of
+from mfu_meter.timing.sums import ratio
+
+FORMAT = "mfu_meter.report"
 
 
 def report_data(job: Job) -> dict[str, Any]:
+    ranks = [
+        {
+            "hostname": rank.hostname,
+            **asdict(snapshot_of(rank)),
+            "profile": rank.profile and asdict(rank.profile),
+        }
+        for rank in ([] if job.steps is None else job.ranks)
+    ]
+    findings = [asdict(finding) for finding in findings_of(job)]
+    return figures_data(job) | {"verdict": verdict(job), "findings": findings, "ranks": ranks}
+
+
+def figures_data(job: Job) -> dict[str, Any]:
+    """The part that is quick to make, however many ranks there are."""
     sums, totals, first = job.sums, job.totals, job.first
-    ranks = [] if job.steps is None else job.ranks
     return {
-        "format": "mfu_meter.report",
+        "format": FORMAT,
         "version": 1,
         "run": first.run,
         "status": job.status,
         "hang": job.hang and asdict(job.hang),
         "world_size": first.world_size,
+        "reporting_ranks": len(job.ranks),
         "device": first.device,
+        "model": first.model,
         "precision": first.precision,
         "attention": first.attention,
         "peak_flops": sums.peak_flops,
@@ -30,13 +48,18 @@ def report_data(job: Job) -> dict[str, Any]:
         "samples": job.samples,
         "tokens": sums.tokens,
         "unpadded_tokens": job.unpadded_tokens,
+        "padding_share": job.padding_share,
         "model_flops": sums.model_flops,
         "masked_out_share": job.masked_out_share,
         "flops_exact": job.flops_exact,
         "flops_error": job.flops_error,
+        "flops_are_given": first.flops_are_given,
         "uncounted_ops": job.uncounted_ops,
         "flops_per_second": sums.flops_per_second,
+        "step_seconds": ratio(sums.timed_seconds, sums.timed_steps),
         "tokens_per_second": job.tokens_per_second,
+        "samples_per_second": job.samples_per_second,
+        "speed_error": job.speed_error,
         "unpadded_tokens_per_second": job.unpadded_tokens_per_second,
         "mfu": sums.mfu,
         "compute_mfu": sums.compute_mfu,
@@ -47,10 +70,11 @@ def report_data(job: Job) -> dict[str, Any]:
         "mbu": job.mbu,
         "memory_bandwidth": first.memory_bandwidth,
         "modules": {name: asdict(each) for name, each in figures_by_name(job.module_rows).items()},
+        "module_rows": [asdict(row) for row in job.module_rows],
         "by_kind": _by_kind(job),
+        "tokens_per_second_by_kind": {name: kind.tokens_per_second for name, kind in job.kinds.items()},
         "generated_tokens": sums.generated_tokens,
         "pipeline_bubble": job.pipeline_bubble,
-        "verdict": verdict(job),
         "meter_seconds": job.meter_seconds,
         "goodput": totals.goodput,
         "effective_mfu": job.effective_mfu,
@@ -71,15 +95,6 @@ def report_data(job: Job) -> dict[str, Any]:
         "generated_tokens_per_joule": job.gpus.generated_tokens_per_joule,
         "gpu_utilization": job.gpus.utilization,
         "waterfall": [_row(job, part) for part in job.waterfall],
-        "findings": [asdict(finding) for finding in findings_of(job)],
-        "ranks": [
-            {
-                "hostname": rank.hostname,
-                **asdict(snapshot_of(rank)),
-                "profile": rank.profile and asdict(rank.profile),
-            }
-            for rank in ranks
-        ],
         "left_out": [asdict(file) for file in job.left_out],
     }
 

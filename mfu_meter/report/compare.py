@@ -1,23 +1,16 @@
-"""Whether one run makes worse use of its devices than another, beyond the runs' own noise."""
+"""Whether one run does less useful work a second than another, beyond the runs' own noise."""
 
 import math
 from dataclasses import dataclass
-from functools import reduce
-from statistics import mean, stdev
-from typing import NamedTuple
 
-from mfu_meter.report.job import Job
-from mfu_meter.report.modules import ModuleLine, lines_of, with_regions_whole
-from mfu_meter.timing.history import Block
+from mfu_meter.goodput.status import ENDED, FINISHED
+from mfu_meter.report.saved import SavedReport
+from mfu_meter.timing.sums import ratio
 
-# Noise is taken from a few long stretches of a run, because neighbouring steps are not independent.
-_STRETCHES = 10
+PASS, REGRESSION, INCONCLUSIVE = "pass", "regression", "inconclusive"
 _STANDARD_ERRORS = 2  # about 95% confidence
-# A module's time is the median of a few steps. A change is shown if it is this share of its own time, and this
-# share of the step's.
-_OF_MODULE, _OF_STEP = 0.2, 0.03
-_SAME_FLOPS_WITHIN = 0.01  # of the step's
-_MOST_MODULES = 6
+_SAME_WITHIN = 0.01
+_ROUNDING = 1e-9  # a drop of exactly the limit passes
 
 
 class Incomparable(ValueError):
@@ -25,78 +18,82 @@ class Incomparable(ValueError):
 
 
 @dataclass(frozen=True)
-class Change:
-    measure: str
-    relative: float  # below zero for a drop
-    noise: float
+class Comparison:
+    """`compare --json` gives its fields."""
 
-    def is_regression(self, limit: float) -> bool:
-        return -self.relative > max(limit, self.noise) + 1e-9  # a drop of exactly the limit passes
-
-
-class ModuleChange(NamedTuple):
-    """Either line is None if that run has no such module."""
-
-    label: str
-    before: ModuleLine | None
-    after: ModuleLine | None
+    outcome: str
+    reason: str
+    limit: float
+    measure: str | None = None
+    change: float | None = None  # relative, and below zero for a drop
+    noise: float | None = None
 
 
-def changed_modules(before: Job, after: Job) -> list[ModuleChange]:
-    """Those whose time or FLOPs changed, with the largest change of time first."""
-    if not all(any(line.time_share for line in job.module_lines) for job in (before, after)):
-        return []
-    # Where one run compiles a region that the other times module by module, both are taken as that region.
-    regions = {line.row.name for job in (before, after) for line in job.module_lines if line.row.is_compiled}
-    old, new = (
-        {line.row.key: line for line in lines_of(with_regions_whole(job.module_rows, regions))}
-        for job in (before, after)
-    )
-    step_seconds = max(sum(map(_seconds, lines.values())) for lines in (old, new))
-    step_flops = max(sum(map(_flops, lines.values())) for lines in (old, new))
-    changes = []
-    for key, line in (old | new).items():
-        first, second = old.get(key), new.get(key)
-        least = max(_OF_STEP * step_seconds, _OF_MODULE * min(_seconds(first), _seconds(second)))
-        has_other_flops = abs(_flops(second) - _flops(first)) > _SAME_FLOPS_WITHIN * step_flops
-        if abs(_seconds(second) - _seconds(first)) > least or has_other_flops:
-            changes.append(ModuleChange(line.label, first, second))
-    return sorted(changes, key=lambda each: -abs(_seconds(each.after) - _seconds(each.before)))[
-        :_MOST_MODULES
+def compare(before: SavedReport, after: SavedReport, limit: float) -> Comparison:
+    """Raises `Incomparable`."""
+    if after.status not in (FINISHED, ENDED):
+        return Comparison(REGRESSION, f"B did not finish: its status is {after.status}.", limit)
+    measure, (old, new) = _useful_work(before, after)
+    # An older report gives no error, and is taken to have been as noisy as the new run.
+    errors = [
+        (after.speed_error or 0) if run.speed_error is None else run.speed_error for run in (before, after)
     ]
+    change, noise = (
+        new / old - 1,
+        0 if before == after else _STANDARD_ERRORS * new / old * math.hypot(*errors),
+    )
+    reason = f"{measure} changed by {change:+.1%} (limit -{100 * limit:g}%, noise {noise:.1%})."
+    if -change > max(limit, noise) + _ROUNDING:
+        outcome = REGRESSION
+    elif min(noise, noise - change) > limit + _ROUNDING:
+        outcome, reason = (
+            INCONCLUSIVE,
+            f"{reason} That much noise could hide a regression, so run for longer.",
+        )
+    elif after.status == ENDED and (after.steps or 0) < (before.steps or 0):
+        outcome, reason = (
+            INCONCLUSIVE,
+            f"{reason} But B took fewer steps than A, and its exit status is unknown.",
+        )
+    else:
+        outcome = PASS
+    return Comparison(outcome, reason, limit, measure, change, noise)
 
 
-def _seconds(line: ModuleLine | None) -> float:
-    return (line.row.seconds or 0) if line else 0
-
-
-def _flops(line: ModuleLine | None) -> float:
-    return (line.row.model_flops or 0) if line else 0
-
-
-def change_between(before: Job, after: Job) -> Change:
-    if before.first.attention != after.first.attention:
-        ways = " and one as ".join(job.first.attention for job in (before, after))
-        raise Incomparable(f"one run counts attention as {ways}; run both with the same attention=")
+def _useful_work(*runs: SavedReport) -> tuple[str, list[float]]:
+    """The name of a measure, and each run's figure."""
+    before, after = runs
+    if before.attention != after.attention:
+        raise Incomparable(
+            f"one run counts attention as {before.attention} and one as {after.attention}; run both with the same "
+            "attention="
+        )
     # On one kind of device the peaks cancel, and a measured one would only add its own noise.
-    is_alike = before.first.device == after.first.device
-    measure = "FLOP/s per device" if is_alike else "bf16 MFU"
-    figures = []
-    for job in (before, after):
-        figure = job.sums.flops_per_second if is_alike else job.sums.bf16_mfu
-        if not figure:
-            reason = "no known FLOPs or peak; see its report" if job.sums.timed_calls else "no timed step"
-            reason = "no rank file that can be used" if job.steps is None else reason
-            raise Incomparable(f"run {job.first.run!r} has no {measure}, as it has {reason}")
-        figures.append(figure)
-    scale = figures[1] / figures[0]
-    return Change(measure, scale - 1, _STANDARD_ERRORS * scale * math.hypot(_error(before), _error(after)))
+    is_alike = before.device == after.device
+    if is_alike and _tokens_are_alike(before, after):
+        return "real tokens/s per device", [
+            (run.real_tokens_per_second or 0) / run.world_size for run in runs
+        ]
+    measure, figures = "FLOP/s per device" if is_alike else "bf16 MFU", []
+    for run in runs:
+        if not (figure := run.flops_per_second if is_alike else run.bf16_mfu) or run.unpadded_share <= 0:
+            reason = "no known FLOPs or peak; see its report" if run.step_seconds else "no timed step"
+            reason = "no rank file that can be used" if run.steps is None else reason
+            raise Incomparable(f"run {run.run!r} has no {measure}, as it has {reason}")
+        figures.append(figure * run.unpadded_share)
+    return measure + " without padding" * any(run.unpadded_share < 1 for run in runs), figures
 
 
-def _error(job: Job) -> float:
-    """The relative standard error of a run's speed, from how much stretches of it differ."""
-    blocks = job.first.reading.blocks
-    size = math.ceil(len(blocks) / _STRETCHES) or 1
-    stretches = [reduce(Block.joined, blocks[start : start + size]) for start in range(0, len(blocks), size)]
-    rates = [block.flops / block.train_seconds for block in stretches if block.train_seconds]
-    return stdev(rates) / mean(rates) / math.sqrt(len(rates)) if len(rates) > 1 and any(rates) else 0
+def _tokens_are_alike(before: SavedReport, after: SavedReport) -> bool:
+    """Whether a real token is worth the same in both runs. Then FLOPs that one of them saves were waste."""
+    runs = before, after
+    if before.model is None or before.model != after.model:
+        return False
+    if not all(run.real_tokens_per_second and run.world_size and not run.has_rollouts for run in runs):
+        return False
+    if abs(before.unpadded_share - after.unpadded_share) > _SAME_WITHIN:
+        return True
+    # At another length, attention makes each token more or less work.
+    old, new = (ratio(run.tokens or 0, run.samples or 0) for run in runs)
+    is_counted = not (before.flops_are_given or after.flops_are_given)
+    return is_counted and old is not None and new is not None and math.isclose(old, new, rel_tol=_SAME_WITHIN)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from statistics import mean, stdev
 
 from mfu_meter.base.breakdown import ModuleRow
 from mfu_meter.base.hangs import Hang
@@ -20,6 +22,7 @@ from mfu_meter.run_dir.job_progress import counts_tokens, job_progress
 from mfu_meter.run_dir.rank_files import LeftOut, stopped_early
 from mfu_meter.snapshot import Details, at_most_mfu
 from mfu_meter.timing import phases
+from mfu_meter.timing.history import Block
 from mfu_meter.timing.reading import has_bytes_of_each_kind
 from mfu_meter.timing.step import FORWARD_ONLY, ROLLOUT_WAIT, TRAIN
 from mfu_meter.timing.sums import Sums, ratio
@@ -27,6 +30,7 @@ from mfu_meter.timing.sums import Sums, ratio
 # A rank that has not written for this long is silent. Both terms are at least twice those of the period of
 # `RunDirWriter`, which is 1.5 s, plus 1 s for each 50 ranks.
 _SILENT_SECONDS, _SILENT_SECONDS_PER_RANK = 10, 1 / 25
+_STRETCHES = 10
 
 _LABELS = {
     phases.DOWNTIME: "downtime",
@@ -40,6 +44,12 @@ _LABELS = {
     phases.DATA_WAIT: "data wait",
     phases.OTHER: "other, between steps",
 }
+_LABELS_INSIDE_STEPS = {"rest_of_step": "rest of the step", "effective_mfu": "effective MFU"}
+
+
+def label_of(cause: str) -> str:
+    """Of a row of the waterfall."""
+    return _LABELS.get(cause) or _LABELS_INSIDE_STEPS.get(cause, cause)
 
 
 @dataclass(frozen=True)
@@ -157,14 +167,18 @@ class Job:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """Of all ranks, with those that have not reported taken to be like the rest."""
+        return self._of_all_ranks(lambda sums: sums.tokens_per_second)
+
+    @property
+    def samples_per_second(self) -> float | None:
+        return None if self.samples is None else self._of_all_ranks(lambda sums: sums.samples_per_second)
+
+    def _of_all_ranks(self, rate_of: Callable[[Sums], float | None]) -> float | None:
+        """Those that have not reported are taken to be like the rest."""
         counting = [rank.reading for rank in self.ranks if counts_tokens(rank)]
         if not counting:
             return None
-        rate, pipeline = (
-            reduce(Sums.plus, (each.sums for each in counting)).tokens_per_second,
-            counting[0].pipeline,
-        )
+        rate, pipeline = rate_of(reduce(Sums.plus, (each.sums for each in counting))), counting[0].pipeline
         return rate and rate * self.first.world_size / (pipeline.ranks if pipeline else 1)
 
     @property
@@ -191,6 +205,12 @@ class Job:
         return None if rate is None or unpadded is None else rate * unpadded / (self.sums.tokens or 1)
 
     @property
+    def padding_share(self) -> float | None:
+        """Of the positions in masks, which may be frames of audio."""
+        shares = [rank.padding_share for rank in self.ranks if rank.padding_share is not None]
+        return mean(shares) if shares else None
+
+    @property
     def pipeline_bubble(self) -> float | None:
         """The mean of the ranks'."""
         return self.pipeline.bubble if self.pipeline else None
@@ -198,8 +218,8 @@ class Job:
     @property
     def effective_mfu(self) -> float | None:
         known = [rank.totals for rank in self.ranks if rank.totals.effective_mfu is not None]
-        mean = ratio(sum(t.kept.ideal_seconds for t in known), sum(t.total.seconds for t in known))
-        return at_most_mfu(mean, self.sums, self.totals)
+        share = ratio(sum(t.kept.ideal_seconds for t in known), sum(t.total.seconds for t in known))
+        return at_most_mfu(share, self.sums, self.totals)
 
     @property
     def flops_exact(self) -> bool:
@@ -257,6 +277,15 @@ class Job:
         return ratio(self.totals.total.cost, self.totals.kept.flops / 1e18) if self.is_priced else None
 
     @property
+    def speed_error(self) -> float:
+        """The relative standard error of its speed. Neighbouring steps are alike, so it goes by long stretches."""
+        blocks = self.first.reading.blocks
+        size = math.ceil(len(blocks) / _STRETCHES) or 1
+        stretches = [reduce(Block.joined, blocks[at : at + size]) for at in range(0, len(blocks), size)]
+        rates = [block.flops / block.train_seconds for block in stretches if block.train_seconds]
+        return stdev(rates) / mean(rates) / math.sqrt(len(rates)) if len(rates) > 1 and any(rates) else 0
+
+    @property
     def meter_seconds(self) -> float | None:
         """Of the rank that spent the most. Ranks count and sample the same steps, so their costs overlap."""
         return max(
@@ -304,13 +333,13 @@ class Job:
             return [*parts, Part("goodput", "goodput", steps, by_phase[phases.STEP])]
         optimizer = self.step_kind.share * self.optimizer_share
         recomputation = self.share_of_passes(self.step_kind.sums.recomputed_flops)
-        inside = (
-            ("optimizer", "optimizer", optimizer),
-            ("recomputation", "recomputation", recomputation),
-            ("rest_of_step", "rest of the step", steps - optimizer - recomputation - useful),
-            ("effective_mfu", "effective MFU", useful),
-        )
-        return parts + [self.part_of_steps(*each) for each in inside]
+        inside = {
+            "optimizer": optimizer,
+            "recomputation": recomputation,
+            "rest_of_step": steps - optimizer - recomputation - useful,
+            "effective_mfu": useful,
+        }
+        return parts + [self.part_of_steps(cause, label_of(cause), share) for cause, share in inside.items()]
 
     def part_of_steps(self, cause: str, label: str, share: float) -> Part:
         scale = ratio(share, self.share(phases.STEP)) or 0

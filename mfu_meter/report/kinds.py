@@ -10,7 +10,7 @@ from mfu_meter.snapshot import Details, figures_by_kind
 from mfu_meter.timing.step import DECODE, FORWARD_ONLY, KINDS, PREFILL, ROLLOUT_WAIT, TRAIN
 from mfu_meter.timing.sums import Sums, ratio
 
-_LABELS = {
+LABELS = {
     TRAIN: "training",
     PREFILL: "prefill",
     DECODE: "decode",
@@ -30,7 +30,7 @@ class Kind:
 
     @property
     def label(self) -> str:
-        return _LABELS[self.name]
+        return LABELS[self.name]
 
     @property
     def call_seconds(self) -> float | None:

@@ -185,6 +185,7 @@ class SumsRecord:
     generated_tokens: float | None = None
     assumed_tokens: float = 0
     idle_slots: float = 0
+    timed_samples: float | None = None
 
 
 @dataclass(frozen=True)
@@ -324,3 +325,4 @@ class RankRecord:
     stillnesses: tuple[StillnessRecord, ...] = ()
     earlier_hang: HangRecord | None = None
     cycles: str = ""
+    model: str | None = None

@@ -48,6 +48,7 @@ class Sums:
     timed_seconds: float = 0  # train time: the steps, and the waits before them
     timed_step_seconds: float = 0  # the steps alone
     timed_tokens: float = 0
+    timed_samples: float | None = None
     # Timed steps whose FLOPs are known.
     known_flops: float = 0
     known_seconds: float = 0
@@ -126,6 +127,7 @@ class Sums:
         self.timed_steps += timed
         if samples is not None:
             self.samples = (self.samples or 0) + times * samples
+            self.timed_samples = (self.timed_samples or 0) + timed * samples
         if tokens is not None:
             self.tokens = (self.tokens or 0) + times * tokens
             self.timed_tokens += timed * tokens
@@ -197,6 +199,11 @@ class Sums:
     @property
     def tokens_per_second(self) -> float | None:
         return None if self.tokens is None else ratio(self.timed_tokens, self.timed_seconds)
+
+    @property
+    def samples_per_second(self) -> float | None:
+        is_known = self.samples is not None and self.timed_samples is not None
+        return ratio(self.timed_samples or 0, self.timed_seconds) if is_known else None
 
     @property
     def peak_flops(self) -> float | None:

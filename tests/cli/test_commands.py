@@ -8,27 +8,8 @@ from pytest import approx
 from mfu_meter import Meter
 from mfu_meter.cli import main
 from mfu_meter.options import read_options
-from tests.support.device import pretend_card
-from tests.support.jobs import Attempt
+from tests.support.jobs import record
 from tests.support.programs import NOTHING, run_python
-
-
-@pytest.fixture
-def cli(capsys):
-    def call(*arguments, status=0):
-        capsys.readouterr()
-        assert main(list(arguments)) == status
-        return " ".join(capsys.readouterr().out.split())
-
-    return call
-
-
-def record(clock, folder, seconds, **options):
-    """A run whose steps take these times."""
-    run = Attempt(clock, run_dir=folder, **options)
-    for each in seconds:
-        run.loop.steps(run.meter, 1, each)
-    run.meter.close()
 
 
 def test_plan_gives_hours_and_money(cli):
@@ -72,39 +53,6 @@ def test_plan_scales_a_run_to_more_tokens(cli, clock):
             with meter.step(tokens=1000):
                 clock.sleep(1)
     assert "100.0 4.2 100.0 $200.00" in cli("plan", "run", "--tokens", "360M")  # at 1,000 tokens a second
-
-
-@pytest.mark.parametrize(
-    ("slower", "limit", "status"),
-    [(1, "10%", 0), (1.1, "10%", 0), (1.2, "10%", 1), (1.2, "0.2", 0), (1.2, "0,100", 1), (0.5, "0%", 0)],
-)
-def test_compare_holds_a_drop_against_a_relative_limit(cli, clock, slower, limit, status):
-    record(clock, "a", [1] * 20)
-    record(clock, "b", [slower] * 20)
-    assert f"changed by {1 / slower - 1:+.1%}" in cli(
-        "compare", "a", "b", "--max-mfu-drop", limit, status=status
-    )
-
-
-def test_compare_lets_a_drop_inside_the_noise_pass(cli, clock):
-    record(clock, "a", [0.5, 1.5] * 5)
-    record(clock, "b", [0.6, 1.8] * 5)
-    assert "No regression" in cli("compare", "a", "b")
-
-
-def test_a_faster_precision_is_no_regression_although_mfu_falls(cli, clock, monkeypatch):
-    pretend_card(monkeypatch, "NVIDIA H200")
-    record(clock, "a", [1] * 9, peak_flops=None, precision="fp32")
-    record(clock, "b", [0.5] * 9, peak_flops=None, precision="bf16")
-    assert "+100.0%" in cli("compare", "a", "b")
-
-
-def test_across_devices_compare_goes_by_bf16_mfu(cli, clock, monkeypatch):
-    for folder, name, seconds in (("a", "NVIDIA A100-SXM4-80GB", 1), ("b", "NVIDIA H200", 0.5)):
-        with monkeypatch.context() as patch:
-            pretend_card(patch, name)
-            record(clock, folder, [seconds] * 9, peak_flops=None)
-    assert f"bf16 MFU changed by {2 * 312 / 989.4 - 1:+.1%}" in cli("compare", "a", "b", status=1)
 
 
 def test_peaks_lists_a_device_its_choices_or_the_table(cli):
@@ -207,7 +155,7 @@ def numbers_in(record):
         ("report run", "mfu_meter.report.sentences.overview"),
         ("report run --json", "mfu_meter.report.job.stopped_early"),
         ("plan run", "mfu_meter.run_dir.folder.select_ranks"),
-        ("compare run run", "mfu_meter.report.compare._error"),
+        ("compare run run", "mfu_meter.report.compare._useful_work"),
     ],
 )
 @pytest.mark.parametrize("error", [ValueError, ZeroDivisionError, KeyError, TypeError, RuntimeError])
@@ -231,7 +179,7 @@ def test_no_damaged_figure_gives_a_traceback(clock, tmp_path, line):
         kept = part[key]
         for part[key] in (0, 1e-320, 10**59):
             path.write_text(json.dumps(whole))
-            assert main(line.split()) in (0, 2), key
+            assert main(line.split()) in (0, 2, *[1] * line.startswith("compare")), key
         part[key] = kept
 
 

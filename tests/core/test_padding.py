@@ -133,8 +133,8 @@ def test_cost_and_compare_credit_packing_in_full(clock, capsys):
     main(["report", "padded"]), main(["compare", "padded", "packed"])
     text = " ".join(capsys.readouterr().out.split())
     assert "10 tokens/s (6 without padding)" in text and "per million tokens without padding" in text
-    assert "unpadded tokens/s 6 12.5 +108.3%" in text and "Without it, tokens/s changed by +108.3%" in text
-    assert "hold only if B has no padding" in text
+    assert "unpadded tokens/s 6 12.5 +108.3%" in text and "without padding changed by +108.3%" in text
+    assert "B showed no masks, so it is taken to have no padding" in text
 
 
 def test_sequence_shards_add_their_tokens_up_and_count_their_samples_once(clock):

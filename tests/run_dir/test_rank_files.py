@@ -174,7 +174,7 @@ def test_an_earlier_attempt_under_the_same_launch_is_left_out(report):
 @pytest.mark.parametrize("line", ["report run", "report run --html", "compare run run", "plan run"])
 def test_every_command_names_the_file(capsys, line):
     write(0), write(1, 20, "open")
-    assert main(line.split()) == 0
+    assert main(line.split()) == line.startswith("compare")  # which passes no run that has lost a rank
     out, err = capsys.readouterr()
     assert "run/ranks/a-1.json is stale: rank 1 stopped writing 80.0 s before" in err
     assert "ranks/a-1.json" in out or not line.startswith("report")

@@ -42,3 +42,11 @@ def ledger_in(folder):
     path = folder / "ledger.json"
     eventually(path.exists)
     return json.loads(path.read_text())
+
+
+def record(clock, folder, seconds, **options):
+    """A run whose steps take these times."""
+    run = Attempt(clock, run_dir=folder, **options)
+    for each in seconds:
+        run.loop.steps(run.meter, 1, each)
+    run.meter.close()
