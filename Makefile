@@ -52,7 +52,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/lint-imports --no-cache
 
 benchmark: $(VENV)/.dev
-	for script in step_cost step_profile counting generation whole_run memory scrape gateway accuracy stragglers many_ranks; do $(VENV)/bin/python -m benchmarks.$$script || exit 1; done
+	for script in step_cost step_profile counting generation whole_run memory scrape gateway accuracy stragglers many_ranks advice; do $(VENV)/bin/python -m benchmarks.$$script || exit 1; done
 
 # Installs nothing: $(PYTHON) must have the dependencies. See docs/gpu-check.md.
 gpu-check:

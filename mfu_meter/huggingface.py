@@ -11,6 +11,7 @@ from mfu_meter.adapters import huggingface_loop
 from mfu_meter.adapters.start_time import StartTime
 from mfu_meter.adapters.trainers import run_folder_in
 from mfu_meter.base.cleanup import Cleanup
+from mfu_meter.base.frameworks import HUGGING_FACE
 from mfu_meter.core.core import Core
 from mfu_meter.core.opening import open_core
 from mfu_meter.meter import Meter
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 class MFUTrainerCallback(TrainerCallback):
     """Meters each `Trainer.train`. It takes the options of docs/options.md.
 
-    The training logs get `mfu`, `tflops_per_second`, `tokens_per_second` and `goodput`. Its state goes
+    The training logs get the figures of `Meter.metrics`. Its state goes
     into checkpoints, so goodput covers `resume_from_checkpoint`. With `no_grad="work"` it also meters each
     `Trainer.predict`. The failed tries of `auto_find_batch_size` are lost work of the same run.
     """
@@ -57,6 +58,7 @@ class MFUTrainerCallback(TrainerCallback):
         if core is None:
             return
         self.meter, self._search, core.exit_status.may_end_early = Meter._of(core), search, True
+        core.measurement.framework = HUGGING_FACE
         with core.problems.guard("hooking into the Trainer"):
             huggingface_loop.wrap_trainer(core, huggingface_loop.calling_instance_of(Trainer), self._close)
             core.measurement.expect_steps(state.max_steps, state.global_step)

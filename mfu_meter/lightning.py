@@ -9,6 +9,7 @@ from mfu_meter.adapters import handover, lightning_private
 from mfu_meter.adapters.lightning_loops import total_steps, wrap_loops, wrap_prediction
 from mfu_meter.adapters.start_time import StartTime
 from mfu_meter.adapters.trainers import run_folder_in
+from mfu_meter.base.frameworks import LIGHTNING
 from mfu_meter.core.core import Core
 from mfu_meter.core.opening import open_core
 from mfu_meter.meter import Meter
@@ -35,8 +36,8 @@ _EAGER_BAR_STEPS = 10  # until the first MFU is known, the bar is offered one af
 class MFUCallback(Callback):
     """Meters each `Trainer.fit`. It takes the options of docs/options.md.
 
-    MFU shows in the progress bar. The Trainer's loggers get `mfu`, `tflops_per_second`,
-    `tokens_per_second` and `goodput`. Its state goes into checkpoints, so goodput covers restarts.
+    MFU shows in the progress bar. The Trainer's loggers get the figures of `Meter.metrics`.
+    Its state goes into checkpoints, so goodput covers restarts.
     With `no_grad="work"` it also meters each `Trainer.predict`.
     """
 
@@ -88,6 +89,7 @@ class MFUCallback(Callback):
         if core is None:
             return
         self._meter, core.exit_status.may_end_early = Meter._of(core), True
+        core.measurement.framework = LIGHTNING
         if is_prediction:
             wrap_prediction(core, trainer)
             return

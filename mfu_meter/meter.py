@@ -66,7 +66,7 @@ class Meter:
 
     @property
     def port(self) -> int | None:
-        """The port that /metrics is served on, or None."""
+        """The port that the live page and /metrics are served on, or None."""
         return self._core.port if self._core else None
 
     @never_compiled
@@ -116,7 +116,7 @@ class Meter:
         return snapshot_of(self._core.details() if self._core else self._last or Details(run=""))
 
     def report(self) -> str:
-        """The summary, as text of at most 80 columns."""
+        """The whole report, as text of at most 80 columns."""
         return job_text(job) if (job := self._job()) else ""
 
     def metrics(self) -> dict[str, float]:

@@ -69,6 +69,13 @@ class Details:
     earlier_hang: Hang | None = None  # the latest of the run's earlier attempts
     cycles: str = ""  # a sample of its updates, packed
     model: str | None = None  # a digest of its weights' shapes
+    has_counted_again: bool = False  # because the card did far more work than the count
+    framework: str | None = None  # None for a plain loop
+    weight_bytes: int | None = None
+    replays_graphs: bool = False  # CUDA graphs, whose ops the host does not launch
+    keeps_up_with_host: bool | None = (
+        None  # its device ends most backward passes as soon as they are launched
+    )
 
     @property
     def status(self) -> str:
@@ -183,7 +190,10 @@ class Snapshot:
     generated_tokens: float | None
     unpadded_tokens: float | None
     pipeline_bubble: float | None
+    # What the card says.
     joules: float | None
+    clock_ratio: float | None
+    tensor_utilization: float | None
 
 
 def at_most_mfu(effective_mfu: float | None, sums: Sums, totals: Totals) -> float | None:
@@ -194,7 +204,7 @@ def at_most_mfu(effective_mfu: float | None, sums: Sums, totals: Totals) -> floa
 
 
 def snapshot_of(details: Details) -> Snapshot:
-    sums, totals = details.reading.sums, details.totals
+    sums, totals, card = details.reading.sums, details.totals, details.telemetry or Telemetry()
     total, is_whole = totals.total, has_bytes_of_each_kind(details.reading.by_kind.values())
     return Snapshot(
         run=details.run,
@@ -237,7 +247,9 @@ def snapshot_of(details: Details) -> Snapshot:
         generated_tokens=_tidy(sums.generated_tokens),
         unpadded_tokens=_tidy(details.reading.unpadded_tokens),
         pipeline_bubble=details.reading.pipeline_bubble,
-        joules=details.telemetry.joules if details.telemetry else None,
+        joules=card.joules,
+        clock_ratio=card.clock_ratio,
+        tensor_utilization=card.tensor_utilization,
     )
 
 

@@ -264,7 +264,7 @@ def test_loggers_get_the_figures_at_their_own_interval(clock, callback, tmp_path
     )
     with open(f"{logger.log_dir}/metrics.csv") as file:
         logged = [{name: float(figure) for name, figure in row.items()} for row in csv.DictReader(file)]
-    steady = {"mfu": 0.1, "tflops_per_second": LIN / 1e12}
+    steady = {"mfu": 0.1, "tflops_per_second": LIN / 1e12, "samples_per_second": 8}
     assert logged == [
         approx({**steady, "step": 2, "goodput": 5 / 6}),
         approx({**steady, "step": 5, "goodput": 11 / 12}),

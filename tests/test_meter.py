@@ -295,7 +295,7 @@ def test_metrics_are_the_recent_figures_and_leave_out_what_is_unknown(clock):
     loop.steps(meter, 30, 2)
     loop.spend(meter, "eval", 20)
     loop.steps(meter, 20, 1)
-    expected = {"mfu": 0.1, "tflops_per_second": LIN / 1e12, "goodput": 80 / 100}
+    expected = {"mfu": 0.1, "tflops_per_second": LIN / 1e12, "samples_per_second": 8, "goodput": 80 / 100}
     assert meter.metrics() == approx(expected)
     meter.close()
     assert meter.metrics() == approx(expected)

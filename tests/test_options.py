@@ -323,8 +323,8 @@ def test_a_run_or_a_folder_can_still_be_called_none():
     assert (options.run, options.run_dir.name, options.textfile_dir.name) == ("none", "none", "off")
 
 
-def test_each_option_but_four_is_a_flag_that_reads_as_its_variable_does():
-    assert vars(Options()).keys() - FLAGS.keys() == {"enabled", "registry", "summary", "strict"}
+def test_each_option_but_three_is_a_flag_that_reads_as_its_variable_does():
+    assert vars(Options()).keys() - FLAGS.keys() == {"enabled", "registry", "strict"}
     add_meter_flags(parser := argparse.ArgumentParser())
     arguments = parser.parse_args([f"--{name.replace('_', '-')}={TYPED[name][0]}" for name in FLAGS])
     options = read_options(meter_flags(arguments))

@@ -90,8 +90,6 @@ def dcgm_row(ranks: Ranks) -> dashboard.Row:
             absent=_ABSENT,
             overrides={"tokens per joule": coloured(GREEN)},
         ),
-    ]
-    wide_panels = [
         chart(
             "GPU memory in use",
             "By all processes on a card, with what torch's allocator has cached and not handed out.",
@@ -109,10 +107,26 @@ def dcgm_row(ranks: Ranks) -> dashboard.Row:
             absent="It needs mfu-meter[nvml]",
             overrides={reason: coloured(colour) for reason, colour in _REASONS.items()},
         ).max(1),
+        chart(
+            "Clock and tensor utilisation",
+            "**clock** is over the clock that the datasheet's peak is for: under a heavy load the power cap holds it "
+            "below 100%, and MFU with it. **tensor utilisation** is the work that really ran, by the card's own "
+            "counters, on Hopper and later. Far above **HFU**, the meter misses work, or another process has the card.",
+            {
+                "clock": f"avg({of_run(from_nvml('avg_over_time', 'gpu_clock_ratio'))})",
+                "tensor utilisation": f"avg({of_run(from_nvml('avg_over_time', 'gpu_tensor_utilization_ratio'))})",
+                "HFU": ranks.smoothed(ranks.hfu),
+            },
+            unit="percentunit",
+            absent="It needs mfu-meter[nvml]",
+            overrides={
+                "clock": coloured(GREY),
+                "tensor utilisation": coloured(PURPLE),
+                "HFU": coloured(BLUE),
+            },
+        ),
     ]
     row = dashboard.Row("GPU telemetry (needs mfu-meter[nvml] or dcgm-exporter)").collapsed(True)
     for panel in panels:
         row.with_panel(panel.span(8))
-    for panel in wide_panels:
-        row.with_panel(panel.span(12))
     return row

@@ -35,6 +35,7 @@ class ModuleRow:
     forward_seconds: float | None = None
     backward_seconds: float | None = None
     is_compiled: bool = False  # it runs a compiled region, and its time covers the modules inside
+    is_loss: bool = False  # its own work is mostly a loss, as in the model that `labels=` is given to
 
     @property
     def key(self) -> ModuleKey:
@@ -76,7 +77,12 @@ AMOUNTS = ("model_flops", "bytes_moved", "floor_seconds", "forward_seconds", "ba
 def added(key: ModuleKey, rows: Sequence[ModuleRow]) -> ModuleRow:
     """One row for all of `rows`. An amount is unknown only if none of them knows it."""
     sums: dict[str, Any] = {name: _sum_of_known(getattr(row, name) for row in rows) for name in AMOUNTS}
-    return ModuleRow(*key, **sums, is_compiled=any(row.is_compiled for row in rows))
+    return ModuleRow(
+        *key,
+        **sums,
+        is_compiled=any(row.is_compiled for row in rows),
+        is_loss=all(row.is_loss for row in rows),
+    )
 
 
 def _sum_of_known(amounts: Iterable[float | None]) -> float | None:

@@ -117,6 +117,10 @@ def format_si(value: float, unit: str = "") -> str:
     return f"{value / 1000**power:.4g} {' kMGTPEZY'[power].strip()}{unit}".strip()
 
 
+def format_rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 99.5 else f"{float(f'{rate:.3g}'):g}"
+
+
 def format_seconds(seconds: float) -> str:
     if not seconds:
         return "0 s"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mfu_meter import __version__
 from mfu_meter.base.text import printable
-from mfu_meter.cli import calibrate, compare, dashboards, demo, explain, peaks, plan, report, run
+from mfu_meter.cli import calibrate, compare, dashboards, demo, explain, peaks, plan, report, run, top
 from mfu_meter.cli.arguments import BadInput, Parser
 
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="mfu-meter", description="MFU and goodput for PyTorch training.")
     parser.add_argument("--version", action="version", version=f"mfu-meter {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (demo, run, report, explain, compare, plan, peaks, calibrate, dashboards):
+    for module in (demo, run, top, report, explain, compare, plan, peaks, calibrate, dashboards):
         about = (module.__doc__ or "").partition(": ")[2].strip().rstrip(".")
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=about, description=about)
         module.add_arguments(command)

@@ -1,12 +1,17 @@
 """A meter that is on: its parts, and its life from opening to closing."""
 
+import math
+import shlex
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from torch import nn
 
+from mfu_meter.base.addresses import reachable_address
 from mfu_meter.base.background import finish_all
 from mfu_meter.base.cleanup import Cleanup
 from mfu_meter.base.problems import Problems
@@ -19,8 +24,11 @@ from mfu_meter.export.trackers import tracker_figures
 from mfu_meter.flops.models import Models
 from mfu_meter.goodput.run import Run
 from mfu_meter.goodput.status import ENDED, FAILED, FINISHED
+from mfu_meter.live.pages import LivePages
+from mfu_meter.live.status_lines import StatusLines
 from mfu_meter.options import Options
 from mfu_meter.report.job import Job
+from mfu_meter.report.summary import summary_text
 from mfu_meter.report.text import job_text, print_report
 from mfu_meter.snapshot import Details
 from mfu_meter.timing import clocks
@@ -28,6 +36,7 @@ from mfu_meter.timing.timeline import Closing
 
 _CLOSING_SECONDS = 3  # for the last writes and pushes: longer than a push's timeout
 _MOST_STEPS_TO_AN_UPDATE = 256  # for which a resume waits to see the optimizer
+_MOST_LIVE_RANKS = 128  # whose files the live page reads. More would take the training process over a second.
 
 
 class Core:
@@ -49,7 +58,7 @@ class Core:
         self.closing = Cleanup()  # what an adapter has installed, undone first as the core closes
         # Whether this core can see no more steps, and may be closed. It is given the models of one that is opening.
         self.is_left_over: Callable[[list[nn.Module]], bool] = lambda new_models: False
-        self.prints_summary = options.summary
+        self.prints_summary = bool(options.summary)
         time = clocks.system_time()
         now = time.monotonic()
         epoch = time.wall() - now
@@ -103,7 +112,10 @@ class Core:
         """A tentative core that will most likely have a run may do so early, so that its start-up can be watched."""
         with self.problems.guard("starting the exporters"):
             if self._exporters is None:
-                self._exporters = Exporters(self.options, self._run.rank_info, self.details, self.problems)
+                pages = LivePages(partial(self.job, _MOST_LIVE_RANKS), lambda: self._final is None)
+                self._exporters = Exporters(
+                    self.options, self._run.rank_info, self.details, pages, self.problems
+                )
 
     def give_up_port(self) -> None:
         """A tentative core stops exporting until it is confirmed, since a worker may be the one that trains."""
@@ -122,10 +134,10 @@ class Core:
         final = self._final
         return self.measurement.details() if final is None else replace(final, errors=self.problems.errors)
 
-    def job(self) -> Job:
+    def job(self, most_ranks: float = math.inf) -> Job:
         """What a report describes: this rank, and on rank 0 the others that are in the run's folder."""
         own, writer = self.details(), self.storage.writer
-        if writer is None or own.world_size == 1 or own.rank != 0:
+        if writer is None or not 1 < own.world_size <= most_ranks or own.rank != 0:
             return Job([own], is_from_rank=True)
         files = writer.peers(own)
         return Job(files.ranks, files.left_out, files.stale, is_from_rank=True)
@@ -172,6 +184,16 @@ class Core:
         if self.options.run_dir:
             self.storage.open_folder(self.options.run_dir)
         self.start_exporting()
+        if self.prints_summary and self._run.rank_info.rank == 0:
+            self.problems.attempt("starting the status lines", self._start_status_lines)
+
+    def _start_status_lines(self) -> None:
+        def address() -> str | None:
+            return reachable_address(self.options.host, port) if (port := self.port) else None
+
+        log = self.recorder.log
+        lines = StatusLines(lambda: log.glance()[0], self.details, address, log.now, self.problems)
+        self.closing.add(lines.stop)
 
     def _before_first_step(self) -> None:
         if self.loop.trains or self.options.no_grad == "work":
@@ -186,6 +208,7 @@ class Core:
 
     def _check_up(self) -> None:
         self.measurement.look_for_libraries()
+        self.measurement.check_against_card()
         self.exit_status.look_for_signals()
         if self.loop.steps_begun > _MOST_STEPS_TO_AN_UPDATE:
             self.storage.settle()
@@ -212,4 +235,16 @@ class Core:
 
     def _print_summary(self) -> None:
         if self.prints_summary and self._run.rank_info.rank == 0:
-            print_report(job_text(self.job()))
+            job, writer = self.job(), self.storage.writer
+            more = (
+                f"mfu-meter report {_as_typed(writer.folder)}"
+                if writer
+                else 'summary="full", or MFU_METER_SUMMARY=full'
+            )
+            print_report(job_text(job) if self.options.summary == "full" else summary_text(job, more))
+
+
+def _as_typed(folder: Path) -> str:
+    with suppress(ValueError, OSError):
+        folder = folder.relative_to(Path.cwd())
+    return shlex.quote(str(folder))

@@ -54,6 +54,7 @@ class GraphListener(Watcher):
         recorder, loop = self._recorder, self._loop
         if not loop.is_training_thread():
             return
+        recorder.records.replays_graphs |= loop.phase in IN_STEP
         if loop.phase in IN_STEP and capture.accumulates:
             loop.trains = True
             recorder.follow_backward()

@@ -28,11 +28,12 @@ from mfu_meter.goodput.run import Run
 from mfu_meter.goodput.totals import Totals
 from mfu_meter.hardware.peak import main_precision
 from mfu_meter.hardware.sampler import Sampler
-from mfu_meter.hardware.telemetry import LoopProgress
+from mfu_meter.hardware.telemetry import LoopProgress, shows_unseen_work
 from mfu_meter.options import Options
 from mfu_meter.snapshot import Details
 from mfu_meter.timing.clocks import Time
 from mfu_meter.timing.mark_log import MarkLog
+from mfu_meter.timing.phases import COMPILE
 from mfu_meter.timing.reading import Reading
 from mfu_meter.timing.step import TRAIN
 from mfu_meter.torch_glue import mode_stack
@@ -66,12 +67,16 @@ class Measurement:
         self.torch = TorchListener(recorder, passes, problems)
         self.hangs = HangWatch(recorder, passes, run, options.hang_seconds, time)
         self.hangs.has_taken_all_steps = lambda: self.has_reached_total(self.details())
+        self.framework: str | None = None  # which a callback sets
+        self._weight_bytes: int | None = None
         self._hostname = as_text(socket.gethostname())
         self._total_steps = options.total_steps
         self._steps_before: int | None = None  # as a Trainer has counted them
         self._steps_at_end: int | None = None  # likewise, with the updates that a gradient scaler dropped
         self._earlier_pauses = 0.0  # the seconds of those before the first step
         self._sampler: Sampler | None = None
+        self._doubts_count = False  # the sampler's thread writes it
+        self._counted_again_at: int | None = None
         self._records.peaks.when_devices_set = self._follow_gpu
         self._records.is_alone = run.rank_info.world_size == 1
 
@@ -112,6 +117,8 @@ class Measurement:
         """Not at `start`, since a model may be built on the meta device and then moved."""
         with self._problems.guard("booking time"):
             self._earlier_pauses = pause_seconds(self._log.read())
+        with self._problems.guard("reading the weights' size"):
+            self._weight_bytes = self._models.weight_bytes()
         with self._problems.guard("fusing attention on the meta device"):
             if self._models.are_on_meta:
                 fused_on_meta.use(self._cleanup, self._saw_mask_on_meta)
@@ -163,8 +170,10 @@ class Measurement:
             pipeline = replace(
                 pipeline, stage_seconds=tuple(seconds.get(each, 0) for each in pipeline.stages)
             )
-        sums = replace(reading.sums, samples=None) if values.hides_samples else reading.sums
-        return replace(reading, sums=sums, pipeline=pipeline, unpadded_share=values.unpadded_share)
+        if values.hides_samples:
+            sums, recent = (replace(each, samples=None) for each in (reading.sums, reading.recent))
+            reading = replace(reading, sums=sums, recent=recent)
+        return replace(reading, pipeline=pipeline, unpadded_share=values.unpadded_share)
 
     def details(self) -> Details:
         self.catch_up()
@@ -189,6 +198,13 @@ class Measurement:
             earlier_hang=self._run.earlier_hang,
             cycles=self._log.timeline.cycles.packed(rank_info.world_size),
             model=self._run.identity.model,
+            has_counted_again=self._counted_again_at is not None and sums.steps >= self._counted_again_at,
+            framework=self.framework,
+            weight_bytes=self._weight_bytes,
+            replays_graphs=records.replays_graphs,
+            keeps_up_with_host=2 * sum(kept_up) > len(kept_up)
+            if (kept_up := self._log.clock.kept_up)
+            else None,
             errors=self._problems.errors,
             device=peaks.device_info.name if peaks.device_info else None,
             gpu_uuid=peaks.device_info.uuid if peaks.device_info else "",
@@ -228,6 +244,13 @@ class Measurement:
         pace = seconds_per_optimizer_step(reading, self._loop.steps_per_update, self._earlier_pauses)
         return Forecast(self._total_steps, None if done is None else round(done), pace)
 
+    def check_against_card(self) -> None:
+        """As a step begins. If the card has done far more work than was counted, every op of this one is watched."""
+        estimator = self.recorder.estimator
+        if self._doubts_count and self._counted_again_at is None:
+            estimator.planner.count_deeply(estimator.number)
+            self._counted_again_at = self._loop.steps_begun
+
     def look_for_libraries(self) -> None:
         """A program may import them after its meter has opened."""
         self.rollouts.generations.watch()
@@ -240,19 +263,25 @@ class Measurement:
         if self._sampler and self._sampler.uuid != uuid:
             self._sampler.begin_stopping()
             self._sampler = None
-        if self._sampler is None and uuid.startswith(("GPU-", "MIG-")) and self._loop.thread is not None:
+        is_wanted = uuid.startswith(("GPU-", "MIG-")) and self._loop.thread is not None
+        if self._sampler is None and peaks.device_info and is_wanted:
             with self._problems.guard("starting to sample the GPU"):
-                self._sampler = Sampler(uuid, self._progress, self._time.monotonic, self._problems)
+                self._sampler = Sampler(
+                    peaks.device_info, self._progress, self._time.monotonic, self._problems
+                )
 
     def _progress(self) -> LoopProgress:
         """For the sampler's thread."""
-        reading = self._log.read()
+        reading, card = self._log.read(), self._sampler.figures if self._sampler else None
+        self._doubts_count = card is not None and shows_unseen_work(card.tensor_utilization, reading.sums.hfu)
         return LoopProgress(
             tokens=reading.sums.tokens or 0,
             generated_tokens=reading.sums.generated_tokens or 0,
             has_begun=reading.sums.calls > 0,
             trains=reading.by_kind[TRAIN].steps > 0,
-            is_train_time=not is_pause(self._loop.phase),
+            is_train_time=not (is_pause(phase := self._loop.phase) or phase == COMPILE),
+            paused_seconds=pause_seconds(reading) - reading.held_seconds + reading.seconds[COMPILE],
+            calls=reading.sums.calls,
         )
 
     def _catch_up(self, patience_seconds: float) -> bool:

@@ -88,6 +88,7 @@ def _rows(
             forward_seconds=seconds.get(Lap(key, False), 0) if key in timed else None,
             backward_seconds=seconds.get(Lap(key, True), 0) if key in timed else None,
             is_compiled=key in compiled and key.name != OUTSIDE_NAME,
+            is_loss=bool(counts) and key in counts[-1].losses,
         )
         for key in {*work, *timed, OUTSIDE}
         for own in [work.get(key, ModuleWork(0, Traffic()))]

@@ -55,7 +55,9 @@ class Optimizers:
 
 
 def _can_fuse(group: dict[str, Any]) -> bool:
-    """Whether `fused=True` is a change that torch would accept."""
+    """Whether `fused=True` is a change that torch would accept, and that saves a pass over the weights."""
+    if group.get("momentum") == group.get("weight_decay") == 0:  # plain SGD
+        return False
     if "fused" not in group or any(map(group.get, ("fused", "foreach", "differentiable"))):
         return False
     gradients = (each.grad for each in group["params"] if each.is_leaf)

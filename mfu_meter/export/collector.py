@@ -347,6 +347,9 @@ def _add_what_is_left(scrape: Scrape) -> None:
 def _add_gpu(scrape: Scrape, gpu: Telemetry) -> None:
     scrape.counter("gpu_energy_joules_total", gpu.joules, "The whole card's energy since the first step.")
     scrape.gauge("gpu_utilization_ratio", gpu.latest_utilization, "The share of time in which a kernel ran.")
+    scrape.gauge("gpu_clock_ratio", gpu.latest_clock_ratio, "The clock over the one that the peak is for.")
+    about = "The share of time in which the tensor pipes were busy, times that ratio."
+    scrape.gauge("gpu_tensor_utilization_ratio", gpu.latest_tensor_utilization, about)
     scrape.gauge("gpu_memory_used_bytes", gpu.memory_bytes, "The card's memory in use, by all processes.")
     if reason := gpu.latest_throttle_reason:  # one series, and not one for each reason, to keep them few
         about = "1 while the card's clock is held down. The label says why."

@@ -1,14 +1,13 @@
 """Tells Prometheus where /metrics is, through a `file_sd` file that lasts as long as it is served."""
 
 import json
-import socket
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from mfu_meter.base.addresses import reachable_address
 from mfu_meter.base.files import replace_file
-from mfu_meter.export.server import address_of
 from mfu_meter.export.stale import Period, rank_path, remove_stale_files
 from mfu_meter.snapshot import Details
 
@@ -20,8 +19,7 @@ class Discovery:
     """Each call brings the file up to date. Its worker's thread and the server's may both call it."""
 
     def __init__(self, folder: Path, host: str, port: int, details: Callable[[], Details]) -> None:
-        reachable = socket.gethostname() if host in ("0.0.0.0", "::") else host
-        self._content = json.dumps([{"targets": [address_of(reachable, port)]}]).encode()
+        self._content = json.dumps([{"targets": [reachable_address(host, port)]}]).encode()
         self._folder = folder
         self._details = details
         self._path: Path | None = None

@@ -10,6 +10,7 @@ from mfu_meter.base.problems import Problems, describe
 from mfu_meter.export import registry, server
 from mfu_meter.export.collector import MeterCollector, Served
 from mfu_meter.export.discovery import Discovery
+from mfu_meter.export.handler import Pages
 from mfu_meter.export.push import Push, period_seconds
 from mfu_meter.export.server import Server
 from mfu_meter.export.textfile import Textfile
@@ -37,7 +38,12 @@ class Exporters:
     """Holds the server, and a worker thread for each other exporter. The caller finishes the workers."""
 
     def __init__(
-        self, options: Options, rank_info: RankInfo, details: Callable[[], Details], problems: Problems
+        self,
+        options: Options,
+        rank_info: RankInfo,
+        details: Callable[[], Details],
+        pages: Pages,
+        problems: Problems,
     ) -> None:
         self.server: Server | None = None
         self.workers: list[Worker] = []
@@ -57,7 +63,9 @@ class Exporters:
                 port = options.port and options.port + rank_info.local_rank  # 0 stays 0: any free port
                 served = Served(collector, promised_seconds, self._is_discovery_only)
                 others = _SCRAPED_PORTS if port in _SCRAPED_PORTS else range(0)
-                self.server = Server(served, options.host, port, problems, rank_info.spare_ports, others)
+                self.server = Server(
+                    served, options.host, port, problems, rank_info.spare_ports, others, pages
+                )
             except OSError as error:
                 message = f"cannot listen on host={options.host!r} ({describe(error)}), so nothing is served."
                 problems.count(f"{message} Use one of this machine's addresses.", key="listening")

@@ -21,7 +21,8 @@ _NAMES = """
     bounded_floor_seconds_total bounded_ideal_seconds_total bounded_seconds_total
     bounded_streaming_seconds_total bytes_moved_total collectives_started effective_mfu_ratio
     end_timestamp_seconds errors_total exit_wait_seconds finished flops_exact flops_per_second
-    generated_tokens_total goodput_ratio gpu_energy_joules_total gpu_memory_used_bytes gpu_throttled
+    generated_tokens_total goodput_ratio gpu_clock_ratio gpu_energy_joules_total gpu_memory_used_bytes
+    gpu_tensor_utilization_ratio gpu_throttled
     gpu_utilization_ratio held_seconds info kind_ideal_seconds_total kind_seconds_total
     kind_streaming_seconds_total kind_tokens_total last_checkpoint_timestamp_seconds
     last_step_timestamp_seconds memory_bandwidth_bytes_per_second meter_seconds_total mfu_ratio

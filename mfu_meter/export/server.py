@@ -1,4 +1,4 @@
-"""Serves /metrics from one daemon thread, however many clients come, and until scrapers have seen the end."""
+"""Serves its port from one daemon thread, however many clients come, and until scrapers have seen the end."""
 
 import math
 import os
@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 from prometheus_client.registry import Collector
 
+from mfu_meter.base.addresses import address_of, announce, is_loopback
 from mfu_meter.base.problems import Problems, log
 from mfu_meter.export import connections
 from mfu_meter.export.connections import Connections, Response, sockets_lock
-from mfu_meter.export.handler import Handler
+from mfu_meter.export.handler import Handler, Pages, Site
 from mfu_meter.export.merging import Merged
 from mfu_meter.export.scrapers import GRACE_SECONDS, Scrapers
 
@@ -74,6 +75,7 @@ class Server:
         problems: Problems,
         spare_ports: int = 0,
         other_ports: range = range(0),
+        pages: Pages | None = None,
     ) -> None:
         """If its ports are taken, it tries `other_ports` from the last, which other ranks are least likely to need."""
         self.scrapers = Scrapers()
@@ -86,6 +88,7 @@ class Server:
         self._thread = threading.Thread(target=self._serve, name="mfu_meter", daemon=True)
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        self._site = Site(pages, host, is_loopback(str(address[0]))) if pages else None
         for earlier in tuple(_running):
             if earlier.is_lingering and port <= earlier.port <= port + spare_ports:
                 self.scrapers, self._finishes = earlier.hand_over()
@@ -99,6 +102,7 @@ class Server:
                 self._listener, port_error = listen([*reversed(other_ports), 0]), error
             self._wake, self._waker = socket.socketpair()
             self._waker.setblocking(False)
+            self._marker = announce(str(address[0]), self._listener.server_address[1]) if pages else None
             _running.add(self)
         self.port: int = int(self._listener.server_address[1])
         self._selector.register(self._listener.socket, selectors.EVENT_READ)
@@ -177,7 +181,7 @@ class Server:
             self._is_stopping = True
             _running.discard(self)
             self._connections.close_all()
-            for each in (self._listener.socket, self._wake, self._waker):
+            for each in filter(None, (self._listener.socket, self._wake, self._waker, self._marker)):
                 each.close()
 
     def _serve(self) -> None:
@@ -235,7 +239,9 @@ class Server:
             began = time.monotonic()
             served = [*(each.collector for each in self._finishes), self._own]
         try:
-            handler = Handler(Merged(each for each in served if each is not None), request, client_address)
+            handler = Handler(
+                Merged(each for each in served if each is not None), self._site, request, client_address
+            )
         except Exception:
             log.debug("mfu_meter: a scrape failed", exc_info=True)
             return Response(b"HTTP/1.0 500 Internal Server Error\r\n\r\n")
@@ -257,7 +263,3 @@ def disown_all() -> None:
     """Close a forked child's copies of the sockets, or it would hold the port after its parent had gone."""
     for server in tuple(_running):
         server.close_sockets()
-
-
-def address_of(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from mfu_meter.base.problems import log
 from mfu_meter.flops.batch_amounts import Amounts, samples_and_tokens
@@ -83,6 +84,12 @@ class Models:
         return next(
             (each for each in self.alive() if not wanted.isdisjoint(map(id, each.parameters()))), None
         )
+
+    def weight_bytes(self) -> int:
+        weights = {
+            id(each): each for model in self.alive() for each in model.parameters() if not is_lazy(each)
+        }
+        return sum(each.numel() * each.element_size() for each in weights.values())
 
     def largest_parameter(self) -> torch.Tensor | None:
         return max(self._parameters(), key=lambda parameter: parameter.numel(), default=None)

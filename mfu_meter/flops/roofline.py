@@ -19,6 +19,7 @@ class OpCost(NamedTuple):
     precision: str | None = None  # None for an op that is no matmul, convolution or attention
     model_flops: float = 0
     running_flops: float = 0  # with recomputation, and without what a causal kernel skips
+    is_loss: bool = False  # a softmax over classes, or a loss function
 
 
 def traffic_of(

@@ -25,6 +25,14 @@ class DeviceInfo:
         return find_card(self.name, self.sm_count, self.architecture, self.memory_bytes)
 
     @property
+    def flops_per_sm(self) -> float | None:
+        """One multiprocessor's part of the datasheet's peak."""
+        if (card := self.card) is None:
+            return None
+        peak, count = card.half_peak or card.peaks.get("fp32"), card.sm_count or self.sm_count
+        return peak / count if peak and count else None
+
+    @property
     def why_no_card(self) -> str:
         """A clause that follows its name, with the choices if there are any."""
         found = possible_cards(self.name, self.sm_count, self.architecture, self.memory_bytes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -15,6 +16,7 @@ from mfu_meter.hardware.telemetry import HARDWARE, NOT_THROTTLED, POWER_CAP, THE
 _REASON_BITS = {THERMAL: 0x20 | 0x40, HARDWARE: 0x8 | 0x80, POWER_CAP: 0x4}
 _LONGEST_FORK_DELAY_SECONDS = 0.5  # after a call began
 _LONGEST_QUEUE_SECONDS = 30  # behind another meter's call; starting NVML on a large host can take seconds
+_ROUNDING = 1.05  # a datasheet's peak may imply a clock a little above the highest
 
 
 class Unavailable(Exception):
@@ -56,23 +58,37 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+def rated_megahertz(flops_per_sm: float, highest: float) -> float:
+    """The clock that a datasheet's peak is for: 1,830 MHz on an H100 SXM, whose highest is 1,980.
+
+    A multiprocessor does a power of two of FLOPs in each cycle, and only one such power gives a clock near the highest.
+    """
+    flops_per_cycle = 2.0 ** math.ceil(math.log2(flops_per_sm / (_ROUNDING * highest * 1e6)))
+    return flops_per_sm / flops_per_cycle / 1e6
+
+
 class Gpu:
     """A context manager for one thread. `when_failing` is told of each error, but not of what a card lacks.
 
     The UUID finds the card, since NVML's numbers are not CUDA's, and ignore `CUDA_VISIBLE_DEVICES`.
+    `flops_per_sm` is one multiprocessor's part of the datasheet's peak.
     """
 
-    def __init__(self, uuid: str, when_failing: Callable[[Exception], object]) -> None:
+    def __init__(
+        self, uuid: str, flops_per_sm: float | None, when_failing: Callable[[Exception], object]
+    ) -> None:
         try:
             import pynvml
         except ImportError:
             raise Unavailable from None
         self._nvml: Any = pynvml
-        self._uuid = uuid
+        self._uuid, self._flops_per_sm = uuid, flops_per_sm
         self._is_slice = uuid.startswith("MIG-")
         self._when_failing = when_failing
         self._lacking: set[str] = set()  # the functions that this binding, driver or card does not have
         self._handle: Any = None
+        self._snapshots: list[Any] = []  # two of its performance counters, the latest first
+        self._has_snapshot = False
 
     def __enter__(self) -> Gpu:
         nvml = self._nvml
@@ -89,6 +105,8 @@ class Gpu:
 
     def __exit__(self, *exception: object) -> None:
         with suppress(self._nvml.NVMLError, TimeoutError):
+            while self._snapshots:
+                self._call("GpmSampleFree", self._snapshots.pop())
             _calls.run(self._nvml.nvmlShutdown)
 
     def read(self) -> Sample:
@@ -100,12 +118,15 @@ class Gpu:
         if self._is_slice:  # all else is the whole card's, which other jobs share
             return sample
         millijoules, rates = self._ask("TotalEnergyConsumption"), self._ask("UtilizationRates")
-        reason = self._throttle_reason()
+        now, highest = (self._ask(name, self._nvml.NVML_CLOCK_SM) for name in ("ClockInfo", "MaxClockInfo"))
+        rated = highest and self._flops_per_sm and rated_megahertz(self._flops_per_sm, highest)
         return sample._replace(
             joules=None if millijoules is None else millijoules / 1000,
             utilization=rates.gpu / 100 if rates and rates.gpu <= 100 else None,
-            throttle_reason=reason,
-            clock_share=self._clock_share() if reason in _REASON_BITS else None,
+            throttle_reason=self._throttle_reason(),
+            clock_share=now / highest if now and highest else None,
+            clock_ratio=now / rated if now and rated else None,
+            tensor_share=self._tensor_share(),
         )
 
     def _find(self) -> None:
@@ -118,6 +139,9 @@ class Gpu:
         mig_modes = None if self._is_slice else self._ask("MigMode")
         if mig_modes and mig_modes[0]:  # the process has only a slice, and this is the whole card
             raise Unavailable
+        support = None if self._is_slice else self._call("GpmQueryDeviceSupport", self._handle)
+        if support and support.isSupportedDevice:  # Hopper and later
+            self._snapshots = [each for _ in range(2) if (each := self._call("GpmSampleAlloc"))]
 
     def _throttle_reason(self) -> str | None:
         bits = self._ask("CurrentClocksEventReasons")
@@ -127,18 +151,39 @@ class Gpu:
             return None
         return next((reason for reason, mask in _REASON_BITS.items() if bits & mask), NOT_THROTTLED)
 
-    def _clock_share(self) -> float | None:
-        now, highest = (self._ask(name, self._nvml.NVML_CLOCK_SM) for name in ("ClockInfo", "MaxClockInfo"))
-        return now / highest if now and highest else None
+    def _tensor_share(self) -> float | None:
+        """Since the last call."""
+        if len(self._snapshots) < 2:
+            return None
+        self._snapshots.reverse()
+        nvml, (latest, earlier), has_earlier = self._nvml, self._snapshots, self._has_snapshot
+        self._has_snapshot = self._call("GpmSampleGet", self._handle, latest) is not None
+        if not (has_earlier and self._has_snapshot):
+            return None
+        request = nvml.c_nvmlGpmMetricsGet_t(nvml.NVML_GPM_METRICS_GET_VERSION, 1, earlier, latest)
+        metric = request.metrics[0]
+        metric.metricId = nvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL
+        try:
+            _calls.run(nvml.nvmlGpmMetricsGet, request)
+        except nvml.NVMLError:  # as for two snapshots that are too close, which the last one may be
+            return None
+        return (
+            metric.value / 100
+            if metric.nvmlReturn == nvml.NVML_SUCCESS and 0 <= metric.value <= 100
+            else None
+        )
 
     def _ask(self, name: str, *arguments: object) -> Any:
+        return self._call(f"DeviceGet{name}", self._handle, *arguments)
+
+    def _call(self, name: str, *arguments: object) -> Any:
         """None if there is no answer."""
-        nvml, call = self._nvml, f"{name}{arguments}"
-        function = getattr(nvml, f"nvmlDeviceGet{name}", None)
+        nvml, call = self._nvml, f"{name}{[each for each in arguments if isinstance(each, int)]}"
+        function = getattr(nvml, f"nvml{name}", None)
         if function is None or call in self._lacking:
             return None
         try:
-            return _calls.run(function, self._handle, *arguments)
+            return _calls.run(function, *arguments)
         except (nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound, nvml.NVMLError_NoPermission):
             self._lacking.add(call)
         except nvml.NVMLError as error:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from mfu_meter.base.problems import Problems, describe
+from mfu_meter.hardware.devices import DeviceInfo
 from mfu_meter.hardware.nvml import Gpu, Unavailable
 from mfu_meter.hardware.telemetry import LoopProgress, Tally, Telemetry
 
@@ -21,9 +22,13 @@ class Sampler:
     """It runs from when it is made until `stop`. Any thread may read `figures`, which never waits."""
 
     def __init__(
-        self, uuid: str, work: Callable[[], LoopProgress], now: Callable[[], float], problems: Problems
+        self,
+        device: DeviceInfo,
+        work: Callable[[], LoopProgress],
+        now: Callable[[], float],
+        problems: Problems,
     ) -> None:
-        self.uuid = uuid
+        self.uuid, self._flops_per_sm = device.uuid, device.flops_per_sm
         self._work = work
         self._now = now
         self._problems = problems
@@ -60,7 +65,7 @@ class Sampler:
 
     def _run(self) -> None:
         try:
-            with Gpu(self.uuid, self._failed) as gpu:
+            with Gpu(self.uuid, self._flops_per_sm, self._failed) as gpu:
                 self._is_sampling = True
                 self._sample_until_stopped(gpu)
                 self._is_sampling = False

@@ -10,6 +10,7 @@ from typing import NamedTuple
 THERMAL, HARDWARE, POWER_CAP, NOT_THROTTLED = "thermal", "hardware_slowdown", "power_cap", "none"
 # The card updates its energy counter only now and then, so a ratio over a shorter time can be far off.
 _SHORTEST_SECONDS = 1
+_PURE_SHARE = 0.98  # of an interval that must be train time, for its activity to be held against MFU
 
 
 class Sample(NamedTuple):
@@ -21,6 +22,18 @@ class Sample(NamedTuple):
     total_memory_bytes: float | None = None
     throttle_reason: str | None = None
     clock_share: float | None = None  # of the multiprocessors' highest clock
+    clock_ratio: float | None = None  # to the clock that the datasheet's peak is for
+    tensor_share: float | None = (
+        None  # of the time since the last sample, in which the tensor pipes were busy
+    )
+
+    @property
+    def tensor_utilization(self) -> float | None:
+        return (
+            None
+            if self.tensor_share is None or self.clock_ratio is None
+            else self.tensor_share * self.clock_ratio
+        )
 
 
 class LoopProgress(NamedTuple):
@@ -30,7 +43,9 @@ class LoopProgress(NamedTuple):
     generated_tokens: float = 0
     has_begun: bool = True  # a step or a call has been booked
     trains: bool = True  # until it does, `tokens` are the prompts of its calls
-    is_train_time: bool = True  # and so not in `eval`, `checkpoint` or a user's phase
+    is_train_time: bool = True  # and so not in `eval`, `checkpoint` or a user's phase, nor compiling
+    paused_seconds: float = 0  # in those so far
+    calls: int = 0  # and steps, that have ended
 
 
 @dataclass(frozen=True)
@@ -53,6 +68,33 @@ class Telemetry:
     utilization: float | None = None
     throttled_shares: dict[str, float] = field(default_factory=dict)  # by reason
     clock_loss: float = 0  # the mean share of its highest clock that throttling took away
+    clock_ratio: float | None = None
+    tensor_utilization: float | None = None
+    latest_clock_ratio: float | None = None
+    latest_tensor_utilization: float | None = None
+
+
+def shows_unseen_work(tensor_utilization: float | None, hfu: float | None) -> bool:
+    """On an H100, right counts gave ratios from 0.93 to 1.24, and 2.8 at an HFU of 0.7%. One a third low gave 1.68."""
+    return (
+        tensor_utilization is not None and hfu is not None and tensor_utilization > max(1.5 * hfu, hfu + 0.03)
+    )
+
+
+class _Mean:
+    """Over time. As in MFU, time counts only once a step has followed it."""
+
+    def __init__(self) -> None:
+        self.value: float | None = None
+        self._sum = self._seconds = 0.0
+
+    def add(self, value: float | None, seconds: float) -> None:
+        if value is not None:
+            self._sum += value * seconds
+            self._seconds += seconds
+
+    def settle(self) -> None:
+        self.value = self._sum / self._seconds if self._seconds else None
 
 
 class _Point(NamedTuple):
@@ -75,6 +117,8 @@ class Tally:
         self._samples = self._utilization_samples = 0
         self._utilization_sum = self._clock_loss_sum = 0.0
         self._reasons: Counter[str] = Counter()
+        self._before: tuple[float, LoopProgress] | None = None  # the last sample's time and progress
+        self._clock, self._tensor = _Mean(), _Mean()
 
     def add(self, at: float, sample: Sample, work: LoopProgress, *, is_last: bool = False) -> None:
         # The first sample looks back on the first step, which MFU leaves out too.
@@ -82,7 +126,9 @@ class Tally:
             self._add_to_means(sample)
         if sample.joules is not None:
             self._add_energy(_Point(at, sample.joules, work), is_last)
-        self._latest = sample
+        if self._before is not None:
+            self._add_interval(at - self._before[0], sample, self._before[1], work)
+        self._latest, self._before = sample, (at, work)
         self._peak_memory_bytes = max(self._peak_memory_bytes, sample.memory_bytes or 0)
 
     def figures(self) -> Telemetry | None:
@@ -110,7 +156,22 @@ class Tally:
             utilization=self._utilization_sum / self._utilization_samples if has_utilization else None,
             throttled_shares={reason: times / self._samples for reason, times in self._reasons.items()},
             clock_loss=self._clock_loss_sum / max(self._samples, 1),
+            clock_ratio=self._clock.value,
+            tensor_utilization=self._tensor.value,
+            latest_clock_ratio=latest.clock_ratio,
+            latest_tensor_utilization=latest.tensor_utilization,
         )
+
+    def _add_interval(self, seconds: float, sample: Sample, before: LoopProgress, now: LoopProgress) -> None:
+        """The clock is that of one moment, and the tensor pipes' activity is of the whole interval."""
+        train_seconds = max(seconds - abs(now.paused_seconds - before.paused_seconds), 0)
+        if now.is_train_time:
+            self._clock.add(sample.clock_ratio, train_seconds)
+        if train_seconds >= _PURE_SHARE * seconds:
+            self._tensor.add(sample.tensor_utilization, seconds)
+        if now.calls > before.calls:
+            self._clock.settle()
+            self._tensor.settle()
 
     def _add_to_means(self, sample: Sample) -> None:
         self._samples += 1

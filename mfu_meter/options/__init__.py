@@ -49,7 +49,10 @@ class Options:
     enabled: bool = _option(True, parsers.switch)
     run: str | None = _option(None, parsers.run_name, "NAME", "the run's name")
     port: int | None = _option(
-        19400, parsers.port, "PORT", "for /metrics: 19400 by default, 0 for any, none for no server"
+        19400,
+        parsers.port,
+        "PORT",
+        "for the live page and /metrics: 19400 by default, 0 for any, none for no server",
     )
     host: str = _option(
         "127.0.0.1", parsers.host, "ADDRESS", "the address to listen on: 127.0.0.1 by default"
@@ -74,7 +77,12 @@ class Options:
     textfile_dir: Path | None = _option(None, parsers.folder, "DIR", "node_exporter's textfile folder")
     discovery_dir: Path | None = _option(None, parsers.folder, "DIR", "a folder for Prometheus's file_sd")
     price_per_hour: float | None = _option(None, parse_price, "PRICE", "of one device")
-    summary: bool = _option(True, parsers.switch)
+    summary: bool | str = _option(
+        True,
+        parsers.summary,
+        "on|full|off",
+        "what is printed: `full` for the whole report, `off` for nothing",
+    )
     strict: bool = _option(False, parsers.switch)
     memory_bandwidth: float | None = _option(
         None, parse_bandwidth, "BYTES/S", "one device's memory bandwidth, such as '3.35 TB/s'"
@@ -148,7 +156,7 @@ class Keywords(TypedDict, total=False):
     textfile_dir: str | os.PathLike[str] | None
     discovery_dir: str | os.PathLike[str] | None
     price_per_hour: float | str | None
-    summary: bool
+    summary: bool | str
     strict: bool
     memory_bandwidth: float | str | None
     explain: str | bool

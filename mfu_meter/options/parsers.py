@@ -38,6 +38,15 @@ def switch(value: object) -> bool:
     return word in ("1", "true", "yes", "on")
 
 
+def summary(value: object) -> bool | str:
+    try:
+        return "full" if str(value).strip().lower() == "full" else switch(value)
+    except ValueError:
+        raise ValueError(
+            "is neither on nor off; write True or False, or 'full' for the whole report"
+        ) from None
+
+
 def _whole(value: object, lowest: int, highest: int, fix: str) -> int:
     if isinstance(value, str) and value.strip().isdecimal():
         value = int(value)

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from mfu_meter.report.clock import possible_mfu
 from mfu_meter.report.findings import findings_of
 from mfu_meter.report.job import Job, Part
 from mfu_meter.report.rest_of_step import parts_of_rest
@@ -94,6 +95,9 @@ def figures_data(job: Job) -> dict[str, Any]:
         "tokens_per_joule": job.gpus.tokens_per_joule,
         "generated_tokens_per_joule": job.gpus.generated_tokens_per_joule,
         "gpu_utilization": job.gpus.utilization,
+        "clock_ratio": job.gpus.clock_ratio,
+        "tensor_utilization": job.gpus.tensor_utilization,
+        "possible_mfu": possible_mfu(job),
         "waterfall": [_row(job, part) for part in job.waterfall],
         "left_out": [asdict(file) for file in job.left_out],
     }

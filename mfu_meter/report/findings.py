@@ -1,4 +1,4 @@
-"""What is holding a job back, ranked by the most that fixing each could gain."""
+"""What is holding a job back, ranked by what fixing each should gain."""
 
 from __future__ import annotations
 
@@ -8,39 +8,38 @@ from weakref import WeakKeyDictionary
 
 from mfu_meter.base.hangs import rank_names
 from mfu_meter.base.quantities import format_percent as percent
-from mfu_meter.base.quantities import format_seconds, format_si
+from mfu_meter.base.quantities import format_seconds
 from mfu_meter.goodput.status import FAILED, SILENT
 from mfu_meter.report.finding import FEWEST_STEPS, LARGE_SHARE, SHORTEST_LOSS_SECONDS, Finding
+from mfu_meter.report.from_cards import throttled, unseen_work
 from mfu_meter.report.inside_pipelines import findings_inside_pipelines
 from mfu_meter.report.inside_rollouts import findings_inside_rollouts
 from mfu_meter.report.inside_steps import findings_inside_steps
 from mfu_meter.report.job import Job
+from mfu_meter.report.settings import setting
+from mfu_meter.report.step_costs import costs_of
 from mfu_meter.report.step_times import between_seconds, timed_ranks, train_seconds, wait_seconds
 from mfu_meter.report.stragglers import findings_across_ranks
-from mfu_meter.report.throttling import throttled
+from mfu_meter.report.tuning import findings_of_settings
+from mfu_meter.run_dir import hang as hangs
 from mfu_meter.timing import phases
-from mfu_meter.timing.step import DECODE
 from mfu_meter.timing.sums import ratio
 
 _MOST_FINDINGS = 3  # the summary ends every run, so it stays short
 
-# The thresholds are judgements of what is worth a user's time, not measurements. docs/commands.md lists them.
-# Of train time, or of the model's FLOPs: the fix could then make steps about a tenth faster.
-_DATA_WAIT_SHARE = _RECOMPUTED_SHARE = 0.1
-# Higher, since the fix wins back only a part: every loop has work between steps, and some ops must stay fp32.
-_BETWEEN_STEPS_SHARE = _FP32_SHARE = 0.25
-_PADDING_SHARE = 0.15  # batches that are grouped by length still have some
+# The thresholds are judgements of what is worth a user's time, not measurements.
+_DATA_WAIT_SHARE = 0.1  # of train time
+_BETWEEN_STEPS_SHARE = 0.25  # higher, since every loop has some work between steps
 # Of wall time. Lower, since these are the whole run's losses, and the fix can win back nearly all of each.
 _CHECKPOINT_SHARE = _STALL_SHARE = 0.05
 _RECOMPILE_SHARE = 0.02
 # In a tiny model's step, the loop's own Python is a large share. This floor keeps that from being a finding.
 _SHORTEST_IDLE_SECONDS = 0.005
-# In hardware/peaks.csv, a card's best 16-bit or TF32 peak is either twice its fp32 peak, or over three times.
-_FP32_SPEEDUP = 3
 _FEWEST_CHECKPOINTS = 2  # one alone may be the final save, which has no interval to tune
 _FEWEST_RECOMPILES = 3  # one or two are normal, as torch.compile finds out which sizes vary
 _HIGHEST_GEFORCE_MFU = 1.2  # these cards boost past the clock that their datasheets assume
 _MOST_OPS_NAMED = 5
+_MOST_WORKERS = 16
 _NOT_GIVEN = "Take MFU as an estimate: flops_per_step does not cover the calls of a rollout or of inference."
 _FROM_MODULES = ("slow_module", "outside_model", "uneven_steps")
 _OF_RANKS = ("straggler", "uneven_ranks", "garbage_collection")
@@ -59,16 +58,17 @@ def _find(job: Job) -> list[Finding]:
     found = [finding for check in _CHECKS if (finding := check(job))]
     found += findings_across_ranks(job)
     found = list({each.kind: each for each in sorted(found, key=lambda each: each.gain)}.values())
+    of_settings = findings_of_settings(job, costs_of(job))
+    inside = of_settings + findings_inside_steps(job, {each.kind for each in of_settings})
     # The table of modules is the ranks' mean, in which one slow rank would look like a fault of the model.
     has_straggler = any(finding.kind in _OF_RANKS for finding in found)
-    found += [
-        each for each in findings_inside_steps(job) if not has_straggler or each.kind not in _FROM_MODULES
-    ]
+    found += [each for each in inside if not has_straggler or each.kind not in _FROM_MODULES]
     found += findings_inside_rollouts(job) + findings_inside_pipelines(job)
     is_hanging = job.hang is not None and job.hang.ongoing
-    return sorted(found, key=lambda each: (not (is_hanging and each.kind == "hang"), -each.gain))[
-        :_MOST_FINDINGS
-    ]
+    found.sort(key=lambda each: (not (is_hanging and each.kind == "hang"), -each.gain))
+    # It gains nothing, but casts doubt on all the rest, and nothing else in a report would say so.
+    unseen = [each for each in found if each.kind == "unseen_work"]
+    return [each for each in found if each not in unseen][: _MOST_FINDINGS - len(unseen)] + unseen
 
 
 def _data_wait(job: Job) -> Finding | None:
@@ -80,16 +80,24 @@ def _data_wait(job: Job) -> Finding | None:
     share = wait / train_seconds(job)
     if share < _DATA_WAIT_SHARE or wait < SHORTEST_LOSS_SECONDS:
         return None
+    # Workers that load side by side keep up if there is one for each step that a batch takes to load.
+    workers = min(math.ceil(1 / max(1 - share, 1e-3)), _MOST_WORKERS)
+    action = f"{setting(job, 'workers', workers=workers)}, or if it has workers, {workers} times as many."
+    if not job.gpus.may_idle_for(share):
+        action += " The GPU is busy meanwhile, so first look for what the loader runs on it."
     return Finding(
         "data_wait",
-        "The data loader starves the device",
+        "The data loader starves the device"
+        if job.gpus.may_idle_for(share)
+        else "Fetching batches takes long",
         f"Each step waits {format_seconds(wait)} for its batch, {percent(share)} of train time.",
         job.share(phases.DATA_WAIT),
-        "Raise the DataLoader's num_workers, set persistent_workers and pin_memory, or prepare the data ahead.",
+        action,
+        is_bound=False,
     )
 
 
-def _idle_between_steps(job: Job) -> Finding | None:
+def _between_steps(job: Job) -> Finding | None:
     if job.sums.timed_steps < FEWEST_STEPS:
         return None
     idle = min(between_seconds(rank) for rank in job.ranks)
@@ -103,65 +111,17 @@ def _idle_between_steps(job: Job) -> Finding | None:
         )
     elif job.sums.optimizer_steps and job.sums.split_steps and not job.optimizer_share:
         action = "The update runs outside meter.step, so its time is here. Move it inside, to see how much it takes."
+    elif not job.sums.optimizer_steps:
+        action = (
+            "No torch optimizer was seen, so the update is probably there. Use one with fused=True, or write it with "
+            "torch._foreach ops, or take more samples for each update."
+        )
     return Finding(
         "between_steps",
-        "The device idles between steps",
+        "Much of the time passes between steps",  # in which the device may well be busy
         f"{format_seconds(idle)} pass between steps, {percent(share)} of train time, outside any fetch.",
         job.share(phases.OTHER),
         action,
-    )
-
-
-def _slow_precision(job: Job) -> Finding | None:
-    peaks, flops = job.first.peaks_by_precision, job.first.reading.flops_by_precision
-    best = max(
-        (name for name in ("bf16", "fp16", "tf32") if name in peaks), key=peaks.__getitem__, default=None
-    )
-    if best is None or "fp32" not in peaks or peaks[best] < _FP32_SPEEDUP * peaks["fp32"]:
-        return None
-    seconds = {name: amount / peaks[name] for name, amount in flops.items() if name in peaks}
-    share = ratio(seconds.get("fp32", 0), sum(seconds.values())) or 0
-    if share < _FP32_SHARE:
-        return None
-    tf32 = ", or allow TF32 with torch.set_float32_matmul_precision('high')" if "tf32" in peaks else ""
-    narrow = "bf16" if "bf16" in peaks else "fp16"
-    action = f"Train{' and run rollouts' * bool(job.passes)} under {narrow} autocast"
-    return Finding(
-        "fp32",
-        "Much of the work runs in fp32",
-        f"{percent(flops['fp32'] / sum(flops.values()))} of the FLOPs ran in fp32, whose peak is "
-        f"{format_si(peaks['fp32'], 'FLOP/s')}, against {format_si(peaks[best], 'FLOP/s')} in {best}.",
-        job.busy_share * share * (1 - peaks["fp32"] / peaks[best]),
-        f"{f'Load the model in {narrow}' if job.never_trains else action}{tf32}.",
-    )
-
-
-def _recomputation(job: Job) -> Finding | None:
-    sums = job.step_kind.sums
-    extra = ratio(sums.checkpointed_flops, sums.model_flops or 0) or 0
-    if extra < _RECOMPUTED_SHARE:
-        return None
-    return Finding(
-        "recomputation",
-        "Activation checkpointing recomputes much of forward",
-        f"It adds {percent(extra)} to the model's FLOPs{' in training' * job.trains_and_more}.",
-        job.share_of_passes(sums.checkpointed_flops),
-        "If memory allows, checkpoint fewer layers, or keep matmul results with selective checkpointing.",
-    )
-
-
-def _padding(job: Job) -> Finding | None:
-    shares = [rank.padding_share for rank in job.ranks if rank.padding_share is not None]
-    if not shares or (share := sum(shares) / len(shares)) < _PADDING_SHARE:
-        return None
-    # The masks are those of the steps. A decode call has one position for each sequence, whatever its prompt's padding.
-    padded = job.busy_share - job.kind(DECODE).share if job.never_trains else job.step_kind.share
-    return Finding(
-        "padding",
-        "Much of each batch is padding",
-        f"{percent(share)} of the positions in sampled attention masks are padding, which MFU counts as work.",
-        padded * share,
-        "Pack sequences, or group them by length and pad each batch only to its longest.",
     )
 
 
@@ -333,6 +293,8 @@ def _hang(job: Job) -> Finding | None:
         action = "Look at what the ranks share, such as the network or storage, and at their devices' errors in dmesg."
     elif first.stack:
         action = f"Look at {first.own_line or first.stack[-1]}{host}."
+    elif first.phase not in (hangs.SILENT, hangs.CLOSED):  # its stack was not sent over the network
+        action = f"Look in the log of rank {hang.ranks[0]}{host} for its line, or run mfu-meter top there."
     else:
         action = (
             f"See whether the process of rank {hang.ranks[0]} still exists, and if so, run py-spy dump on it."
@@ -389,11 +351,9 @@ def _steps_noun(job: Job) -> str:
 
 _CHECKS: tuple[Callable[[Job], Finding | None], ...] = (
     _data_wait,
-    _idle_between_steps,
+    _between_steps,
     throttled,
-    _slow_precision,
-    _recomputation,
-    _padding,
+    unseen_work,
     _checkpoints,
     _recompiles,
     _compiling,

@@ -37,6 +37,18 @@ class Gpus:
         return _mean(self._of_each(lambda each: each.utilization))
 
     @property
+    def clock_ratio(self) -> float | None:
+        return _mean(self._of_each(lambda each: each.clock_ratio))
+
+    @property
+    def tensor_utilization(self) -> float | None:
+        return _mean(self._of_each(lambda each: each.tensor_utilization))
+
+    def may_idle_for(self, share: float) -> bool:
+        """Whether their utilisation leaves room for that share of train time, give or take."""
+        return self.utilization is None or 1 - self.utilization >= share / 2
+
+    @property
     def fullest(self) -> Telemetry | None:
         """The card that has had the most memory in use."""
         known = (each for card in self._cards for each in card if each.peak_memory_bytes)

@@ -6,7 +6,7 @@ from mfu_meter.report.finding import FEWEST_STEPS, SHORTEST_LOSS_SECONDS, Findin
 from mfu_meter.report.job import Job
 from mfu_meter.report.pipelines import JobPipeline
 
-_LOST_SHARE = 0.1  # of a step. It is a judgement, which docs/commands.md lists.
+_LOST_SHARE = 0.1  # of a step. It is a judgement, not a measurement.
 
 
 def findings_inside_pipelines(job: Job) -> list[Finding]:

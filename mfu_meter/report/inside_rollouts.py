@@ -11,7 +11,7 @@ from mfu_meter.report.sentences import batch_size
 from mfu_meter.timing import phases
 from mfu_meter.timing.step import DECODE, ROLLOUT_WAIT
 
-# The thresholds are judgements, not measurements. docs/commands.md lists them.
+# The thresholds are judgements, not measurements.
 # An MBU of this much shows that memory is the limit, and a floor of less that the device is not.
 _BOUND_SHARE = 0.4
 _MBU_TO_MFU = 2  # nearer to each other than this, arithmetic is about to be the limit
@@ -47,7 +47,7 @@ def _decode_launch_bound(job: Job) -> Finding | None:
     if not gain or floor is None or floor >= _BOUND_SHARE or seconds * (1 - floor) < SHORTEST_LOSS_SECONDS:
         return None
     action = "Generate more sequences at once, or compile the decode step with a static cache"
-    is_cpu = str(job.first.device).startswith("CPU")
+    is_cpu = job.is_on_cpu
     action += "." if is_cpu else ' and mode="reduce-overhead".'
     if job.first.world_size > 1:
         action += " If the weights are sharded, gather them once for each generation."
@@ -113,6 +113,8 @@ def _waiting(job: Job) -> Finding | None:
             "Step environments and compute rewards in parallel processes, or overlap them, and any server's "
             "answers, with the model's passes."
         )
+    if not job.gpus.may_idle_for(job.steady_share(least)):  # so something that is not counted runs there
+        title = "Much of each rollout is outside the model"
     return Finding("rollout_wait", title, evidence, wait.share, action)
 
 

@@ -1,15 +1,16 @@
 """The findings about the inside of a step: from its parts, its floor, its modules and its profile."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 
 from mfu_meter.base.breakdown import GRADIENT_SYNC, OUTSIDE, PIPELINE_BUBBLE, UPDATE
 from mfu_meter.base.quantities import format_percent as percent
-from mfu_meter.base.quantities import format_seconds, format_si
+from mfu_meter.base.quantities import format_seconds
 from mfu_meter.explain.traces.verdict import LAUNCH_BOUND, next_action
 from mfu_meter.report.finding import FEWEST_STEPS, LARGE_SHARE, SHORTEST_LOSS_SECONDS, Finding
 from mfu_meter.report.job import Job
 from mfu_meter.report.rest_of_step import profiled_shares, profiles_of
 from mfu_meter.report.sentences import step_noun
+from mfu_meter.report.settings import setting
 from mfu_meter.report.slow_modules import (
     costliest_module,
     has_samples,
@@ -18,27 +19,37 @@ from mfu_meter.report.slow_modules import (
     share_of_rows,
     shares_of,
 )
+from mfu_meter.report.tuning import COMPILE_FIXES
 from mfu_meter.timing import phases
 from mfu_meter.timing.sums import ratio
 
-# The thresholds are judgements, not measurements. docs/commands.md lists them.
-# Steps are bound by launches if they have this many ops, which take no longer on average than Python and the
-# dispatcher can take to issue one, and whose floor is a small part of that.
-_FEWEST_OPS, _LAUNCH_SECONDS, _LAUNCH_FLOOR_SHARE = 100, 40e-6, 0.2
+# The thresholds are judgements, not measurements.
 # Higher than for the others, since on a busy host too the mean step is above the usual one.
 _UNEVEN_SHARE, _FEWEST_UNEVEN_STEPS = 0.4, 20
 _TABLE_SHARE = 0.5  # of an optimizer's weights, above which embedding tables are what makes it slow
 
 
-def findings_inside_steps(job: Job) -> list[Finding]:
+def findings_inside_steps(job: Job, found: Collection[str]) -> list[Finding]:
+    """`found` are the kinds that a setting fixes. A finding that would only repeat their advice is left out."""
     if job.step_kind.sums.timed_steps < FEWEST_STEPS or not job.step_seconds:
         return []
-    return [finding for check in _CHECKS if (finding := check(job))]
+    should_compile = not COMPILE_FIXES.isdisjoint(found)
+    slow_module = _slow_module(job, should_compile, "launch_bound" in found)
+    findings = [
+        None if "optimizer" in found else _optimizer(job, "batch_size" in found),
+        _outside_the_model(job, should_compile),
+        slow_module,
+        _uneven_steps(job),
+        None if slow_module or "launch_bound" in found else _idle_device(job),
+        _communication(job),
+        _copies(job),
+    ]
+    return [each for each in findings if each]
 
 
-def _optimizer(job: Job) -> Finding | None:
+def _optimizer(job: Job, should_batch: bool) -> Finding | None:
     # The waterfall's row runs from the end of backward. A sampled update tells the optimizer from what came before.
-    has_other_cause = _outside_the_model(job) is not None
+    has_other_cause = _outside_the_model(job, False) is not None
     share = min(job.optimizer_share, share_of_rows(job, UPDATE)) if has_other_cause else job.optimizer_share
     if not _is_large(job, share):
         return None
@@ -50,7 +61,9 @@ def _optimizer(job: Job) -> Finding | None:
             "step. Give the tables sparse=True, and an optimizer for sparse gradients such as SparseAdam."
         )
     elif kind and kind.can_fuse:
-        action = f"Pass fused=True to {kind.name}, or take more samples for each update."
+        action = f"{setting(job, 'fused', name=kind.name)}, or take more samples for each update."
+    elif should_batch:
+        return None
     what = "The update" if has_other_cause else "The update, with all that comes between it and backward,"
     evidence = f"{what} takes {_of_each_step(job, share)}."
     return Finding(
@@ -58,13 +71,13 @@ def _optimizer(job: Job) -> Finding | None:
     )
 
 
-def _outside_the_model(job: Job) -> Finding | None:
+def _outside_the_model(job: Job, should_compile: bool) -> Finding | None:
     line = next((line for line in job.module_lines if line.row.key == OUTSIDE), None)
     # If no module was called, as in `model.forward(x)` on a model of one layer, this is the model's own time.
     if line is None or not has_samples(job) or not any(other.is_module for other in job.module_lines):
         return None
     share = share_of(job, line) - (line.flops_share or 0)
-    if not _is_large(job, share):
+    if not _is_large(job, share) or (should_compile and is_near_floor(line)):
         return None
     action = (
         "Look at what the step does besides calling the model: fetching a batch, logging, .item(), clipping or a "
@@ -74,11 +87,15 @@ def _outside_the_model(job: Job) -> Finding | None:
         action = "Ops there, such as the loss, move much memory. Compile them together with the model."
     evidence = f"Code that runs in no module takes {_of_each_step(job, share_of(job, line))}."
     return Finding(
-        "outside_model", "Much of each step is outside the model", evidence, _of_wall(job, share), action
+        "outside_model",
+        "Much of each step is outside the model",
+        evidence,
+        _of_wall(job, share_of(job, line)),
+        action,
     )
 
 
-def _slow_module(job: Job) -> Finding | None:
+def _slow_module(job: Job, should_compile: bool, is_launch_bound: bool) -> Finding | None:
     worst = costliest_module(job)
     if worst is None or not has_samples(job) or not _is_large(job, worst.share):
         return None
@@ -86,7 +103,12 @@ def _slow_module(job: Job) -> Finding | None:
     forward, backward = row.forward_seconds or 0, row.backward_seconds or 0
     if row.kind in ("Embedding", "EmbeddingBag") and backward > forward and is_near_floor(line):
         action = "Its gradient is as large as its whole table. Give it sparse=True."
-    elif _launch_bound(job) or (is_near_floor(line) and _memory_bound(job)):
+    elif "experts" in row.name and (not is_near_floor(line) or is_launch_bound):
+        action = (
+            "If it loops over experts, multiply them all at once with torch.nn.functional.grouped_mm. In transformers, "
+            'load the model with experts_implementation="grouped_mm".'
+        )
+    elif is_launch_bound or (is_near_floor(line) and should_compile):
         return None  # those name the module, and know the cause
     elif row.kind.startswith("FSDP"):
         action = (
@@ -103,7 +125,16 @@ def _slow_module(job: Job) -> Finding | None:
             ".item(), and slow ops. `mfu-meter explain` lists the slowest in a profiler's trace."
         )
     evidence = f"It takes {shares_of(line)}: {format_seconds(forward)} forward and {format_seconds(backward)} backward."
-    return Finding("slow_module", f"`{line.label}` is slow", evidence, _of_wall(job, worst.share), action)
+    # A loop in it also slows the modules that it calls, and its share of the FLOPs says nothing of its least time.
+    inside = [each for each in job.module_lines if each is line or each.row.name.startswith(f"{row.name}.")]
+    floor = (
+        ratio(sum(each.row.floor_seconds or 0 for each in inside if each.has_flops), job.step_seconds or 0)
+        or 0
+    )
+    share = max(sum(share_of(job, each) for each in inside) - floor, worst.share)
+    return Finding(
+        "slow_module", f"`{line.label}` is slow", evidence, _of_wall(job, share), action, is_bound=False
+    )
 
 
 def _uneven_steps(job: Job) -> Finding | None:
@@ -125,53 +156,10 @@ def _uneven_steps(job: Job) -> Finding | None:
     )
 
 
-def _memory_bound(job: Job) -> Finding | None:
-    share, sums = job.step_kind.memory_share, job.step_kind.sums
-    if share is None or job.uncounted_ops:
-        return None
-    if job.step_kind.has_memory_ceiling:  # then take the time that ops without FLOPs really took
-        lines = (line for line in job.module_lines if line.is_module and not line.has_flops)
-        share = max(share, sum(share_of(job, line) for line in lines if is_near_floor(line)))
-    if not _is_large(job, share):
-        return None
-    evidence = (
-        f"A {step_noun(job)} moves {format_si((sums.bytes_moved or 0) / sums.steps, 'B')}, which holds "
-        f"{'its ' * (len(job.kinds) > 1)}MFU under {percent(sums.ceiling_mfu)} on this device.{_naming_a_module(job)}"
-    )
-    action = "Fuse elementwise ops with torch.compile"
-    if job.first.assumes_fusion or sums.streaming_seconds > sums.floor_seconds / 2:
-        action = "Its matmuls do too little with each weight that they read. Use a larger batch"
-    is_wide = job.first.precision in ("fp64", "fp32", "tf32")
-    action += ", or halve the bytes with bf16." if is_wide else "."
-    return Finding("memory_bound", "The model is bound by memory", evidence, _of_wall(job, share), action)
-
-
-def _launch_bound(job: Job) -> Finding | None:
-    """Without a profile, the sign of it is many ops that are each about as quick as their launch."""
-    ops, floor = job.first.ops_per_step or 0, job.step_kind.floor_share
-    passes = _share_of_passes(job)
-    seconds = passes * (job.step_seconds or 0)
-    if ops < _FEWEST_OPS or seconds > ops * _LAUNCH_SECONDS or job.uncounted_ops:
-        return None
-    if (share := _idle_share(job)) is not None:
-        evidence = f"The device idles for {_of_each_step(job, share)}, while the host launches {ops:,} ops."
-    elif floor is not None and floor < _LAUNCH_FLOOR_SHARE:
-        share = passes * (1 - floor)
-        evidence = (
-            f"{'Forward runs' if job.never_trains else 'Forward and backward run'} {ops:,} ops, which take "
-            f"{1e6 * seconds / ops:.0f} us on average: about what it costs to issue one."
-        )
-    if share is None or not _is_large(job, share):
-        return None
-    action = next_action(LAUNCH_BOUND, has_device=not str(job.first.device).startswith("CPU"))
-    title = "Steps are bound by launching small ops"
-    return Finding("launch_bound", title, evidence + _naming_a_module(job), _of_wall(job, share), action)
-
-
 def _idle_device(job: Job) -> Finding | None:
     """What a profile shows where no other finding accounts for it, as between the kernels of a compiled model."""
     share = _idle_share(job)
-    if share is None or not _is_large(job, share) or _launch_bound(job) or _slow_module(job):
+    if share is None or not _is_large(job, share) or not job.gpus.may_idle_for(share):
         return None
     evidence = f"Inside the model, it idles for {_of_each_step(job, share)}."
     title, action = "The device waits for the host", next_action(LAUNCH_BOUND)
@@ -230,13 +218,6 @@ def _of_each_step(job: Job, share: float) -> str:
     return f"{format_seconds(share * (job.step_seconds or 0))}, {percent(share)} of each {step_noun(job)}"
 
 
-def _share_of_passes(job: Job) -> float:
-    """Of a step, which is inside the model."""
-    if has_samples(job):
-        return 1 - share_of_rows(job, OUTSIDE, GRADIENT_SYNC, UPDATE, PIPELINE_BUBBLE)
-    return 1 - job.optimizer_share - (job.pipeline_bubble or 0)
-
-
 def _idle_share(job: Job) -> float | None:
     """Of a step, in which a profile shows an accelerator idle. Time outside the model has its own finding."""
     profiled = profiled_shares(job)
@@ -247,25 +228,3 @@ def _idle_share(job: Job) -> float | None:
         - share_of_rows(job, OUTSIDE, GRADIENT_SYNC, PIPELINE_BUBBLE),
         0,
     )
-
-
-def _naming_a_module(job: Job) -> str:
-    worst = costliest_module(job)
-    return (
-        f" `{worst.line.label}` takes {shares_of(worst.line)}."
-        if worst and worst.share >= LARGE_SHARE
-        else ""
-    )
-
-
-_CHECKS: tuple[Callable[[Job], Finding | None], ...] = (
-    _optimizer,
-    _outside_the_model,
-    _slow_module,
-    _uneven_steps,
-    _memory_bound,
-    _launch_bound,
-    _idle_device,
-    _communication,
-    _copies,
-)

@@ -23,7 +23,7 @@ from mfu_meter.run_dir.rank_files import LeftOut, stopped_early
 from mfu_meter.snapshot import Details, at_most_mfu
 from mfu_meter.timing import phases
 from mfu_meter.timing.history import Block
-from mfu_meter.timing.reading import has_bytes_of_each_kind
+from mfu_meter.timing.reading import Reading, has_bytes_of_each_kind
 from mfu_meter.timing.step import FORWARD_ONLY, ROLLOUT_WAIT, TRAIN
 from mfu_meter.timing.sums import Sums, ratio
 
@@ -84,9 +84,9 @@ class Job:
     ) -> None:
         """`is_from_rank` says that the first rank itself is asking, and not a command that reads a folder."""
         self.ranks = ranks
-        self.left_out, self._stale = left_out, stale
+        self.left_out, self.stale = left_out, stale
         self.first = ranks[0]
-        self._is_from_rank = is_from_rank
+        self.is_from_rank = is_from_rank
         lasting = _full_length_ranks(ranks)
         is_ledger_alone = left_out and not self.first.reading.seconds
         self.steps = None if is_ledger_alone else lasting[0].reading.sums.steps
@@ -118,6 +118,19 @@ class Job:
         return self.kinds.get(name) or Kind(name)
 
     @property
+    def is_on_cpu(self) -> bool:
+        return str(self.first.device).startswith("CPU")
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether most of its FLOPs are. A compiled loss or attention kernel alone leaves much to gain."""
+        if not any(line.time_share for line in self.module_lines):
+            return self.first.assumes_fusion
+        return sum(line.flops_share or 0 for line in self.module_lines if line.row.is_compiled) > 0.5 or (
+            self.first.assumes_fusion and not any(line.row.is_compiled for line in self.module_lines)
+        )
+
+    @property
     def rollouts_only_wait(self) -> bool:
         """Whether its experience comes from elsewhere: an inference server, or an environment alone."""
         return ROLLOUT_WAIT in self.kinds and not self.passes
@@ -146,10 +159,10 @@ class Job:
         if cut_short := next((each for each in (FAILED, STOPPED) if each in statuses), None):
             return cut_short
         alive = RUNNING if RUNNING in statuses else HUNG  # others may wait long for a rank that evaluates
-        if self._is_from_rank and not self.first.closed:
+        if self.is_from_rank and not self.first.closed:
             return alive
         # When a rank prints its summary, open ranks are taken to be closing too, unless it ended well before them.
-        is_closing = self._is_from_rank and self.first.rank not in stopped_early(self.ranks)
+        is_closing = self.is_from_rank and self.first.rank not in stopped_early(self.ranks)
         ages = [time.time() - rank.taken_at for rank in self.ranks if not (rank.closed or is_closing)]
         if not ages:
             is_silent = any(file.kind == "stale" for file in self.left_out)
@@ -163,7 +176,7 @@ class Job:
     def hang(self) -> Hang | None:
         """The run's latest."""
         is_alive = self.status in (RUNNING, HUNG)
-        return latest_hang(self.ranks, self._stale, is_alive=is_alive) or self.first.earlier_hang
+        return latest_hang(self.ranks, self.stale, is_alive=is_alive) or self.first.earlier_hang
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -173,12 +186,26 @@ class Job:
     def samples_per_second(self) -> float | None:
         return None if self.samples is None else self._of_all_ranks(lambda sums: sums.samples_per_second)
 
-    def _of_all_ranks(self, rate_of: Callable[[Sums], float | None]) -> float | None:
+    @property
+    def recent_mfu(self) -> float | None:
+        known = [mfu for rank in self.ranks if (mfu := rank.reading.recent_mfu) is not None]
+        return mean(known) if known else None
+
+    def recently(self, rate_of: Callable[[Sums], float | None]) -> float | None:
+        """Over the last seconds, so it falls during a hang."""
+        rate = self._of_all_ranks(rate_of, lambda reading: reading.recent)
+        return rate and rate * mean(rank.reading.recent_share for rank in self.ranks)
+
+    def _of_all_ranks(
+        self,
+        rate_of: Callable[[Sums], float | None],
+        sums_of: Callable[[Reading], Sums] = lambda each: each.sums,
+    ) -> float | None:
         """Those that have not reported are taken to be like the rest."""
         counting = [rank.reading for rank in self.ranks if counts_tokens(rank)]
         if not counting:
             return None
-        rate, pipeline = rate_of(reduce(Sums.plus, (each.sums for each in counting))), counting[0].pipeline
+        rate, pipeline = rate_of(reduce(Sums.plus, map(sums_of, counting))), counting[0].pipeline
         return rate and rate * self.first.world_size / (pipeline.ranks if pipeline else 1)
 
     @property
@@ -312,6 +339,12 @@ class Job:
 
     def share(self, phase: str) -> float:
         return ratio(self.totals.by_phase[phase].seconds, self.wall_seconds) or 0
+
+    @property
+    def share_at_peak(self) -> float:
+        """Of wall time: what the FLOPs that really ran would take at peak. A causal kernel skips half of its own."""
+        running = ratio(self.sums.computing_seconds, self.sums.bounded_ideal_seconds)
+        return (self.effective_mfu or 0) * min(running or 1, 1)
 
     def share_of_passes(self, flops: float) -> float:
         """The share of wall time that these FLOPs take, if all FLOPs of forward and backward are as fast."""

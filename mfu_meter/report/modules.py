@@ -84,6 +84,14 @@ def lines_of(rows: Sequence[ModuleRow]) -> list[ModuleLine]:
         return None if part is None else ratio(part, whole or 0)
 
     def label(row: ModuleRow) -> str:
+        if row.is_loss and "loss" not in row.name.lower():
+            return (
+                "(loss)"
+                if row.name == ROOT_NAME
+                else f"(loss, in {row.name})"
+                if row.kind
+                else "(outside), with the loss"
+            )
         needs_kind = row.kind and (kinds[row.name] > 1 or row.name.endswith("*"))
         return _LABELS.get(row.key) or (f"{row.name} ({row.kind})" if needs_kind else row.name)
 

@@ -4,6 +4,7 @@ from statistics import mean
 from typing import NamedTuple
 
 from mfu_meter.base.breakdown import Profile
+from mfu_meter.report.clock import clock_share
 from mfu_meter.report.job import Job, Part
 from mfu_meter.timing.step import ROLLOUT_WAIT
 
@@ -74,6 +75,8 @@ def _causes(job: Job) -> list[tuple[str, str, float]]:
             ("exposed_copies", "copies", steps * profiled.copies),
             ("idle_device", label, steps * idle),
         ]
+    if lowered := clock_share(job):
+        causes.append(("clock", "lowered clock", lowered))
     memory = [kind.share * share for kind in job.kinds.values() if (share := kind.memory_share) is not None]
     if memory:
         causes.append(("memory_traffic", "memory traffic", sum(memory)))

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mfu_meter.base.hangs import Hang, rank_names
-from mfu_meter.base.quantities import format_money, format_percent, format_seconds, format_si
+from mfu_meter.base.quantities import format_money, format_percent, format_rate, format_seconds, format_si
 from mfu_meter.goodput.totals import Spend
 from mfu_meter.report.finding import Finding
+from mfu_meter.report.from_cards import CAUSES
 from mfu_meter.report.job import Job, Part
 from mfu_meter.report.kinds import Kind
-from mfu_meter.report.throttling import CAUSES
 from mfu_meter.timing.phases import DOWNTIME
 from mfu_meter.timing.step import DECODE, FORWARD_ONLY, PREFILL, TRAIN
 from mfu_meter.timing.sums import Sums, ratio
@@ -18,7 +18,6 @@ _STATUS = {
     **{each: f"{each} after" for each in ("finished", "stopped", "ended", "failed", "hung")},
     "running": "running for",
 }
-_MOST_GROUPS_NAMED = 4
 _MOST_FILES_NAMED = 5  # a large job can leave out thousands
 _SMALLEST_PRECISION_SHARE = _SMALLEST_THROTTLED_SHARE = 0.01  # shares are shown in whole percents
 _NOTABLE_MASKED_SHARE = 0.05  # of the FLOPs, which is two points of a typical MFU
@@ -60,13 +59,13 @@ def overview(job: Job) -> str:
     return ", ".join(filter(None, facts))
 
 
-def hang_places(hang: Hang) -> list[Fact]:
+def hang_places(hang: Hang, most_groups: int) -> list[Fact]:
     """The ranks and the phase of each of its largest groups, and their own line and innermost one."""
     places = []
-    for group in hang.groups[:_MOST_GROUPS_NAMED]:
+    for group in hang.groups[:most_groups]:
         lines = dict.fromkeys(filter(None, (group.own_line, *group.stack[-1:])))
         places.append(Fact(f"{rank_names(group.ranks)}: {group.phase}", "\n".join(lines)))
-    if rest := hang.groups[_MOST_GROUPS_NAMED:]:
+    if rest := hang.groups[most_groups:]:
         places.append(Fact(f"{_several(len(rest), 'more group')}, which --json lists", ""))
     return places
 
@@ -76,7 +75,57 @@ def headline(job: Job) -> list[Fact]:
     facts = [Fact(name, format_percent(figure)) for name, figure in figures.items()]
     if job.gpus.utilization is not None:  # often mistaken for MFU; NVML gives whole percents
         facts.insert(1, Fact("GPU utilisation", f"{job.gpus.utilization:.0%}"))
+    if job.sums.mfu is None and job.gpus.tensor_utilization is not None:
+        facts.insert(1, Fact("tensor utilisation", format_percent(job.gpus.tensor_utilization)))
+        facts.pop()
     return facts
+
+
+def rates(job: Job) -> list[Fact]:
+    """Of the whole job."""
+    return _rates(job, job.samples_per_second, job.tokens_per_second)
+
+
+def recent_rates(job: Job) -> list[str]:
+    samples, tokens = (
+        job.recently(lambda sums: sums.samples_per_second),
+        job.recently(lambda sums: sums.tokens_per_second),
+    )
+    recent = job.first.reading.recent
+    if not (found := _rates(job, samples, tokens)) and recent.timed_steps:
+        return [f"{format_seconds(recent.timed_seconds / recent.timed_steps)} a step"]
+    return [f"{figure} {unit}" for unit, figure in found]
+
+
+def _rates(job: Job, samples: float | None, tokens: float | None) -> list[Fact]:
+    units = {"samples/s": samples, f"{_tokens_noun(job)}/s": tokens}
+    return [Fact(unit, format_rate(rate)) for unit, rate in units.items() if rate is not None]
+
+
+def throughput(job: Job) -> str:
+    sums = job.sums
+    if job.steps is None:
+        return "unknown"
+    if not sums.timed_calls:
+        return "unknown until a step has been timed (the first is not)"
+    step = "a step with its rollouts" if job.trains_and_more else "a step"
+    # The timed steps may be smaller or larger than the mean one, whose FLOPs the report gives.
+    mean_flops = None if job.has_rollouts else ratio(sums.model_flops or 0, sums.steps - sums.unknown_steps)
+    seconds = ratio(mean_flops or 0, sums.flops_per_second or 0) or ratio(
+        sums.timed_seconds, sums.timed_steps
+    )
+    figures = [
+        ", ".join(f"{figure} {unit}" for unit, figure in rates(job)) + _without_padding(job),
+        seconds and f"{format_seconds(seconds)} {step}",
+        sums.flops_per_second and f"{format_si(sums.flops_per_second, 'FLOP/s')} per device",
+    ]
+    return ", ".join(str(figure) for figure in figures if figure)
+
+
+def short_gain(finding: Finding) -> str:
+    """To follow its title."""
+    how = "up to" if finding.is_bound else "about"
+    return f" (gain: {how} {format_percent(finding.gain)} of wall time)" if finding.gain else ""
 
 
 def facts(job: Job) -> list[Fact]:
@@ -150,21 +199,8 @@ def _silence(job: Job) -> str:
 
 def _speed(job: Job) -> str:
     sums = job.sums
-    if job.steps is None:
-        return "unknown"
-    if not sums.timed_calls:
-        return "unknown until a step has been timed (the first is not)"
-    step = "a step with its rollouts" if job.trains_and_more else "a step"
-    # The timed steps may be smaller or larger than the mean one, whose FLOPs the report gives.
-    mean_flops = None if job.has_rollouts else ratio(sums.model_flops or 0, sums.steps - sums.unknown_steps)
-    seconds = ratio(mean_flops or 0, sums.flops_per_second or 0) or ratio(
-        sums.timed_seconds, sums.timed_steps
-    )
     figures = [
-        sums.flops_per_second and f"{format_si(sums.flops_per_second, 'FLOP/s')} per device",
-        job.tokens_per_second
-        and f"{job.tokens_per_second:,.0f} {_tokens_noun(job)}/s{_without_padding(job)}",
-        seconds and f"{format_seconds(seconds)} {step}",
+        throughput(job),
         sums.compute_mfu and f"compute MFU {format_percent(sums.compute_mfu)}",
         sums.hfu and f"HFU {format_percent(sums.hfu)}",
         sums.bf16_mfu and f"bf16 MFU {format_percent(sums.bf16_mfu)}",
@@ -175,7 +211,11 @@ def _speed(job: Job) -> str:
 
 def _without_padding(job: Job) -> str:
     rate = job.unpadded_tokens_per_second
-    return "" if rate is None or job.unpadded_tokens == job.sums.tokens else f" ({rate:,.0f} without padding)"
+    return (
+        ""
+        if rate is None or job.unpadded_tokens == job.sums.tokens
+        else f" ({format_rate(rate)} without padding)"
+    )
 
 
 def _pipeline(job: Job) -> str:
@@ -284,6 +324,10 @@ def _ceiling(job: Job) -> str:
 
 def _gpus(job: Job) -> str:
     card, figures = job.gpus.fullest, []
+    if (tensor := job.gpus.tensor_utilization) is not None:
+        figures.append(f"tensor utilisation {format_percent(tensor)}")
+    if job.gpus.clock_ratio is not None:
+        figures.append(f"clock at {job.gpus.clock_ratio:.0%} of the datasheet's")
     if card and card.peak_memory_bytes and card.total_memory_bytes:
         used, total = (
             f"{amount / 2**30:.1f}" for amount in (card.peak_memory_bytes, card.total_memory_bytes)

@@ -19,7 +19,7 @@ _PREFETCH = (
     "Raise the DataLoader's prefetch_factor and num_workers, so that one slow read does not stop every rank."
 )
 
-# The thresholds are judgements, not measurements. docs/commands.md lists them.
+# The thresholds are judgements, not measurements.
 _SHARE, _COLLECTION_SHARE = 0.1, 0.05  # of train time, that the fix should save
 # Where nothing shows why ranks take turns to be late, that must cost more, since a busy host's noise looks the same.
 _UNEXPLAINED_SHARE, _UNEXPLAINED_SECONDS = 0.2, 0.005

@@ -17,7 +17,7 @@ from mfu_meter.timing import phases
 from mfu_meter.timing.step import ROLLOUT_WAIT, TRAIN
 from mfu_meter.timing.sums import ratio
 
-# The thresholds are judgements, not measurements. docs/commands.md lists them.
+# The thresholds are judgements, not measurements.
 _STRAGGLER_SHARE = 0.1  # of train time: the fix could then make steps about a tenth faster
 _STRAGGLER_RATIO = 1.5  # to the other ranks' time, so that ordinary differences between ranks name no host
 _CHECK_PASSES = (

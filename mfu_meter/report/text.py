@@ -1,5 +1,7 @@
 """The report as text of at most 80 columns."""
 
+from os.path import commonprefix
+
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
@@ -19,15 +21,21 @@ _MOST_MODULES = 4  # so that the report stays about one screen; the HTML report 
 _MODULE_COLUMNS = 46
 _SMALLEST_SHARE = 0.00005  # a smaller loss would print as 0.00%
 _FACT_NAMES = (
-    "Hang|Speed|Stages|Tokens|Count|Masks|Unseen|Peak|Ceiling|GPU|Energy|Cost|Left|Meter|Errors|Unused"
+    "Hang|Now|Time|Speed|Stages|Tokens|Count|Masks|Unseen|Peak|"
+    "Ceiling|GPU|Energy|Cost|Left|Meter|Errors|Unused"
 )
 
 
 def job_text(job: Job) -> str:
-    lines = [*wrapped("mfu_meter: ", job.first.run), *wrapped("", sentences.overview(job)), "", *_hang(job)]
+    lines = [
+        *wrapped("mfu_meter: ", job.first.run),
+        *wrapped("", sentences.overview(job)),
+        "",
+        *hang_lines(job),
+    ]
     lines += [
-        "   ".join(f"{name} {figure}" for name, figure in sentences.headline(job)),
-        *(wrapped("", sentence) if (sentence := verdict(job)) else ()),
+        *headline_lines(job),
+        *wrapped("", verdict(job) or ""),
         "",
         *_waterfall(job),
         "",
@@ -44,33 +52,48 @@ def job_text(job: Job) -> str:
 
 
 def print_report(report: str) -> None:
-    """In colour on a terminal. Where stdout is not Unicode, bars are `#` and what it lacks is `?`."""
+    """In colour on a terminal."""
     console = Console(force_jupyter=False)
-    if console.options.ascii_only:
-        report = report.replace("█", "#").encode(console.encoding, "replace").decode(console.encoding)
-    text = Text(f"\n{report}")
+    with console.capture() as captured:  # left to write by itself, rich exits the program on a broken pipe
+        console.print(styled(encodable(f"\n{report}", console)), soft_wrap=True)
+    print(captured.get(), end="", flush=True)
+
+
+def encodable(report: str, console: Console) -> str:
+    """Where stdout is not Unicode, bars are `#` and what it lacks is `?`."""
+    if not console.options.ascii_only:
+        return report
+    return report.replace("█", "#").encode(console.encoding, "replace").decode(console.encoding)
+
+
+def styled(report: str) -> Text:
+    text = Text(report)
     for pattern, style in (
-        (r"(?m)^(mfu_meter: |MFU (?!is)|\d\. |Where |Kinds of |Slowest |Largest ).*", "bold"),
-        (r"█+|INEXACT", "yellow"),
+        (r"(?m)^(mfu_meter: |MFU (?!is)|\d\. |Where |Kinds of |Slowest |Largest |rank +host ).*", "bold"),
+        (r"█+|INEXACT|\(holds the job up\)", "yellow"),
         (r"(?m)^= .*", "bold green"),
         (rf"(?m)^({_FACT_NAMES}) |   Next:", "cyan"),
     ):
         text.highlight_regex(pattern, style)
-    with console.capture() as captured:  # left to write by itself, rich exits the program on a broken pipe
-        console.print(text, soft_wrap=True)
-    print(captured.get(), end="", flush=True)
+    return text
+
+
+def headline_lines(job: Job) -> list[str]:
+    return wrapped("", "   ".join(f"{name} {figure}" for name, figure in sentences.headline(job)))
 
 
 def wrapped(lead: str, text: str) -> list[str]:
+    if not text:
+        return []
     lines = Text(printable(text)).wrap(Console(width=WIDTH), WIDTH - len(lead))
     return [f"{' ' * len(lead) if index else lead}{line.plain}" for index, line in enumerate(lines)]
 
 
-def _hang(job: Job) -> list[str]:
+def hang_lines(job: Job, most_groups: int = 4) -> list[str]:
     if job.hang is None:
         return []
     lines = wrapped("Hang    ", job.hang.reason)
-    for who, where in sentences.hang_places(job.hang):
+    for who, where in sentences.hang_places(job.hang, most_groups):
         lines += wrapped("        ", who)
         lines += [f"          {_end_of(line, WIDTH - 10)}" for line in map(printable, where.splitlines())]
     return [*lines, ""]
@@ -124,6 +147,19 @@ def _kinds(job: Job) -> list[str]:
     ]
 
 
+def _told_apart(labels: list[str]) -> list[str]:
+    """Each keeps its end. Where that makes two alike, they also keep the part at which they first differ."""
+    columns, shortened = _MODULE_COLUMNS - 2, []
+    for label in labels:
+        short = _end_of(label, columns)
+        twins = [each for each in labels if each != label and _end_of(each, columns) == short]
+        lead = ""
+        for at in sorted({commonprefix([label, each]).rfind(".") + 1 for each in twins}):  # noqa: RUF071
+            lead += _end_of(label[at:].partition(".")[0], columns // 4) + "."
+        shortened.append(lead[:-1] + _end_of(label, columns - cell_len(lead[:-1])))
+    return shortened
+
+
 def _modules(job: Job) -> list[str]:
     shown = [line for line in job.module_lines if line.time_share or line.flops_share][:_MOST_MODULES]
     if not shown:
@@ -131,9 +167,9 @@ def _modules(job: Job) -> list[str]:
     title = "Slowest modules" if shown[0].time_share else "Largest modules"
     title += " in training" * job.trains_and_more
     lines = [f"{title:<{_MODULE_COLUMNS}}{'of step':>8}{'time':>10}{'FLOPs':>8}{'bytes':>8}"]
-    for line in shown:
-        label, seconds = printable(line.label) + " [compiled]" * line.row.is_compiled, line.row.seconds
-        label = _end_of(label, _MODULE_COLUMNS - 2)
+    labels = _told_apart([printable(line.label) + " [compiled]" * line.row.is_compiled for line in shown])
+    for line, label in zip(shown, labels, strict=True):
+        seconds = line.row.seconds
         lines.append(
             f"  {set_cell_size(label, _MODULE_COLUMNS - 2)}{sentences.share(line.time_share):>8}"
             f"{'-' if seconds is None else format_seconds(seconds):>10}"

@@ -1,6 +1,7 @@
 """The one sentence that says why MFU is what it is."""
 
 from mfu_meter.base.quantities import format_percent
+from mfu_meter.report.clock import possible_mfu
 from mfu_meter.report.findings import findings_of
 from mfu_meter.report.job import Job
 from mfu_meter.report.kinds import Kind
@@ -15,7 +16,7 @@ _NOTABLE_EXCESS = 0.1  # of a step's time, above a module's share of the FLOPs
 # By the kind of finding. The others are losses of goodput, or are no cause of a step's speed.
 _CAUSES = {
     "data_wait": "steps wait for their data",
-    "between_steps": "the device idles between steps",
+    "between_steps": "much of the time passes between steps",
     "straggler": "one rank holds the others up",
     "uneven_ranks": "ranks wait for whichever has the most work",
     "garbage_collection": "steps wait for Python's garbage collector",
@@ -27,7 +28,7 @@ _CAUSES = {
     "decode_memory_bound": "decode is bound by memory at a small batch",
     "decode_launch_bound": "decode is far from the limits of both memory and arithmetic",
     "longest_sequence": "each batch waits for its longest sequence",
-    "rollout_wait": "the device waits for much of each rollout",
+    "rollout_wait": "much of each rollout is outside the model",
 }
 _CAUSES_IN_TRAINING = {
     "recomputation": "checkpointing computes forward twice",
@@ -36,6 +37,8 @@ _CAUSES_IN_TRAINING = {
     "slow_module": "",  # the module's own clause says it
     "uneven_steps": "some steps are far slower than the rest",
     "memory_bound": "this model is bound by memory",
+    "eager": "ops that only move memory take much of each step",
+    "batch_size": "the batch is too small",
     "launch_bound": "steps are bound by the host, which launches their ops",
     "communication": "ranks wait for communication",
     "copies": "the device waits for copies",
@@ -44,7 +47,7 @@ _CAUSES_IN_TRAINING = {
 
 def verdict(job: Job) -> str | None:
     """None without an MFU, or with nothing to add to it."""
-    mfu, ceiling = job.sums.mfu, job.ceiling_mfu
+    mfu, ceiling = job.sums.mfu, possible_mfu(job)
     if mfu is None:
         return None
     causes = _CAUSES | _CAUSES_IN_TRAINING
@@ -69,10 +72,13 @@ def verdict(job: Job) -> str | None:
     elif not reasons:
         return None
     sentence = f"{opening}: {reasons}." if reasons else f"{opening}."
+    if ceiling is not None and ceiling < (job.ceiling_mfu or 0) / _CLEARLY_OVER_ALL:
+        sentence += " What is possible allows for the clock that this card holds under load."
     if (ceiling or 0) > _CLEARLY_OVER_ALL:
         sentence += " Over 100% is possible, since causal attention skips half of what MFU counts."
     floor, can_profile = largest.floor_share, largest is job.step_kind
-    if ceiling is not None and (floor or 0) > 1 and (largest.sums.compute_mfu or 0) <= 1:
+    is_above = ceiling is not None and (mfu > ceiling or len(job.kinds) > 1)
+    if is_above and (floor or 0) > 1 and (largest.sums.compute_mfu or 0) <= 1:
         beating = f"In {largest.label}, the work beats its" if len(job.kinds) > 1 else "Steps beat that"
         sentence += f" {beating} ceiling, since caches serve bytes that it takes from memory."
     elif found is None and can_profile and (floor or 1) < _MOST_OF_THE_STEP and not profiles_of(job):

@@ -76,6 +76,11 @@ class RunDirWriter:
                 f"run_dir {path} is slow to answer. Training goes on, and its ledger is read later."
             )
 
+    @property
+    def folder(self) -> Path:
+        """That it writes to, which is not `path` if another live job has that."""
+        return self._folder.path
+
     def peers(self, own: Details) -> RankFiles:
         """`own` and the other ranks' latest figures, if the disk gives them up in good time."""
         files = within(_READ_SECONDS, lambda: self._folder.read_ranks_beside(own)) or RankFiles([own])

@@ -1,6 +1,7 @@
 """The three formats, each with its table of migrations. tests/stored/ holds a sample of every version."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 from mfu_meter.base.versioned_json import Format, Unreadable
@@ -29,6 +30,20 @@ def decode(kind: type[Stored], text: str | bytes) -> Stored:
     if isinstance(value, State) and not value.totals.holds(value.totals.kept):
         raise Unreadable("is damaged: it keeps more step time than it spent")
     return cast(Stored, value)
+
+
+def encode_ranks(ranks: Iterable[Details]) -> bytes:
+    """A JSON list of what their files would hold."""
+    return b"[" + b",".join(map(encode, ranks)) + b"]"
+
+
+def decode_ranks(text: bytes) -> list[Details]:
+    """Raises `Unreadable`."""
+    try:
+        ranks = [json.dumps(each) for each in json.loads(text)]
+    except (ValueError, TypeError, RecursionError):
+        raise Unreadable("is no list of ranks") from None
+    return [decode(Details, each) for each in ranks]
 
 
 def state_as_dict(state: State) -> dict[str, Any]:

@@ -43,6 +43,7 @@ class BlockRecord:
     train_seconds: float
     flops: float
     ideal_seconds: float
+    seconds: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -217,6 +218,7 @@ class ReadingRecord:
     pipeline: PipelineRecord | None = None
     open_seconds: dict[str, float] | None = None
     overdue_seconds: float = 0
+    seconds_since_blocks: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -229,6 +231,7 @@ class ModuleRecord:
     forward_seconds: float | None
     backward_seconds: float | None
     is_compiled: bool
+    is_loss: bool = False
 
 
 @dataclass(frozen=True)
@@ -275,6 +278,10 @@ class TelemetryRecord:
     utilization: float | None
     throttled_shares: dict[str, float]
     clock_loss: float
+    clock_ratio: float | None = None
+    tensor_utilization: float | None = None
+    latest_clock_ratio: float | None = None
+    latest_tensor_utilization: float | None = None
 
 
 @dataclass(frozen=True)
@@ -326,3 +333,8 @@ class RankRecord:
     earlier_hang: HangRecord | None = None
     cycles: str = ""
     model: str | None = None
+    has_counted_again: bool = False
+    framework: str | None = None
+    weight_bytes: int | None = None
+    replays_graphs: bool = False
+    keeps_up_with_host: bool | None = None

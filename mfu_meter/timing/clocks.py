@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from mfu_meter.base import process_facts
 from mfu_meter.timing import phases
 from mfu_meter.timing.marks import AnyNote, Mark, Note
-from mfu_meter.timing.phases import AFTER_CALL, ASIDE, CALL, DATA_WAIT, OTHER, WAIT
+from mfu_meter.timing.phases import AFTER_CALL, ASIDE, BACKWARD, CALL, DATA_WAIT, OTHER, WAIT
 from mfu_meter.timing.step import Step
 
 # Events in flight. That is dozens of steps, and a host is seldom further ahead. Beyond it, marks share the last one.
@@ -23,6 +23,10 @@ _ROUTINE = phases.IN_STEP | {CALL, *_IDLE}  # those of every step or call
 _INSTANT_SECONDS = 20e-6  # too short for the host to have launched work of any weight
 _FRESH_SECONDS = 0.02  # events are read at any mark that comes this long after they last were
 _POLL_SECONDS = 0.001  # the most that waiting for the device can overshoot
+_MOST_BACKWARDS = 64  # later on, the two clocks may have drifted apart
+_KEEPING_UP = (
+    0.1  # of a backward pass, by which a device that waits for its launches still ends after the host
+)
 
 
 class Time(NamedTuple):
@@ -45,6 +49,8 @@ class HostClock:
         self._marks = marks
         self.events: Events | None = None
         self.phase, self.at = OTHER, -math.inf  # of the latest mark, on the host
+        # For each of the first backward passes: whether the device had finished it about when the host had.
+        self.kept_up: list[bool] = []
 
     def mark(self, phase: str, note: AnyNote | None) -> float:
         """Returns the host's time."""
@@ -279,6 +285,8 @@ class DeviceClock(HostClock):
                 self._marks.append((at, ASIDE, None))
                 at = end.host_time
             self._marks.append((at, end.phase, end.note))
+        if begin.phase == BACKWARD and len(self.kept_up) < _MOST_BACKWARDS:
+            self.kept_up.append(not self._began_behind and at - end.host_time < _KEEPING_UP * share)
         return at
 
     def _weights(self, intervals: list[tuple[_Pending, _Pending]], seconds: float) -> list[float]:

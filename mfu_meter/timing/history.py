@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from mfu_meter.timing.phases import DOWNTIME
 from mfu_meter.timing.step_totals import StepTotals
 from mfu_meter.timing.sums import Sums
 
 _SHORTEST_BLOCK_SECONDS = 0.05  # a cut copies the sums, so quick steps share one
 WINDOW_SECONDS = 10.0  # about one scrape interval, so that each scrape shows new steps
 _ROUNDS_OF_PATIENCE = 3  # without a rollout, after which the loop is taken to have stopped making them
-_MOST_BLOCKS = 120  # as many as the report's chart can show, in about 15 kB of a ledger
+_MOST_BLOCKS = 120  # as many as the report's chart can show, in about 25 kB of a ledger
+_DECIMALS = 4
 
 
 @dataclass(frozen=True)
@@ -24,18 +26,27 @@ class Block:
     train_seconds: float
     flops: float
     ideal_seconds: float
+    seconds: Mapping[str, float] = field(default_factory=dict)  # all of its time, by phase
 
     def shifted(self, seconds: float) -> Block:
         return replace(self, start=self.start + seconds, end=self.end + seconds)
 
     def joined(self, later: Block) -> Block:
+        parts = self.seconds, later.seconds, {DOWNTIME: later.start - self.end}
+        seconds = {phase: sum(each.get(phase, 0) for each in parts) for part in parts for phase in part}
         return Block(
             self.start,
             later.end,
             self.train_seconds + later.train_seconds,
             self.flops + later.flops,
             self.ideal_seconds + later.ideal_seconds,
+            _tidy(seconds) if self.seconds and later.seconds else {},
         )
+
+
+def _tidy(seconds: Mapping[str, float]) -> dict[str, float]:
+    """Short, since a ledger holds many."""
+    return {phase: rounded for phase, taken in seconds.items() if (rounded := round(taken, _DECIMALS)) > 0}
 
 
 def thinned(blocks: Sequence[Block]) -> list[Block]:
@@ -54,7 +65,9 @@ class History:
     that from showing as a ripple. Where rollouts and updates take turns, it cuts once in each round.
     """
 
-    def __init__(self, started: float) -> None:
+    def __init__(self, started: float, seconds: Mapping[str, float]) -> None:
+        """`seconds` are the process's by phase, as they grow."""
+        self._seconds, self._seconds_at_start = seconds, dict[str, float]()
         self.blocks: list[Block] = []
         self._started = self._next_cut = started
         self._cuts: deque[Sums] = deque()
@@ -91,17 +104,26 @@ class History:
         window = (sums if self._is_at_update else self._cuts[-1]).plus(self._cuts[0], -1)
         return window if window.timed_calls else sums.copy()
 
+    def since_last_block(self, seconds: Mapping[str, float]) -> dict[str, float]:
+        return _tidy(
+            {phase: taken - self._seconds_at_start.get(phase, 0) for phase, taken in seconds.items()}
+        )
+
     def _cut(self, at: float, sums: Sums) -> None:
         self._next_cut, end = at + _SHORTEST_BLOCK_SECONDS, at - self._started
         self._cuts.append(sums)
         while len(self._cuts) > 2 and sums.timed_seconds - self._cuts[1].timed_seconds >= WINDOW_SECONDS:
             self._cuts.popleft()
-        start, before = self._block_start = self._block_start or (end, sums)
+        if self._block_start is None:
+            self._block_start, self._seconds_at_start = (end, sums), dict(self._seconds)
+        start, before = self._block_start
         if end - start >= self._block_seconds and sums.known_seconds > before.known_seconds:
             seconds, flops = sums.known_seconds - before.known_seconds, sums.known_flops - before.known_flops
             ideal_seconds = sums.rated_ideal_seconds - before.rated_ideal_seconds
-            self.blocks.append(Block(start, end, seconds, flops, ideal_seconds))
-            self._block_start = end, sums
+            self.blocks.append(
+                Block(start, end, seconds, flops, ideal_seconds, self.since_last_block(self._seconds))
+            )
+            self._block_start, self._seconds_at_start = (end, sums), dict(self._seconds)
             if len(self.blocks) > _MOST_BLOCKS:
                 self.blocks = thinned(self.blocks)
                 self._block_seconds = max(2 * self._block_seconds, end / _MOST_BLOCKS)

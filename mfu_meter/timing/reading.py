@@ -34,6 +34,7 @@ class Reading:
     recompile_seconds: float = 0
     finished_compile_seconds: float = 0  # without a compile that is under way
     blocks: list[Block] = field(default_factory=list)
+    seconds_since_blocks: dict[str, float] = field(default_factory=dict)  # by phase
     unpadded_share: float | None = None  # of the steps' tokens
     pipeline: Pipeline | None = None
     open_seconds: dict[str, float] = field(

@@ -185,6 +185,12 @@ class Sums:
         return ratio(self.ideal_seconds, self.total_floor_seconds)
 
     @property
+    def computing_seconds(self) -> float:
+        """The part of the floor that is arithmetic. Without the bound, it would hold the optimizer's traffic too."""
+        with_recomputed = 1 + (ratio(self.rated_recomputed_flops, self.rated_flops) or 0)
+        return min(self.floor_seconds - self.memory_seconds, self.bounded_ideal_seconds * with_recomputed)
+
+    @property
     def mbu(self) -> float | None:
         return ratio(self.streaming_seconds, self.bounded_seconds)
 

@@ -56,7 +56,8 @@ class Timeline:
         self.stage_seconds: dict[int, float] = defaultdict(float)  # of a pipeline, in the timed steps
         self._started = started
         self._at, self._phase = started, OTHER  # of the last folded mark, once `fold` has returned
-        self._booking, self._history = Booking(), History(started)
+        self._booking = Booking()
+        self._history = History(started, self._booking.seconds)
         self._seconds, self._totals = self._booking.seconds, self._booking.totals
         self._in_startup = True  # until the first step or call has ended
         self._gaps_hold_work = False  # once they do, the time between steps may be a step's
@@ -160,6 +161,7 @@ class Timeline:
             recompile_seconds=self._recompile_seconds,
             finished_compile_seconds=self._seconds[COMPILE],
             blocks=list(self._history.blocks),
+            seconds_since_blocks=self._history.since_last_block(seconds),
             open_seconds={phase: taken for phase, taken in unsettled.items() if taken},
             overdue_seconds=overdue,
         )

@@ -31,9 +31,11 @@ def view(tmp_path_factory):
         driver = nvml.installed_driver(patch, folder)
         hot = driver.cards[OTHER]
         hot.utilization, hot.used_bytes, driver.cards[OWN].reasons = 50, 20 * GIB, nvml.POWER_CAP
+        driver["has_gpm"], hot.clock, hot.tensor_permille = 1, 915, 400
+        driver.cards[OWN].clock, driver.cards[OWN].tensor_permille = 1830, 600
         options = {"start": START, "total_steps": STEPS + 1000, "price_per_hour": 3.6}
         for rank, (uuid, watts) in enumerate([(OWN, 600), (OWN, 600), (OTHER, 300)]):
-            nvml.train_on(patch, uuid)
+            nvml.train_on(patch, uuid, "NVIDIA H100 80GB HBM3")
             ways = ["scraped", "pushed"] if rank == 0 else ["scraped"]
             with recording.process(run="a", rank=rank, ranks=3, gpu=uuid, ways=ways, **options) as process:
 
@@ -58,6 +60,10 @@ def test_the_row_works_from_nvml_and_counts_a_shared_card_once(view):
     assert board.shown("GPU utilisation beside MFU")["GPU utilisation"] == 0.75
     assert board.shown("GPU memory in use") == {"highest": 60 * GIB, "lowest": 20 * GIB}
     assert board.shown("Why clocks are held down") == {"thermal": 0.5, "hardware_slowdown": 0, "power_cap": 1}
+    shown = board.shown("Clock and tensor utilisation")
+    assert (shown["clock"], shown["tensor utilisation"]) == approx(
+        ((1 + 0.5) / 2, (0.6 + 0.4 * 0.5) / 2), rel=1e-3
+    )
     assert view("a", rank="2").number("Tokens per joule") == approx(1000 / 300)
 
 

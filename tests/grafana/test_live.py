@@ -19,6 +19,8 @@ GPU_ONLY = ["Power per GPU", "Tokens per joule", "GPU memory in use", "Why clock
 GPU_SERIES = {
     "gpu_energy_joules_total": ("counter", set()),
     "gpu_utilization_ratio": ("gauge", set()),
+    "gpu_clock_ratio": ("gauge", set()),
+    "gpu_tensor_utilization_ratio": ("gauge", set()),
     "gpu_memory_used_bytes": ("gauge", set()),
     "gpu_throttled": ("gauge", {"reason"}),
 }

@@ -79,7 +79,7 @@ def test_the_terminal_has_the_verdict_the_ceiling_and_the_top_modules_on_one_scr
     text = " ".join(" ".join(lines).split())
     assert "MFU is 10% of a possible" in text and "Ceiling" in text and "of counting and explaining" in text
     assert f"blocks.*.up 48.0% 480.0 ms {FLOPS['blocks.*.up'] / STEP:.1%}" in text
-    assert len(lines) <= 36 and max(map(cell_len, lines)) <= 80
+    assert len(lines) <= 40 and max(map(cell_len, lines)) <= 80
 
 
 def test_the_json_has_the_snapshots_figures(clock, capsys):

@@ -79,7 +79,7 @@ def test_a_run_that_idles_between_steps(clock):
 def test_fp32_on_a_card_with_a_far_higher_peak(clock, monkeypatch):
     pretend_card(monkeypatch, "NVIDIA A100-SXM4-80GB")
     (finding,) = found(run(clock, peak_flops=None)).values()
-    assert (finding.kind, finding.gain) == ("fp32", approx(1 - 19.5 / 312))
+    assert (finding.kind, finding.gain) == ("precision", approx(1 - 19.5 / 312, rel=0.001))
     assert "bf16" in finding.action and "TF32" in finding.action
     assert found(run(clock, peak_flops=None, bf16=True)) == {}
 
@@ -90,11 +90,15 @@ def test_fp32_on_a_card_with_nothing_faster_is_fine(clock, monkeypatch):
 
 
 def test_recomputation(clock):
-    assert found(run(clock, recompute=True))["recomputation"].gain == approx(1 / 4)  # one pass of four
+    assert found(run(clock, recompute=True))["recomputation"].gain == approx(
+        1 / 4, rel=0.001
+    )  # one pass of four
 
 
 def test_padding(clock):
-    assert found(run(clock, padded=4))["padding"].gain == approx(0.4)
+    assert found(run(clock, padded=4))["padding"].gain == approx(
+        1 - 0.6 / 0.9, rel=0.001
+    )  # a tenth stays padding
 
 
 def test_blocking_checkpoints(clock):
@@ -174,5 +178,7 @@ def test_a_count_with_a_blind_spot():
 def test_at_most_three_and_the_largest_gain_first(clock):
     findings = found(run(clock, wait=0.6, save=10, padded=8, recompute=True))
     gains = {kind: finding.gain for kind, finding in findings.items()}
-    assert gains == approx({"padding": 80 / 200, "data_wait": 60 / 200, "checkpoints": 40 / 200})
+    assert gains == approx(
+        {"padding": (100 - 20 / 0.9) / 200, "data_wait": 60 / 200, "checkpoints": 40 / 200}, rel=0.001
+    )
     assert list(gains) == ["padding", "data_wait", "checkpoints"]

@@ -73,16 +73,17 @@ def test_small_losses_get_none(clock):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "advice"),
+    ("optimizer", "advice", "saved"),
     [
-        (torch.optim.AdamW, "fused=True to AdamW"),
-        (partial(torch.optim.AdamW, fused=True), "larger batch"),
-        (torch.optim.RMSprop, "larger batch"),
+        (torch.optim.AdamW, "fused=True to AdamW", 0.85),
+        (partial(torch.optim.AdamW, fused=True), "larger batch", 1),
+        (torch.optim.RMSprop, "larger batch", 1),
     ],
 )
-def test_a_slow_optimizer(clock, optimizer, advice):
+def test_a_slow_optimizer(clock, optimizer, advice, saved):
     finding = only("optimizer", run(clock, update=3, optimizer=optimizer))
-    assert finding.gain == approx(0.75 * 20 / 21) and "75.0%" in finding.evidence
+    assert finding.gain == approx(saved * 0.75 * 20 / 21) and "75.0%" in finding.evidence
+    assert finding.is_bound == (saved == 1)
     assert advice in finding.action and finding.action.count("fused") == advice.count("fused")
 
 
@@ -210,13 +211,13 @@ def test_a_model_that_is_bound_by_memory(clock):
     assert "memory_bound" not in found(run(clock, model, peak_flops=flops / 0.004, memory_bandwidth=1e9))
 
 
-@pytest.mark.parametrize(("seconds", "kinds"), [(0.003, ["launch_bound"]), (0.3, [])])
+@pytest.mark.parametrize(("seconds", "kinds"), [(0.003, ["batch_size", "launch_bound"]), (0.3, [])])
 def test_many_small_ops(clock, seconds, kinds):
     model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(100)))
     model[0].register_forward_pre_hook(lambda *_: clock.sleep(seconds))
     findings = found(run(clock, model, peak_flops=1e11))
     assert list(findings) == kinds
-    assert all("10 us on average" in finding.evidence for finding in findings.values())
+    assert not kinds or "10 us on average" in findings["launch_bound"].evidence
 
 
 def profile(compute, communication=0.0, copies=0.0):

@@ -86,8 +86,8 @@ def test_the_waterfall_adds_up_and_prices_each_cause(clock, capsys):
     assert report["cost_per_exaflop"] == approx(900 / (482e6 / 1e18))
 
 
-def test_the_summary_says_the_same_as_the_command(clock, capsys):
-    meter = eventful(clock, summary=True)
+def test_the_full_summary_says_the_same_as_the_command(clock, capsys):
+    meter = eventful(clock, summary="full")
     summary = capsys.readouterr().out.split("\nmfu_meter: ")[-1]
     main(["report", "run"])
     assert f"mfu_meter: {summary}" == meter.report() + "\n" == capsys.readouterr().out.lstrip()

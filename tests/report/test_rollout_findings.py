@@ -144,7 +144,7 @@ def test_a_slow_module_is_held_against_the_whole_run(seconds, gains):
 def test_recomputation_and_padding_are_of_training():
     finding = only("recomputation", rl(recomputed=0.25).details())
     assert "25.0%" in finding.evidence and finding.gain == approx(0.7 * 0.25 / 1.25)
-    assert only("padding", rl().details(padding_share=0.5)).gain == approx(0.7 * 0.5)
+    assert only("padding", rl().details(padding_share=0.5)).gain == approx(0.7 * (1 - 0.5 / 0.9))
 
 
 def test_a_faster_precision_does_not_shorten_waits():
@@ -152,8 +152,8 @@ def test_a_faster_precision_does_not_shorten_waits():
         details = rank.details(peaks_by_precision={"fp32": PEAK, "bf16": 4 * PEAK})
         return replace(details, reading=replace(details.reading, flops_by_precision={"fp32": 1e12}))
 
-    assert only("fp32", in_fp32(rl())).gain == approx(0.9 * 0.75)
-    assert only("fp32", in_fp32(inference(BY_ARITHMETIC))).action == "Load the model in bf16."
+    assert only("precision", in_fp32(rl())).gain == approx(0.9 * 0.75)
+    assert only("precision", in_fp32(inference(BY_ARITHMETIC))).action == "Load the model in bf16."
 
 
 def test_inference_is_not_told_to_save_checkpoints():

@@ -21,7 +21,10 @@ NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH =
 class Card(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_uint64)
-        for name in ("millijoules", "used_bytes", "reasons", "utilization", "clock", "mig_mode")
+        for name in (
+            *("millijoules", "used_bytes", "reasons", "utilization", "clock", "mig_mode"),
+            *("tensor_permille", "tensor_sum", "snapshots"),
+        )
     )
 
 
@@ -64,8 +67,8 @@ def installed_driver(monkeypatch, folder, *flags):
     return driver
 
 
-def train_on(monkeypatch, uuid):
-    monkeypatch.setattr(peak, "describe_device", lambda used: DeviceInfo(used, "A stand-in", None, uuid))
+def train_on(monkeypatch, uuid, name="A stand-in"):
+    monkeypatch.setattr(peak, "describe_device", lambda used: DeviceInfo(used, name, None, uuid))
 
 
 def sampler_of(meter):

@@ -16,10 +16,8 @@ from torch import Tensor
 
 from mfu_meter.base.quantities import format_percent
 from mfu_meter.cli.demo.gpt import GPT
-from mfu_meter.export.server import address_of
 from mfu_meter.hardware.devices import default_device
 from mfu_meter.meter import Meter
-from mfu_meter.options import read_options
 
 _LONGEST_ROUND_SECONDS = 30  # between evaluations, so that a long demo shows them on a dashboard
 _EVAL_BATCHES = 6  # few, so that evaluation takes a small share of the demo
@@ -46,11 +44,6 @@ def train(seconds: float, options: dict[str, Any]) -> None:
         tempfile.TemporaryDirectory() as folder,
         Progress(*columns) as progress,
     ):
-        if meter.port:
-            print(
-                f"Live metrics: http://{address_of(read_options(options).host, meter.port)}/metrics",
-                flush=True,
-            )
         bar = progress.add_task("starting", total=seconds)
         started, rounds, held_out_loss = time.monotonic(), 0, ""
         for batch in meter.batches(training):

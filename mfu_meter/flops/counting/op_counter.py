@@ -62,6 +62,7 @@ _PLAIN_VIEWS = frozenset(f"aten::{name}" for name in _VIEW_NAMES.split())
 # Most of the rest are these. They have no FLOPs, and nothing in their kernels needs what `Passthrough` restores.
 _ARITHMETIC_NAMES = "add add_ sub mul mul_ div div_ neg pow sqrt rsqrt exp sum mean cat relu gelu silu"
 _PLAIN_ARITHMETIC = frozenset(f"aten::{name}" for name in _ARITHMETIC_NAMES.split())
+_LOSS = re.compile(r"aten::(_log_softmax|\w*loss|binary_cross_entropy)")
 # With these an optimizer makes its state, in the first step alone.
 _STATE_FILLS = frozenset({"aten::zeros_like", "aten::zeros", "aten::full_like"})
 
@@ -338,7 +339,7 @@ class OpCounter(private.UnwrappedMode):
                 op_flops = replace(op_flops, flops=0, recomputed=op_flops.flops + op_flops.recomputed)
                 self.count.repeats_forward = self.count.needs_mode = True
         if op_flops is None and moved:
-            self._add_bytes(name, OpCost(moved.device, module, size))
+            self._add_bytes(name, OpCost(moved.device, module, size, is_loss=bool(_LOSS.match(name))))
         if name in plain_attention.OPS and self.reads_masks and name not in custom.OPS:
             op_flops = self._plain_attention.see(name, args, result, op_flops, node)
         if op_flops is not None:

@@ -46,6 +46,7 @@ class Records:
         self.doubts: tuple[str, ...] = ()  # why the count may be off by any amount
         self.caveats: tuple[str, ...] = ()  # why some of it is estimated
         self.is_data_parallel = False  # whose replicas run in threads that no counter sees
+        self.replays_graphs = False
         self.has_unseen_graph = False  # a CUDA graph whose capture was not counted
         self.corrections: list[Correction] = []  # that have yet to be marked
         self.batch_device: torch.device | None = None  # for a step in which no op is seen

@@ -8,6 +8,7 @@ from mfu_meter.base.work import Traffic
 from mfu_meter.flops.roofline import OpCost, by_module, traffic_of
 
 _MOST_SAMPLES = 16
+_LOSS_SHARE = 1 / 3  # of a row's bytes. Casting and shifting the logits take up to half.
 
 
 class ModuleWork(NamedTuple):
@@ -23,6 +24,7 @@ class TrafficSample(NamedTuple):
     ops: int
     rest: Traffic  # of the ops that have no FLOPs
     modules: Mapping[ModuleKey, ModuleWork]
+    losses: frozenset[ModuleKey]  # the rows whose own work is mostly a loss
 
 
 class TrafficSamples:
@@ -59,11 +61,21 @@ class TrafficSamples:
             bytes_per_second,
         )
         flops = sum(work.model_flops for work in modules.values())
+        in_loss = by_module(each for each in ops if each[0].is_loss)
+        losses = frozenset(
+            key
+            for key, work in modules.items()
+            if not work.model_flops
+            and sum(op.bytes_moved * n for op, n in in_loss.get(key, ()))
+            > _LOSS_SHARE * work.traffic.bytes_moved
+        )
         # The first step is unlike the rest: it has no gradients to add to, and may fill caches.
         kept = [each for each in self.latest[1 - _MOST_SAMPLES :] if each.number > 1 or each.flops != flops]
         self.latest = (
             *kept,
-            TrafficSample(number, flops, sum(n for op, n in ops if op.module != UPDATE), rest, modules),
+            TrafficSample(
+                number, flops, sum(n for op, n in ops if op.module != UPDATE), rest, modules, losses
+            ),
         )
         self.update = update if updated else self.update
         self._by_flops = {

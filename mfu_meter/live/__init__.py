@@ -1,0 +1,1 @@
+"""What a meter shows while it runs: a line in the log, and the page on its port."""
