@@ -114,7 +114,7 @@ def describe(each):
     unnamed = {
         fix: gain for fix, gain in each.measured.items() if fix not in {each.fix for each in each.advice}
     }
-    best = max(unnamed, key=unnamed.get, default=None)
+    best = max((fix for fix in unnamed if unnamed[fix] > 0), key=unnamed.get, default=None)
     return f"{each.samples_per_second:,.1f} | {'; '.join(named) or 'none'} | " + (
         f"{best} {unnamed[best]:.0%}" if best else "-"
     )

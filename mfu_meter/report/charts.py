@@ -82,11 +82,12 @@ def _columns(job: Job, seconds: float) -> Iterator[tuple[float, float, Mapping[s
         yield end, block.start, {_RESTART if end else phases.STARTUP: 1}
         yield block.start, block.end, block.seconds or {_UNKNOWN: 1}
         end = block.end
-    yield (
-        end,
-        seconds,
-        first.reading.seconds_since_blocks if first.reading.blocks else {_RESTART: first.totals.restarts},
+    since = dict(
+        first.reading.seconds_since_blocks if first.reading.blocks else {_RESTART: first.totals.restarts}
     )
+    # A step that is under way is in `other` until it ends.
+    since[phases.OTHER] = since.get(phases.OTHER, 0) - (pending := first.reading.pending_seconds)
+    yield end, seconds - pending, since
 
 
 def _stacked(x: float, width: float, by_phase: Mapping[str, float]) -> Iterator[Cell]:

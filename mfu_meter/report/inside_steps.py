@@ -66,9 +66,9 @@ def _optimizer(job: Job, should_batch: bool) -> Finding | None:
         return None
     what = "The update" if has_other_cause else "The update, with all that comes between it and backward,"
     evidence = f"{what} takes {_of_each_step(job, share)}."
-    return Finding(
-        "optimizer", "The optimizer takes much of each step", evidence, _of_wall(job, share), action
-    )
+    title = "The optimizer takes much of each step"
+    # Sparse gradients and a larger batch save time outside the update too.
+    return Finding("optimizer", title, evidence, _of_wall(job, share), action, is_bound=False)
 
 
 def _outside_the_model(job: Job, should_compile: bool) -> Finding | None:
@@ -92,6 +92,7 @@ def _outside_the_model(job: Job, should_compile: bool) -> Finding | None:
         evidence,
         _of_wall(job, share_of(job, line)),
         action,
+        is_bound=not is_near_floor(line),  # compiling speeds the model up too
     )
 
 
@@ -163,7 +164,7 @@ def _idle_device(job: Job) -> Finding | None:
         return None
     evidence = f"Inside the model, it idles for {_of_each_step(job, share)}."
     title, action = "The device waits for the host", next_action(LAUNCH_BOUND)
-    return Finding("launch_bound", title, evidence, _of_wall(job, share), action)
+    return Finding("launch_bound", title, evidence, _of_wall(job, share), action, is_bound=False)
 
 
 def _communication(job: Job) -> Finding | None:

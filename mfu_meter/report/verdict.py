@@ -51,7 +51,13 @@ def verdict(job: Job) -> str | None:
     if mfu is None:
         return None
     causes = _CAUSES | _CAUSES_IN_TRAINING
-    found = next((each.kind for each in findings_of(job) if each.kind in causes), None)
+    # Fusing is advised for a small gain too, which is no reason for the MFU.
+    large = (
+        each
+        for each in findings_of(job)
+        if each.kind != "optimizer" or job.steady_share(each.gain) >= _NOTABLE_EXCESS
+    )
+    found = next((each.kind for each in large if each.kind in causes), None)
     largest = max(job.kinds.values(), key=lambda kind: kind.share, default=job.step_kind)
     cause = _bound(job, largest) if found is None else causes[found]
     worst, module = costliest_module(job), ""

@@ -103,6 +103,11 @@ def test_a_card_that_says_it_is_busy_is_not_called_idle(clock, fault):
     assert not any(word in text for word in ("idle", "starves", "device waits"))
 
 
+def test_a_small_gain_is_advised_and_is_not_the_verdict(clock):
+    details = run(clock, update=0.07, optimizer=torch.optim.AdamW)
+    assert list(found(details)) == ["optimizer"] and "optimizer" not in verdict(Job([details]))
+
+
 def test_an_update_by_hand_is_named(clock):
     with attach(model := layer(), peak_flops=10 * LIN) as meter:
         for _ in range(10):

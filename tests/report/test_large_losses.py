@@ -83,7 +83,6 @@ def test_small_losses_get_none(clock):
 def test_a_slow_optimizer(clock, optimizer, advice, saved):
     finding = only("optimizer", run(clock, update=3, optimizer=optimizer))
     assert finding.gain == approx(saved * 0.75 * 20 / 21) and "75.0%" in finding.evidence
-    assert finding.is_bound == (saved == 1)
     assert advice in finding.action and finding.action.count("fused") == advice.count("fused")
 
 
