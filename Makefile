@@ -54,7 +54,7 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.dev
 	for script in step_cost step_profile counting generation whole_run memory scrape gateway accuracy stragglers many_ranks advice; do $(VENV)/bin/python -m benchmarks.$$script || exit 1; done
 
-# Installs nothing: $(PYTHON) must have the dependencies. See docs/gpu-check.md.
+# Installs nothing: $(PYTHON) must have the dependencies. See docs/internals/gpu-check.md.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 

@@ -143,7 +143,7 @@ class KindFigures:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One rank's figures at one moment. What is unknown is None. docs/numbers.md defines each."""
+    """One rank's figures at one moment. What is unknown is None. docs/api.md defines each."""
 
     run: str
     rank: int

@@ -1,5 +1,5 @@
 # Has the Prometheus Operator scrape each container port named mfu-0, mfu-1 and so on, in pods that are labelled
-# `mfu-meter: "true"`. Apply it in the jobs' namespace. docs/clusters.md shows a pod to go with it.
+# `mfu-meter: "true"`. Apply it in the jobs' namespace. docs/cluster.md shows a pod to go with it.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:

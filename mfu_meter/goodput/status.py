@@ -1,4 +1,4 @@
-"""How a run is doing, or how it ended. docs/goodput.md explains each."""
+"""How a run is doing, or how it ended. docs/report.md explains each."""
 
 RUNNING = "running"
 HUNG = "hung"

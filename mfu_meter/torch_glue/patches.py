@@ -60,7 +60,7 @@ _patches: dict[int, _Patch] = {}  # by the id of what each has installed
 def patch(until: Cleanup, owner: object, name: str, wrap: Wrap, *, static: bool = False) -> None:
     """Replace `owner.name` with `wrap(owner.name)` until `until` is run. Patches may be undone in any order.
 
-    docs/patches.md lists every patch, and a test fails for one that it does not name.
+    docs/internals/patches.md lists every patch, and a test fails for one that it does not name.
     """
     new = _Patch(owner, name, wrap, static)
     until.add(lambda: locked(_lock, new.undo))

@@ -1,4 +1,4 @@
-"""The adapter in docs/development.md works as it is written there."""
+"""The adapter in docs/internals/development.md works as it is written there."""
 
 import re
 
@@ -22,7 +22,7 @@ class Trainer:
 
 @pytest.mark.parametrize(("enabled", "expected"), [(True, (3 * LIN, 2, 5)), (False, (0, 0, 0))])
 def test_it_meters_a_trainer_and_leaves_it_as_it_was(clock, enabled, expected):
-    page = (ROOT / "docs/development.md").read_text()
+    page = (ROOT / "docs/internals/development.md").read_text()
     exec(re.search(r"### An adapter.*?```python\n(.*?)```", page, re.S)[1], names := {})
     with names["meter_trainer"](trainer := Trainer(clock), enabled=enabled, peak_flops=1e9) as meter:
         for _ in range(3):

@@ -1,1 +1,1 @@
-"""A simulated H100, on which torch's real CUDA build runs with no GPU. docs/simulated-card.md describes it."""
+"""A simulated H100, on which torch's real CUDA build runs with no GPU. See docs/internals/simulated-card.md."""

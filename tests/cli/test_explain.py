@@ -61,7 +61,7 @@ def test_the_json_has_the_documented_keys(explain):
     assert rank["kernel_seconds"] == approx({"matmul": 200e-6, "attention": 0, "optimizer": 0, "other": 0})
     assert (data["version"], data["slowest_rank"], rank["verdict"]) == (1, None, "communication-bound")
     assert (rank["matmuls"][0]["flops"], rank["top_kernels"][0]["name"]) == (CUBE, "nccl")
-    page = (Path(__file__).parents[2] / "docs/profiles.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/internals/profiles.md").read_text(encoding="utf-8")
     keys = [*data, *rank, *rank["matmuls"][0], *rank["top_kernels"][0]]
     assert [key for key in keys if f"`{key}`" not in page] == []
 

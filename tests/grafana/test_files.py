@@ -95,7 +95,7 @@ def test_only_the_rows_that_a_run_may_lack_are_collapsed():
 
 
 def test_the_manual_names_every_panel_and_rule():
-    manual = (ROOT / "docs" / "dashboards.md").read_text()
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("dashboards.md"))
     names = [panel["title"] for board in BOARDS for panel in panels(board)]
     names += [
         rule.get("alert") or rule["record"]
@@ -127,7 +127,7 @@ def test_the_prometheus_rule_holds_the_rules():
 
 def test_the_pod_monitor_finds_the_manuals_pod_and_is_sure_to_see_it_finish():
     spec = yaml.safe_load((GRAFANA / "kubernetes/podmonitor.yaml").read_text())["spec"]
-    pod = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)[1])
+    pod = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/cluster.md").read_text(), re.S)[1])
     assert spec["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
     (endpoint,), (container,) = spec["podMetricsEndpoints"], pod["spec"]["containers"]
     (kept,) = (rule["regex"] for rule in endpoint["relabelings"] if rule["action"] == "keep")

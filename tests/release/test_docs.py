@@ -18,7 +18,7 @@ from tests.support.programs import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-API, GUIDE, NUMBERS = ((ROOT / f"docs/{name}.md").read_text() for name in ("api", "guide", "numbers"))
+API, GUIDE = ((ROOT / f"docs/{name}.md").read_text() for name in ("api", "start"))
 PUBLIC = {
     **{name: getattr(mfu_meter, name) for name in mfu_meter.__all__},
     "MFUCallback": MFUCallback,
@@ -72,7 +72,7 @@ def test_each_member_of_a_trace_is_in_its_section():
 
 
 def test_each_field_of_a_snapshot_has_its_meaning_given():
-    text = section(NUMBERS, "Snapshot")
+    text = section(API, "Snapshot")
     assert [f.name for f in dataclasses.fields(mfu_meter.Snapshot) if f"`{f.name}`" not in text] == []
 
 
@@ -124,8 +124,31 @@ def test_the_guides_change_carries_a_run_through_a_crash(monkeypatch):
     assert read_job("runs/guide").totals.kept.flops == 4 * 4 * GUIDE_STEP
 
 
-@pytest.mark.parametrize("name", ["generation", "attention"])
+@pytest.mark.parametrize("name", ["generation", "internals/attention"])
 def test_a_pages_first_example_prints_what_the_page_says(name, capsys):
     page = (ROOT / f"docs/{name}.md").read_text()
     exec(blocks(page, "python")[0], {})
     assert capsys.readouterr().out == blocks(page, "text")[0]
+
+
+def test_each_link_leads_to_a_file_and_a_heading():
+    def prose(page):
+        return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+    def anchors(page):
+        names = [
+            re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-")
+            for each in re.findall(r"^#+ (.*)", prose(page), re.M)
+        ]
+        return {*names, *(f"{name}-1" for name in names if names.count(name) > 1)}
+
+    links = [
+        (page.name, page.parent / path if path else page, anchor)
+        for page in (*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md"))
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    ]
+    assert (
+        links
+        and [link for link in links if not link[1].exists() or (link[2] and link[2] not in anchors(link[1]))]
+        == []
+    )

@@ -1,4 +1,4 @@
-"""docs/patches.md names everything that the ways in really patch."""
+"""docs/internals/patches.md names everything that the ways in really patch."""
 
 import re
 import sys
@@ -16,7 +16,7 @@ from mfu_meter.torch_glue import patches
 from tests.support import lin
 from tests.support.towers import Tower, train
 
-PAGE = Path(__file__).parents[2] / "docs" / "patches.md"
+PAGE = Path(__file__).parents[2] / "docs/internals/patches.md"
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -1,7 +1,7 @@
 """Tells what a loop's passes without a gradient are for, by what it does around them. It touches no torch.
 
 What comes before most steps is part of them. A loop trains on what its rollouts gather, so those come again and
-again, with only a few epochs in between. The rest is evaluation. docs/generation.md has the rules as a table.
+again, with only a few epochs in between. The rest is evaluation. See docs/internals/rollouts.md.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""Traces from real GPUs, against the figures that come with them. docs/profiles.md says where they are from."""
+"""Traces from real GPUs, against the figures that come with them. docs/internals/profiles.md has their sources."""
 
 import ast
 import csv

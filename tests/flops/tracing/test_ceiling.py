@@ -249,7 +249,7 @@ def test_a_model_without_flops_has_no_ceiling():
 
 
 def test_the_pages_example_prints_what_the_page_says(capsys):
-    page = (ROOT / "docs/ceiling.md").read_text()
+    page = (ROOT / "docs/internals/ceiling.md").read_text()
     script, printed = re.search(
         r"## Ahead of a run.*?```python\n(.*?)```\n\n```text\n(.*?)```", page, re.S
     ).groups()
