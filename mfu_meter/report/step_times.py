@@ -27,7 +27,10 @@ def wait_seconds(rank: Details) -> float:
 
 
 def between_seconds(rank: Details) -> float:
-    """Outside any step, rollout or fetch."""
-    sums = rank.reading.sums
-    outside = ratio(sums.timed_seconds - sums.timed_step_seconds, sums.timed_steps) or 0
+    """Outside any step, rollout, fetch or hang."""
+    sums, between = rank.reading.sums, (phases.OTHER, phases.DATA_WAIT)
+    hung = sum(
+        each.seconds for each in rank.stillnesses if each.is_hang and each.is_over and each.phase in between
+    )
+    outside = ratio(sums.timed_seconds - sums.timed_step_seconds - hung, sums.timed_steps) or 0
     return max(outside - wait_seconds(rank), 0)

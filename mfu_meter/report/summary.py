@@ -19,9 +19,9 @@ _DISPENSABLE = (
     "Tokens",
     "Stages",
     "Left",
+    "evidence 1",
     "action 3",
     "Cost",
-    "evidence 1",
     "title 3",
     "action 2",
 )

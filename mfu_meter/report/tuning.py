@@ -16,7 +16,7 @@ from mfu_meter.timing.sums import ratio
 
 # The thresholds are judgements of what is worth a user's time. A fix that costs more needs a larger gain: compiling
 # takes minutes to get right, and a larger batch may need another learning rate.
-_FUSED_GAIN, _PRECISION_GAIN, _COMPILE_GAIN, _BATCH_GAIN = 0.04, 0.1, 0.1, 0.15
+_FREE_GAIN, _PRECISION_GAIN, _COMPILE_GAIN, _BATCH_GAIN = 0.04, 0.1, 0.1, 0.15
 _RECOMPUTED_SHARE = 0.1  # of the model's FLOPs
 _PADDING_SHARE = 0.15
 _WIDE_SHARE = 0.25  # of the arithmetic's time; some ops must stay in fp32
@@ -147,7 +147,7 @@ def _fused_optimizer(job: Job, costs: StepCosts) -> Finding | None:
     if (kind := job.first.optimizer) is None or not kind.can_fuse:
         return None
     left = (_FUSED_ADAM if "Adam" in kind.name else _FUSED_OTHER)[job.is_on_cpu]
-    if not _is_worth(job, gain := _gain(job, costs, costs.scaled(optimizer=left)), _FUSED_GAIN):
+    if not _is_worth(job, gain := _gain(job, costs, costs.scaled(optimizer=left)), _FREE_GAIN):
         return None
     action = (kind.name == "AdamW" and setting(job, "fused AdamW")) or setting(job, "fused", name=kind.name)
     if kind.table_share > _TABLE_SHARE:
@@ -221,7 +221,7 @@ def _batch_size(job: Job, costs: StepCosts) -> Finding | None:
         if keeps_updates and _fits(job, factor) and seconds(factor) < (1 - _DOUBLING_GAIN) * seconds(best):
             best = factor
     gain = job.step_kind.share * (1 - seconds(best) / costs.seconds)
-    if job.has_rollouts or not _is_worth(job, gain, _BATCH_GAIN):
+    if job.has_rollouts or not _is_worth(job, gain, _FREE_GAIN if accumulation > 1 else _BATCH_GAIN):
         return None
     samples = ratio(sums.samples or 0, sums.steps)
     action = (

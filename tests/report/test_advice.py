@@ -18,6 +18,7 @@ from tests.report.test_large_losses import found, run
 from tests.support.device import pretend_card
 from tests.support.lin import LIN, layer, rows
 from tests.support.towers import Delay, Linear
+from tests.support.watched import Watched
 
 pytestmark = pytest.mark.usefixtures("toy_device")
 
@@ -106,6 +107,13 @@ def test_a_card_that_says_it_is_busy_is_not_called_idle(clock, fault):
 def test_a_small_gain_is_advised_and_is_not_the_verdict(clock):
     details = run(clock, update=0.07, optimizer=torch.optim.AdamW)
     assert list(found(details)) == ["optimizer"] and "optimizer" not in verdict(Job([details]))
+
+
+def test_a_hang_between_steps_is_no_loss_of_each_step(clock):
+    watched = Watched(clock)
+    watched.wait(100)
+    watched.step(), watched.step()
+    assert list(found(watched.meter._core.details())) == ["hang"]
 
 
 def test_an_update_by_hand_is_named(clock):
