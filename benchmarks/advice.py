@@ -67,7 +67,7 @@ def value_in(fix, action):
     return fix in ("bf16", "fused")
 
 
-def rounds_of(name, device, seconds, *, compiles=True, tries_all=True):
+def rounds_of(name, device, seconds, *, compiles=True):
     job, settings = JOBS[name]
     runs = {}
 
@@ -98,7 +98,7 @@ def rounds_of(name, device, seconds, *, compiles=True, tries_all=True):
         others |= {"compiled": settings.compiled or "default"} if compiles else {}
         others |= {fix: False for fix in ("checkpointing", "padded") if getattr(settings, fix)}
         others |= {"workers": 4} if settings.workers == 0 else {}
-        tried = (others if tries_all else {}) | {each.fix: each.value for each in advice}
+        tried = others | {each.fix: each.value for each in advice}
         changed = {fix: replace(settings, **{fix: value}) for fix, value in tried.items()}
         yield Round(speed, advice, {fix: 1 - speed / run(each)[0] for fix, each in changed.items()})
         if not advice or changed[advice[0].fix] == settings:

@@ -101,17 +101,16 @@ def test_the_demo_runs_from_a_wheel_and_serves_live_metrics(tmp_path):
     run_python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", "source", imported=NOTHING)
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
         wheel.extractall("site")
-        assert {"mfu_meter/py.typed", "mfu_meter/hardware/peaks.csv", "mfu_meter/report/page.html"} <= {
-            *wheel.namelist()
-        }
+        data = ("py.typed", "hardware/peaks.csv", "report/page.html", "report/refresh.js")
+        assert {f"mfu_meter/{name}" for name in data} <= {*wheel.namelist()}
     for extra in ("lightning", "transformers"):  # as in the base install
         (tmp_path / "site" / f"{extra}.py").write_text("raise ModuleNotFoundError")
 
     environment = {**AS_A_USER, "PYTHONPATH": "site", "CUDA_VISIBLE_DEVICES": ""}
     with start_python(
-        "-m", "mfu_meter", "demo", "--seconds", "6", "--run-dir", "run", env=environment, imported=NOTHING
+        "-m", "mfu_meter", "demo", "--seconds", "10", "--run-dir", "run", env=environment, imported=NOTHING
     ) as demo:
-        port = next(found[1] for line in demo.stdout if (found := re.search(r":(\d+)/metrics", line)))
+        port = re.fullmatch(r"mfu_meter: step .* Live: http://127.0.0.1:(\d+)/\n", demo.stderr.readline())[1]
         eventually(lambda: value(scrape(port), "steps_total"))
         out, err = demo.communicate()
     job, spent = read_job("run"), read_job("run").totals.by_phase

@@ -17,9 +17,7 @@ class LivePages:
 
     def __init__(self, job: Callable[[], Job], is_open: Callable[[], bool]) -> None:
         self._job, self._is_open = job, is_open
-        self._kept: dict[
-            tuple[object, ...], tuple[float, bytes]
-        ] = {}  # each with the time until which it holds
+        self._kept: dict[tuple[object, ...], tuple[float, bytes]] = {}  # until when, and the page
 
     def html(self, *, with_stacks: bool) -> bytes:
         from mfu_meter.report import html  # here, so that a job that nobody looks at does not import jinja2

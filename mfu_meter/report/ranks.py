@@ -38,14 +38,16 @@ def rank_rows(job: Job) -> list[list[str]]:
 def _row(rank: Details, now: float, *, is_silent: bool, is_culprit: bool) -> list[str]:
     reading, activity = rank.reading, None if is_silent else rank.activity
     phase = SILENT if is_silent else activity.phase if activity else rank.status
+    if is_culprit:
+        phase += " (holds the job up)"
+    elif activity and rank.status != RUNNING:
+        phase += f" ({rank.status})"
     step_seconds = ratio(reading.recent.timed_seconds, reading.recent.timed_steps)
     is_live = not (is_silent or rank.closed)
     return [
         str(rank.rank),
         rank.hostname,
-        phase
-        + " (holds the job up)" * is_culprit
-        + f" ({rank.status})" * bool(activity and not is_culprit and rank.status != RUNNING),
+        phase,
         format_seconds(activity.seconds) if activity else "-",
         f"{reading.sums.steps:,}",
         format_seconds(step_seconds) if step_seconds else "-",

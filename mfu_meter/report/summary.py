@@ -13,6 +13,7 @@ _SMALLEST_SHARE, _MOST_PHASES = 0.01, 4
 _GOODPUT_SECONDS = 300  # before which it tells only how long the start took
 # The parts that are left out where the summary would be too long, from the first to go.
 _DISPENSABLE = (
+    "Peak",
     "evidence 3",
     "evidence 2",
     "Time",
@@ -25,7 +26,7 @@ _DISPENSABLE = (
     "title 3",
     "action 2",
 )
-_FACTS = ("Stages", "Tokens", "Count", "Cost", "Left", "Errors")
+_FACTS = ("Stages", "Tokens", "Count", "Peak", "Cost", "Left", "Errors")
 
 
 def summary_text(job: Job, how_to_see_more: str) -> str:

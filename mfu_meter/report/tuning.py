@@ -27,10 +27,8 @@ _SLOWEST_UPDATE = 10  # times its floor. Unfused Adam on a CPU took 5.
 _NOTABLE_SHARE = 0.05  # of a step, for a loss or a module to be named
 
 # What each fix leaves of a cost. The first figures of each pair are a GPU's, and the second a CPU's.
-_FUSED_ADAM, _FUSED_OTHER = (
-    (0.35, 0.15),
-    (0.6, 0.6),
-)  # Adam's ops move 20 times its weights, and the fused one 7
+_FUSED_ADAM = 0.35, 0.15  # Adam's ops move 20 times its weights, and the fused one 7
+_FUSED_OTHER = 0.6, 0.6
 _COMPILED_ELEMENTWISE, _COMPILED_LAUNCHES, _GRAPHED_LAUNCHES = (0.33, 0.5), (0.5, 0.5), 0.1
 _NARROW_ELEMENTWISE, _AUTOCAST_LAUNCHES = 0.75, 1.25  # norms and losses stay in fp32, and each cast is an op
 _ELEMENTWISE_GROWTH = (1, 1.25)  # with the batch, as a power: larger tensors fall out of a CPU's caches
@@ -164,14 +162,10 @@ def _fused_optimizer(job: Job, costs: StepCosts) -> Finding | None:
 def _compiling(job: Job, costs: StepCosts) -> Finding | None:
     """One fix, under the name of what it cures."""
     is_graphed = costs.has_host and costs.is_launch_bound
-    after = costs.scaled(
-        elementwise=1 if job.is_compiled else _COMPILED_ELEMENTWISE[job.is_on_cpu],
-        launches=_GRAPHED_LAUNCHES
-        if is_graphed
-        else 1
-        if job.is_compiled
-        else _COMPILED_LAUNCHES[job.is_on_cpu],
-    )
+    elementwise, launches = _COMPILED_ELEMENTWISE[job.is_on_cpu], _COMPILED_LAUNCHES[job.is_on_cpu]
+    if job.is_compiled:
+        elementwise = launches = 1
+    after = costs.scaled(elementwise=elementwise, launches=_GRAPHED_LAUNCHES if is_graphed else launches)
     if not _is_worth(job, gain := _gain(job, costs, after), _COMPILE_GAIN):
         return None
     kind, title, ops = "eager", "The model is not compiled", job.first.ops_per_step or 0

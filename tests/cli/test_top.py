@@ -115,8 +115,9 @@ def test_nothing_to_show_is_one_line_and_status_2(capsys, only_own_meters, sourc
 def test_it_follows_a_run_to_its_end_without_torch_until_ctrl_c(clock):
     run = Attempt(clock, port=0).steps(4)
     script = f"""
-import sys
+import signal, sys
 from mfu_meter.cli import main, top
+signal.signal(signal.SIGINT, signal.default_int_handler)  # which a shell's background job lacks
 top._LOGGED_PERIOD_SECONDS = 0.1
 sys.exit(main(["top", "{run.meter.port}"]) or "torch" in sys.modules)
 """

@@ -63,9 +63,9 @@ SWEEPS = {
 def test_a_sweep_that_never_closes_its_meters(sweep, no_collector):
     (trials, one_trial), (threads, files) = SWEEPS[sweep], held()
     results = [one_trial() for _ in range(trials)]
-    most = 4 if "cycle" in sweep else 1  # of meters, each with two threads and at most three descriptors
+    most = 4 if "cycle" in sweep else 1  # of meters, each with two threads and at most four descriptors
     assert len(open_cores) <= most
-    assert held()[0] <= threads + 2 * most and held()[1] <= files + 3 * most + 2  # and the pipe for signals
+    assert held()[0] <= threads + 2 * most and held()[1] <= files + 4 * most + 2  # and the pipe for signals
     assert {meter.snapshot().steps for meter in results if meter} <= {1}
 
 

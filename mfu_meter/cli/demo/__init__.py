@@ -1,4 +1,4 @@
-"""`demo`: train a small GPT for a few seconds, with a live /metrics, and print the report."""
+"""`demo`: train a small GPT for a few seconds, with a live page, and print the summary."""
 
 import argparse
 import sys
