@@ -135,7 +135,7 @@ def _checkpoints(job: Job) -> Finding | None:
         return _saving_outputs(job, saving, lost)
     up_seconds = job.wall_seconds - by_phase[phases.DOWNTIME].seconds
     save_seconds = ratio(by_phase[phases.CHECKPOINT].seconds, totals.checkpoints)
-    evidence, action = [], "Save in the background (torch.distributed.checkpoint.async_save), or less often."
+    evidence, action = [], f"{setting(job, 'saving')}."
     if save_seconds:
         evidence.append(
             f"A checkpoint blocks training for {format_seconds(save_seconds)} every "

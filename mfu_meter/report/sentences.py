@@ -42,6 +42,10 @@ class Fact(NamedTuple):
     text: str
 
 
+def stillness(seconds: float) -> str:
+    return f"no step or fetch for {format_seconds(seconds)}"
+
+
 def overview(job: Job) -> str:
     first, restarts = job.first, job.totals.restarts
     still = [rank.stillness.seconds if rank.stillness else 0 for rank in job.ranks]
@@ -50,7 +54,7 @@ def overview(job: Job) -> str:
         f"{_STATUS.get(job.status) or _silence(job)} {format_seconds(job.wall_seconds)}",
         _several(restarts, "restart") if restarts else "",
         "" if job.steps is None else _several(job.steps, "step") + (" since" if restarts else ""),
-        f"no progress for {format_seconds(min(still))}" if job.status == "running" and all(still) else "",
+        stillness(min(still)) if job.status == "running" and all(still) else "",
         "no training" if job.never_trains else "",
         f"figures from {len(job.ranks)} of {first.world_size} ranks"
         if len(job.ranks) < first.world_size

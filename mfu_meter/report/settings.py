@@ -43,8 +43,13 @@ _WAYS = {
     ),
     "padding": _Ways(
         "Pad each batch only to its longest sequence in collate_fn, and batch sequences of like length",
-        hugging_face='Tokenize without padding="max_length", use DataCollatorWithPadding, and set '
-        'train_sampling_strategy="group_by_length" (in older releases, group_by_length=True)',
+        hugging_face='Set train_sampling_strategy="group_by_length" (in older releases, group_by_length=True), '
+        'and leave padding to the collator, not to padding="max_length"',
+    ),
+    "saving": _Ways(
+        "Save in the background (torch.distributed.checkpoint.async_save), or less often",
+        "Pass plugins=[AsyncCheckpointIO()] to the Trainer, or have ModelCheckpoint save less often",
+        'Set save_strategy="steps" and a larger save_steps in TrainingArguments',
     ),
     "workers": _Ways(
         "Give the DataLoader num_workers={workers} and persistent_workers=True",

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from mfu_meter.base.breakdown import GRADIENT_SYNC, OUTSIDE, PIPELINE_BUBBLE, UPDATE
 from mfu_meter.report.finding import FEWEST_STEPS
 from mfu_meter.report.job import Job
-from mfu_meter.report.slow_modules import has_samples, share_of_rows
+from mfu_meter.report.modules import ModuleLine
+from mfu_meter.report.slow_modules import has_samples, is_near_floor, share_of, share_of_rows
 from mfu_meter.timing.sums import ratio
 
 
@@ -91,7 +92,8 @@ def costs_of(job: Job) -> StepCosts | None:
         scale, launches, passes = 1, passes + optimizer, work
     else:
         scale, launches = min(passes / work, _MOST_TIMES_SLOWER), min(launches, passes + optimizer)
-    elementwise, weights = elementwise * scale, weights * scale
+    weights *= scale
+    elementwise = max(elementwise * scale, min(_elementwise_share(job) * step, passes - weights))
     return StepCosts(
         passes - elementwise - weights, elementwise, weights, launches, optimizer, rest, has_host
     )
@@ -106,10 +108,20 @@ def _has_module_times(job: Job) -> bool:
     return has_samples(job) and any(line.is_module and line.time_share for line in job.module_lines)
 
 
+def _may_have_weights(line: ModuleLine) -> bool:
+    return line.has_flops or "Embedding" in line.row.kind
+
+
 def _with_weights(job: Job) -> float:
     """The seconds of the modules that can have large weights."""
-    lines = [line for line in job.module_lines if line.has_flops or "Embedding" in line.row.kind]
+    lines = filter(_may_have_weights, job.module_lines)
     return sum(line.row.seconds or 0 for line in lines) if _has_module_times(job) else math.inf
+
+
+def _elementwise_share(job: Job) -> float:
+    """Of a step, as measured in the modules that only move memory. The others may hold more such ops."""
+    lines = (line for line in job.module_lines if line.is_module and not _may_have_weights(line))
+    return sum(share_of(job, line) for line in lines if is_near_floor(line)) if _has_module_times(job) else 0
 
 
 def _outside_passes(job: Job) -> tuple[float, float]:

@@ -66,7 +66,7 @@ def status_line(job: Job, address: str | None) -> str:
         *sentences.recent_rates(job),
         job.wall_seconds >= _GOODPUT_SECONDS and f"goodput {format_percent(job.totals.goodput)}",
         left and left.seconds and f"{format_seconds(left.seconds)} left",
-        (still := rank.stillness) and f"no progress for {format_seconds(still.seconds)}",
+        (still := rank.stillness) and sentences.stillness(still.seconds),
     ]
     live = f". Live: http://{address}/" if address else "."
     return f"mfu_meter: {', '.join(str(each) for each in figures if each)}{live}"

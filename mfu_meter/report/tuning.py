@@ -31,6 +31,7 @@ _FUSED_ADAM = 0.35, 0.15  # Adam's ops move 20 times its weights, and the fused 
 _FUSED_OTHER = 0.6, 0.6
 _COMPILED_ELEMENTWISE, _COMPILED_LAUNCHES, _GRAPHED_LAUNCHES = (0.33, 0.5), (0.5, 0.5), 0.1
 _NARROW_ELEMENTWISE, _AUTOCAST_LAUNCHES = 0.75, 1.25  # norms and losses stay in fp32, and each cast is an op
+_NARROW_SLOWDOWN = 1, 1.5  # against the peaks' ratio: a CPU's attention and convolutions gain less than that
 _ELEMENTWISE_GROWTH = (1, 1.25)  # with the batch, as a power: larger tensors fall out of a CPU's caches
 _PADDING_LEFT = 0.1  # in batches of like length
 # Running all of a model's layers again takes 60% of its forward's FLOPs or more, and adds 41% to its ops.
@@ -69,11 +70,14 @@ def _precision(job: Job, costs: StepCosts | None) -> Finding | None:
     ]
     if narrow is None or sum(seconds[name] for name in wide) <= _WIDE_SHARE * sum(seconds.values()):
         return None
-    saved = sum(seconds[name] - flops[name] / peaks[narrow] for name in wide) / sum(seconds.values())
-    gain, is_bound = job.busy_share * saved, costs is None or job.has_rollouts
+    # As shares of the arithmetic's time: what the wide ops take, and what they would take at the narrow peak.
+    before = sum(seconds[name] for name in wide) / sum(seconds.values())
+    after = sum(flops[name] for name in wide) / peaks[narrow] / sum(seconds.values())
+    gain, is_bound = job.busy_share * (before - after), costs is None or job.has_rollouts
     if costs and not is_bound:
         factors = {"elementwise": _NARROW_ELEMENTWISE, "weights": 1.5, "launches": _AUTOCAST_LAUNCHES}
-        gain = _gain(job, costs, costs.scaled(arithmetic=1 - saved, **factors))
+        left = 1 - before + after * _NARROW_SLOWDOWN[job.is_on_cpu]
+        gain = _gain(job, costs, costs.scaled(arithmetic=left, **factors))
         if not _is_worth(job, gain, _PRECISION_GAIN):
             return None
     main, is_bf16 = max(wide, key=seconds.__getitem__), narrow == "bf16"

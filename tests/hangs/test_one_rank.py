@@ -14,6 +14,8 @@ from pytest import approx
 
 from mfu_meter import Meter, attach
 from mfu_meter.report.job import Job
+from mfu_meter.report.sentences import overview
+from mfu_meter.report.summary import status_line
 from tests.support.lin import layer, rows
 from tests.support.time import eventually
 from tests.support.watched import Watched
@@ -32,6 +34,13 @@ def test_a_step_hangs_after_ten_times_the_longest_and_at_least_30_s(clock, way, 
     hang = Job([run.meter._core.details()], is_from_rank=True).hang
     assert (run.hung_after, hang.ongoing, hang.ranks, hang.seconds) == (limit, False, (0,), 200)
     assert (run.seconds["stall"], run.meter._core.details().status) == (approx(200 - step_seconds), "running")
+
+
+def test_before_it_is_called_a_hang_the_report_and_the_status_line_give_the_wait(clock):
+    run, jobs = Watched(clock), []
+    run.step(20, inside=lambda: jobs.append(Job([run.meter._core.details()], is_from_rank=True)))
+    assert (jobs[0].status, jobs[0].hang) == ("running", None)
+    assert all("no step or fetch for 20" in text for text in (overview(jobs[0]), status_line(jobs[0], None)))
 
 
 def test_a_slow_but_steady_job_never_hangs(clock):

@@ -17,7 +17,7 @@ from tests.report import test_findings
 from tests.report.test_large_losses import found, run
 from tests.support.device import pretend_card
 from tests.support.lin import LIN, layer, rows
-from tests.support.towers import Delay, Linear
+from tests.support.towers import Delay, Linear, Norm
 from tests.support.watched import Watched
 
 pytestmark = pytest.mark.usefixtures("toy_device")
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("toy_device")
     [
         (None, ('torch.autocast("cuda", torch.bfloat16)', "num_workers=3", "collate_fn")),
         ("lightning", ('precision="bf16-mixed"', "num_workers=3", "collate_fn")),
-        ("huggingface", ("bf16=True", "dataloader_num_workers=3", "DataCollatorWithPadding")),
+        ("huggingface", ("bf16=True", "dataloader_num_workers=3", "group_by_length")),
     ],
 )
 def test_each_framework_gets_its_own_setting(clock, monkeypatch, framework, settings):
@@ -38,6 +38,14 @@ def test_each_framework_gets_its_own_setting(clock, monkeypatch, framework, sett
     )
     for kind, setting in zip(("precision", "data_wait", "padding"), settings, strict=True):
         assert setting in findings[kind].action
+
+
+@pytest.mark.parametrize(
+    ("framework", "setting"), [("lightning", "AsyncCheckpointIO()"), ("huggingface", "save_steps")]
+)
+def test_a_trainer_is_told_its_own_way_to_save_for_less(clock, framework, setting):
+    findings = found(replace(test_findings.run(clock, save=6.25), framework=framework))
+    assert setting in findings["checkpoints"].action
 
 
 def test_a_card_without_bf16_is_told_of_fp16_and_its_scaler(clock, monkeypatch):
@@ -54,8 +62,17 @@ def test_a_cpu_is_told_of_bf16_only_if_that_is_faster_there(clock, monkeypatch):
         monkeypatch.setattr("mfu_meter.hardware.peak.measured_peak", lambda _, name, peaks=peaks: peaks[name])
         findings = found(test_findings.run(clock, peak_flops=None))
         assert {kind: each.gain for kind, each in findings.items()} == approx(
-            dict.fromkeys(kinds, 0.75), abs=0.01
+            dict.fromkeys(kinds, 1 - 1.5 / 4), abs=0.01
         )
+
+
+@pytest.mark.parametrize(("floor", "gain"), [(0.06, 0.4 / 2 * 20 / 21), (0.004, None)])
+def test_compiling_halves_the_measured_time_of_a_module_that_moves_memory(clock, floor, gain):
+    """Far above its floor, something else holds the module up."""
+    model = nn.Sequential(Linear(16, 4096, clock.sleep, (0.3, 0.3)), Norm(clock.sleep, (0.2, 0.2)))
+    flops, moved = 2 * 2 * 8 * 16 * 4096, 9 * 8 * 4096 * 4  # the norm reads or writes nine tensors
+    finding = found(run(clock, model, peak_flops=flops / 0.6, memory_bandwidth=moved / floor)).get("eager")
+    assert finding.gain == approx(gain, abs=0.005) if gain else finding is None
 
 
 def small_batches(clock, monkeypatch, every):
