@@ -23,7 +23,7 @@ _WAYS = {
         hugging_face="Set per_device_train_batch_size={size} in TrainingArguments",
     ),
     "accumulation": _Ways(
-        "update after {steps} of them",
+        "update after every {batches}",
         "pass accumulate_grad_batches={steps} to the Trainer",
         "gradient_accumulation_steps={steps}",
     ),

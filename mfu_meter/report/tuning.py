@@ -228,7 +228,9 @@ def _batch_size(job: Job, costs: StepCosts) -> Finding | None:
         else f"Use batches {best} times as large"
     )
     if accumulation > 1:
-        action += f" and {setting(job, 'accumulation', steps=accumulation // best)}, which leaves each update the same."
+        steps = accumulation // best
+        rest = setting(job, "accumulation", steps=steps, batches=f"{steps} batches" if steps > 1 else "batch")
+        action += f" and {rest}, which leaves each update the same."
     else:
         action += "." if job.never_trains else ". There are then fewer updates, so retune the learning rate."
     fixed = {

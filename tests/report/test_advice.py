@@ -101,6 +101,12 @@ def test_a_larger_batch_shares_the_launches(clock, monkeypatch, every, factor, a
     assert advice in findings["batch_size"].action and "reduce-overhead" in findings["launch_bound"].action
 
 
+@pytest.mark.parametrize(("every", "advice"), [(4, "after every batch,"), (6, "after every 3 batches,")])
+def test_a_plain_loop_is_told_when_to_update(clock, monkeypatch, every, advice):
+    details = replace(small_batches(clock, monkeypatch, every), framework=None)
+    assert advice in found(details)["batch_size"].action
+
+
 @pytest.mark.parametrize(("used", "size"), [(3, 32), (7, 16), (9, None)])
 def test_a_larger_batch_must_fit_the_card(clock, monkeypatch, used, size):
     card = Telemetry(peak_memory_bytes=used * 2**30, total_memory_bytes=16 * 2**30)
