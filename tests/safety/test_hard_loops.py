@@ -26,7 +26,10 @@ def test_hard_loops(clock, request):
         ), plan
         assert (figures.flops_error == 0) == figures.flops_exact, plan
         assert sum(figures.seconds.values()) == pytest.approx(figures.wall_seconds), plan
-        assert figures.effective_mfu <= figures.mfu, plan
+        if figures.mfu is None:  # each step was slowed, since its work could only have been guessed
+            assert plan.varies and plan.steps <= min(figures.counted_steps, 48), plan
+        else:
+            assert figures.effective_mfu <= figures.mfu, plan
         exact += figures.flops_exact and not plan.varies
     follow_shapes = sum(not plan.varies for plan in loops)
     print(f"{exact} of the {follow_shapes} loops whose work follows from their shapes were counted exactly")
