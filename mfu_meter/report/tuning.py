@@ -68,11 +68,12 @@ def _precision(job: Job, costs: StepCosts | None) -> Finding | None:
         for name in ("fp32", "tf32")
         if name in seconds and narrow and peaks[narrow] >= _SPEEDUP * peaks[name]
     ]
-    if narrow is None or sum(seconds[name] for name in wide) <= _WIDE_SHARE * sum(seconds.values()):
+    wide_seconds, all_seconds = sum(seconds[name] for name in wide), sum(seconds.values())
+    if narrow is None or wide_seconds <= _WIDE_SHARE * all_seconds:
         return None
     # As shares of the arithmetic's time: what the wide ops take, and what they would take at the narrow peak.
-    before = sum(seconds[name] for name in wide) / sum(seconds.values())
-    after = sum(flops[name] for name in wide) / peaks[narrow] / sum(seconds.values())
+    before = wide_seconds / all_seconds
+    after = sum(flops[name] for name in wide) / peaks[narrow] / all_seconds
     gain, is_bound = job.busy_share * (before - after), costs is None or job.has_rollouts
     if costs and not is_bound:
         factors = {"elementwise": _NARROW_ELEMENTWISE, "weights": 1.5, "launches": _AUTOCAST_LAUNCHES}
